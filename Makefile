@@ -1,0 +1,38 @@
+PYTHON ?= python3
+# pip picks the newest torch that dqc allows; CI pins one with TORCH="torch==2.14.*".
+TORCH ?= torch
+BIN := .venv/bin
+VLLM_BIN := .venv-vllm/bin
+
+.PHONY: setup demo test lint test-vllm
+
+setup: .venv/.installed
+
+demo: setup
+	$(BIN)/dqc demo
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# vLLM pins torch 2.13, the release that needs dqc's Inductor patch.
+test-vllm: .venv-vllm/.installed
+	$(VLLM_BIN)/pytest tests/quant_methods tests/backends tests/layers tests/checkpoint tests/compile $(ARGS)
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+.venv-vllm/.installed: pyproject.toml requirements-vllm.txt
+	$(PYTHON) -m venv .venv-vllm
+	$(VLLM_BIN)/pip install --quiet torch==2.13.0
+	$(VLLM_BIN)/pip install --quiet torch==2.13.0 --requirement requirements-vllm.txt
+	$(VLLM_BIN)/pip install --quiet --no-deps "xgrammar>=0.2.1,<1" apache-tvm-ffi==0.1.11 \
+		vllm==0.30.0 vllm-omni==0.30.0 cache-dit==1.5.0 --editable .
+	touch $@

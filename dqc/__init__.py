@@ -1,0 +1,39 @@
+"""Quantize diffusion models as they load, compile their blocks, and measure what changed."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from dqc.errors import DqcError
+
+if TYPE_CHECKING:
+    from dqc.api import compile_blocks, load, plan_of, quantize, save
+    from dqc.recipe import Recipe
+    from dqc.tools.compare import compare, compare_folders
+
+__version__ = "0.1.0"
+__all__ = [
+    "DqcError",
+    "Recipe",
+    "compare",
+    "compare_folders",
+    "compile_blocks",
+    "load",
+    "plan_of",
+    "quantize",
+    "save",
+]
+
+# Names load on first use, so that `dqc --help` does not wait for torch.
+_HOMES = {"Recipe": "dqc.recipe", "compare": "dqc.tools.compare", "compare_folders": "dqc.tools.compare"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'dqc' has no attribute {name!r}")
+    return getattr(import_module(_HOMES.get(name, "dqc.api")), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,83 @@
+"""The verbs that `import dqc` offers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dqc import convert, structure
+from dqc.backends import parse_pin
+from dqc.backends.hardware import parse_device
+from dqc.checkpoint import classes
+from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.layout import parse_dtype
+from dqc.checkpoint.load import load_blueprint
+from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.source import Source
+from dqc.checkpoint.write import SHARD_BYTES, write_live
+from dqc.compile.regional import CompileStats, compile_regions
+from dqc.errors import DqcError
+from dqc.files import StrPath
+from dqc.plan import Plan
+from dqc.recipe import Recipe, RecipeLike
+from dqc.selection import recipes_by_component, select
+
+
+def load(
+    model: StrPath,
+    recipe: RecipeLike | None = None,
+    *,
+    device: torch.device | str = "cpu",
+    dtype: torch.dtype | str | None = None,
+    backend: str | None = None,
+    revision: str | None = None,
+    variant: str | None = None,
+    subfolder: str | None = None,
+    token: str | bool | None = None,
+    local_files_only: bool = False,
+    cache_dir: StrPath | None = None,
+) -> Any:
+    """Load a pipeline or a single model, as the folder or hub id holds, quantizing each weight as it is read.
+
+    A dqc checkpoint needs no recipe. `dtype` defaults to the one that the denoiser is stored in. `backend` pins
+    the kernels. The remaining arguments mean what they do in `from_pretrained`.
+    """
+    recipe = None if recipe is None else Recipe.of(recipe)
+    device, pin = parse_device(device), parse_pin(backend)
+    dtype = None if dtype is None else parse_dtype(dtype)
+    source = Source.open(model, HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir))
+    return load_blueprint(Blueprint.draw(source, recipe, dtype), device, pin)
+
+
+def quantize(pipe_or_module: Any, recipe: RecipeLike, *, backend: str | None = None) -> Plan:
+    """Quantize in place, and return the plan. After an error the model is as it was."""
+    recipe, models = Recipe.of(recipe), structure.models_of(pipe_or_module)
+    selection = select(recipe, recipes_by_component(recipe, models), models)
+    convert.quantize_in_place(models, selection, parse_pin(backend))
+    for component in selection:
+        classes.mark_quantized(models[component])
+    return convert.describe(models, selection)
+
+
+def plan_of(pipe_or_module: Any) -> Plan:
+    """What each layer of a live model holds, and which kernel runs it."""
+    return convert.describe(structure.models_of(pipe_or_module), {})
+
+
+def compile_blocks(pipe_or_module: Any, **options: Any) -> CompileStats:
+    """Compile the denoisers' repeated blocks in place, with dynamic shapes. `options` go to `torch.compile`."""
+    denoisers = [model for name, model in structure.models_of(pipe_or_module).items() if structure.is_denoiser(name)]
+    blocks = {id(block): block for model in denoisers for block in structure.repeated_blocks(model).values()}
+    if not blocks:
+        raise DqcError(
+            "Found no repeated blocks to compile. List their class names in the model's `_repeated_blocks`, "
+            "or call torch.compile on the whole model."
+        )
+    return compile_regions(blocks.values(), **options)
+
+
+def save(pipe_or_module: Any, folder: StrPath, *, force: bool = False, max_shard_bytes: int = SHARD_BYTES) -> None:
+    """Write a checkpoint that `dqc.load` opens. It appears whole or not at all; `force` replaces an earlier one."""
+    write_live(pipe_or_module, Path(folder).expanduser(), force, max_shard_bytes)

@@ -1,0 +1,60 @@
+"""What a backend is asked, and what it must answer."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dqc.quant_methods import Quantized, QuantSpec, Scheme
+from dqc.quant_methods.scheme import narrow_to
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One layer's matmul, on the device and in the dtype that will run it."""
+
+    spec: QuantSpec
+    out_features: int
+    in_features: int
+    dtype: torch.dtype
+    device: torch.device
+    # Modulation layers see one row for each sample, which favours other kernels than thousands of tokens do.
+    few_rows: bool = False
+
+
+class Backend(ABC):
+    name: str
+    # Native: the hardware multiplies the quantized values themselves. Emulated: they are widened first.
+    native: bool
+
+    @abstractmethod
+    def refusal(self, problem: Problem) -> str | None:
+        """Why this backend cannot take the problem, or None if it can."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        """[rows, in] -> [rows, out] in `x`'s dtype, with `x` first quantized as `activations` says."""
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({'native' if self.native else 'emulated'})"
+
+
+def rowwise_refusal(spec: QuantSpec, element: str) -> str | None:
+    """For kernels that multiply two matrices of `element` codes and scale the sums afterwards."""
+    schemes = (spec.weights, spec.activations)
+    if not all(scheme and scheme.element == element and scheme.scales_factor_out for scheme in schemes):
+        return f"needs {element} weights and activations, with a scale for each row or tensor"
+    return None
+
+
+def rescale(
+    sums: Tensor, row_scales: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    """Turn the sums of code products into the layer's output."""
+    # The weights' scales go first: they are small, while an outlier's row scale alone could overflow the sums.
+    result = (sums * channel_scales.T).mul_(row_scales)
+    return narrow_to(result if bias is None else result.add_(bias), dtype)

@@ -1,0 +1,65 @@
+"""What this machine's processors can do."""
+
+from __future__ import annotations
+
+import os
+import platform
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from dqc.errors import DqcError, first_line
+
+# These cap the instructions that torch's CPU libraries use, and so change which backend is right.
+ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
+
+
+@cache
+def _cpu_facts() -> dict[str, str]:
+    try:
+        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+    except OSError:
+        return {}
+    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
+
+
+def _cpu_has(*flags: str) -> bool:
+    return not set(flags).isdisjoint((_cpu_facts().get("flags") or _cpu_facts().get("Features", "")).split())
+
+
+def cpu_has_int8_dot() -> bool:
+    """Without VNNI, x86 sums INT8 products in 16 bits, and oneDNN saturates silently."""
+    capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE")
+    return _cpu_has("avx512_vnni", "avx_vnni", "amx_int8") and not capped
+
+
+def cpu_has_bf16() -> bool:
+    return _cpu_has("avx512_bf16", "amx_bf16", "bf16")
+
+
+def cuda_capability(device: torch.device) -> tuple[int, int]:
+    """(0, 0) for anything but an NVIDIA card, ROCm's "cuda" devices included."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def parse_device(device: torch.device | str) -> torch.device:
+    """The device with its index filled in, as tensors on it report it."""
+    try:
+        return torch.empty(0, device=device).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise DqcError(f"The device {device} cannot be used ({first_line(error)}). Try {best_device()}.") from error
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    caps = [f"{name}={os.environ[name]}" for name in ISA_VARIABLES if name in os.environ]
+    name = _cpu_facts().get("model name") or platform.processor() or platform.machine()
+    return ", ".join([name, torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} threads", *caps])

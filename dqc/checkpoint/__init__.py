@@ -1,0 +1,1 @@
+"""Models on disk: finding them, reading them a piece at a time, and writing dqc's checkpoints."""

@@ -1,0 +1,123 @@
+"""What differs between diffusers' models and transformers'. Classes come from those two libraries alone."""
+
+from __future__ import annotations
+
+import copy
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from dqc import structure
+from dqc.checkpoint.layout import CONFIG_KEY, QuantizationConfig
+from dqc.errors import DqcError, first_line
+
+T = TypeVar("T")
+
+
+def find_class(library: object, name: object) -> Any:
+    """A config may name any module, or a file of its own; importing those would run a stranger's code."""
+    import diffusers
+
+    home: Any = None
+    if library == "diffusers":
+        home = diffusers
+    elif library == "transformers":
+        import transformers as home  # type: ignore[no-redef]
+    elif isinstance(library, str) and library.isidentifier():
+        home = getattr(diffusers.pipelines, library, None)
+    found = getattr(home, name, None) if isinstance(name, str) else None
+    if not isinstance(found, type):
+        raise DqcError(
+            f"The model needs the class {name} from {library}, which is not in the installed diffusers or "
+            "transformers. dqc runs no code from a model: upgrade those two, or load it yourself and call dqc.quantize."
+        )
+    return found
+
+
+def library_of(model_class: type) -> str:
+    return "transformers" if any(base.__name__ == "PreTrainedModel" for base in model_class.__mro__) else "diffusers"
+
+
+def build_on_meta(model_class: Any, config: dict[str, Any], dtype: torch.dtype = torch.float32) -> nn.Module:
+    """The model as `from_pretrained` would give it, but with parameters that have no storage."""
+    from accelerate import init_empty_weights
+
+    config = {key: copy.deepcopy(value) for key, value in config.items() if key != CONFIG_KEY}
+    try:
+        with init_empty_weights(), _default_dtype(dtype):
+            if library_of(model_class) == "diffusers":
+                model = model_class.from_config(config)
+            else:
+                model = model_class._from_config(model_class.config_class.from_dict(config), dtype=dtype)
+    except Exception as error:  # A model's constructor may raise anything at a bad config.
+        raise DqcError(
+            f"{model_class.__name__} cannot be built from its config.json ({first_line(error)}). Restore that file, "
+            "or upgrade diffusers and transformers."
+        ) from error
+    if library_of(model_class) == "transformers":
+        model.tie_weights()  # Moving to `meta` undid the ties.
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(torch.float32 if _stays_fp32(model, name, dtype) else dtype)
+    return model.eval()
+
+
+def with_current_names(model: Any, tensors: dict[str, T]) -> dict[str, T]:
+    """Rename the tensors of files that older releases of the model's library wrote."""
+    if library_of(type(model)) == "diffusers":
+        return model._fix_state_dict_keys_on_load(dict(tensors))
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    state = model.state_dict()
+    return {
+        name if name in state else rename_source_key(name, rules, [], model.base_model_prefix, state)[0]: tensor
+        for name, tensor in tensors.items()
+    }
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    """What the model's config.json should hold."""
+    if hasattr(model, "to_json_string"):
+        config = json.loads(model.to_json_string())
+    elif library_of(type(model)) == "transformers":
+        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    else:
+        raise DqcError(
+            f"{type(model).__name__} is not a diffusers or transformers model, so nothing could rebuild it from a "
+            "checkpoint. Save its state_dict() instead."
+        )
+    config.pop("_name_or_path", None)
+    quantization = QuantizationConfig.of(model)
+    return config | {CONFIG_KEY: quantization.to_dict()} if quantization else config
+
+
+def mark_quantized(model: Any) -> None:
+    """With this in its config, what the library's own `save_pretrained` writes is refused rather than misread."""
+    if quantization := QuantizationConfig.of(model):
+        if hasattr(model, "register_to_config"):
+            model.register_to_config(**{CONFIG_KEY: quantization.to_dict()})
+        elif library_of(type(model)) == "transformers":
+            setattr(model.config, CONFIG_KEY, quantization.to_dict())
+
+
+def _stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
+    if library_of(type(model)) == "transformers" and dtype != torch.float16:
+        return any(hint in name for hint in model._keep_in_fp32_modules_strict or ())  # The rest guard FP16's range.
+    return structure.is_fp32_island(model, name)
+
+
+@contextmanager
+def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+    """`from_pretrained` builds under it, which decides the dtype of buffers that no file holds."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)

@@ -1,0 +1,110 @@
+"""dqc's checkpoint format: what its files, tensors and configs are called and hold. See docs/checkpoints.md."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from torch import Tensor, nn
+
+from dqc.convert import quant_layers
+from dqc.errors import DqcError
+from dqc.quant_methods import QuantSpec, Scheme
+
+FORMAT_VERSION = 1
+CONFIG_KEY = "quantization_config"
+COMPUTE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+# transformers skips a quantization method that it does not know, and would read the codes as weights.
+# Under this variant's file names it finds no weights at all.
+TRANSFORMERS_VARIANT = "dqc"
+_SPECS = TypeAdapter(dict[str, QuantSpec], config={"extra": "forbid"})
+
+
+@dataclass(frozen=True)
+class QuantizationConfig:
+    dtype: torch.dtype
+    layers: dict[str, QuantSpec]
+
+    @classmethod
+    def of(cls, model: nn.Module) -> QuantizationConfig | None:
+        layers = quant_layers(model)
+        if not layers:
+            return None
+        # FP32 islands may be among the layers, so the narrowest dtype is the model's.
+        dtype = min((layer.compute_dtype for layer in layers.values()), key=lambda dtype: dtype.itemsize)
+        return cls(dtype, {name: layer.spec for name, layer in layers.items()})
+
+    @classmethod
+    def parse(cls, stored: Any, path: Path) -> QuantizationConfig:
+        method = stored.get("quant_method") if isinstance(stored, dict) else None
+        if method != "dqc":
+            raise DqcError(f"{path} was quantized by another tool ({method}). Start from the original weights.")
+        require_known_version(stored.get("format_version"), path)
+        try:
+            return cls(COMPUTE_DTYPES[stored["dtype"]], _SPECS.validate_python(stored["layers"]))
+        except (KeyError, TypeError, ValidationError) as error:
+            detail = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error
+            raise DqcError(
+                f"The {CONFIG_KEY} in {path} is damaged, or from a newer dqc (at {detail}). "
+                "Upgrade dqc, or quantize the model again."
+            ) from error
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "quant_method": "dqc",
+            "format_version": FORMAT_VERSION,
+            "dtype": dtype_name(self.dtype),
+            "layers": {name: asdict(spec) for name, spec in self.layers.items()},
+        }
+
+
+def require_known_version(version: object, path: Path) -> None:
+    if version != FORMAT_VERSION:
+        raise DqcError(f"{path} has format version {version}; this dqc reads version {FORMAT_VERSION}. Upgrade dqc.")
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
+    name = str(dtype).lower().removeprefix("torch.")
+    name = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}.get(name, name)
+    if name not in COMPUTE_DTYPES:
+        raise DqcError(f"{dtype} is not a dtype to compute in. Choose from: {', '.join(COMPUTE_DTYPES)}.")
+    return COMPUTE_DTYPES[name]
+
+
+def scale_name(layer: str, scheme: Scheme) -> str:
+    """Other tools call 128×128 block scales `weight_scale_inv`, although they multiply like the rest."""
+    return f"{layer}.weight_scale_inv" if scheme.block_rows > 1 else f"{layer}.weight_scale"
+
+
+def disk_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The model's own storage under the names and dtypes that it has on disk. Tied tensors appear once."""
+    state = model.state_dict(keep_vars=True)
+    tensors: dict[str, Tensor] = {names[0]: state[names[0]].detach() for names in tied_names(model)}
+    for name, layer in quant_layers(model).items():
+        del tensors[f"{name}.weight_codes"], tensors[f"{name}.weight_scale"]
+        weight = layer.quantized
+        scales = weight.scales.view(()) if weight.scheme.is_per_tensor else weight.scales
+        tensors |= {f"{name}.weight": weight.codes, scale_name(name, weight.scheme): scales}
+    return tensors
+
+
+def tied_names(model: nn.Module) -> list[list[str]]:
+    """The names of the model's state, grouped by the tensor that they share."""
+    groups: dict[int, list[str]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        groups.setdefault(id(tensor), []).append(name)
+    return list(groups.values())
+
+
+def weight_file_names(library: str, variant: str | None) -> tuple[str, str]:
+    """The single file's name and the shard index's, as the model's library spells them."""
+    stem = "model" if library == "transformers" else "diffusion_pytorch_model"
+    tag = f".{variant}" if variant else ""
+    return f"{stem}{tag}.safetensors", f"{stem}.safetensors.index{tag}.json"

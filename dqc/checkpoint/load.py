@@ -1,0 +1,66 @@
+"""From a blueprint to a live pipeline or model."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from dqc import convert, progress, structure
+from dqc.checkpoint import classes
+from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.layout import disk_tensors, tied_names
+from dqc.checkpoint.stream import Stream
+from dqc.errors import DqcError, first_line
+
+
+def load_blueprint(blueprint: Blueprint, device: torch.device, pin: tuple[str, ...], round_first: bool = True) -> Any:
+    models: dict[str, nn.Module] = {}
+    with torch.inference_mode(False):  # Tensors made in that mode can never be updated outside it.
+        for stream in blueprint.streams.values():
+            convert.prepare(stream.model, pin, device)  # First, so that its trials do not add to the peak.
+        for name, stream in blueprint.streams.items():
+            _fill(name, stream, device, round_first)
+            classes.mark_quantized(stream.model)
+            models[name] = stream.model
+        if blueprint.source.pipeline_index is None:
+            return models[structure.ALONE]
+        return _pipeline(blueprint, models).to(device)
+
+
+def _fill(component: str, stream: Stream, device: torch.device, round_first: bool) -> None:
+    _allocate(stream.model, device)
+    targets = disk_tensors(stream.model)
+    with progress.task(f"Loading {component}", stream.nbytes) as advance:
+        for name, start, values in stream.pieces(device, round_first):
+            targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
+            advance(values.nbytes)
+
+
+def _allocate(model: nn.Module, device: torch.device) -> None:
+    """Unlike `to_empty`, this keeps ties, and the buffers that the constructor computed."""
+    state = model.state_dict(keep_vars=True)
+    for names in tied_names(model):
+        if isinstance(blank := state[names[0]], nn.Parameter):
+            real = nn.Parameter(torch.empty(blank.shape, dtype=blank.dtype, device=device), blank.requires_grad)
+            for owner, _, field in (name.rpartition(".") for name in names):
+                model.get_submodule(owner).register_parameter(field, real)
+    model.to(device)
+
+
+def _pipeline(blueprint: Blueprint, models: dict[str, nn.Module]) -> Any:
+    from diffusers import DiffusionPipeline
+
+    location = blueprint.source.location
+    try:
+        return DiffusionPipeline.from_pretrained(
+            location.folder,
+            torch_dtype=blueprint.dtype,
+            variant=location.options.variant,
+            use_safetensors=True,
+            local_files_only=True,
+            **models,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise DqcError(f"diffusers cannot load the rest of {location.name}: {first_line(error)}") from error

@@ -1,0 +1,131 @@
+"""Lazy weight processing: the pieces that turn a model on `meta` into its final tensors.
+
+Headers say where every tensor is, so each is read exactly when it is needed, whatever the order or the sharding
+of the files. A piece is quantized as it arrives, handed on, and dropped.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from dqc.checkpoint import classes
+from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_tensors, scale_name, tied_names
+from dqc.checkpoint.source import StoredModel
+from dqc.checkpoint.tensor_files import StoredTensor
+from dqc.convert import quant_layers
+from dqc.errors import DqcError
+from dqc.layers import QuantLayer
+from dqc.quant_methods.streaming import WeightSource, quantize_pieces, require_finite
+
+logger = logging.getLogger(__name__)
+
+COPY_PIECE = 1 << 22
+_DENSE = (*COMPUTE_DTYPES.values(), torch.float64)
+_FOREIGN_SCALE = re.compile(r"(weight_scale|scale_weight|scaled_fp8|comfy_quant)")
+
+
+class Piece(NamedTuple):
+    """Values for the tensor that is called `name` on disk, from its flat position `start` on."""
+
+    name: str
+    start: int
+    values: Tensor
+
+
+@dataclass(frozen=True)
+class Stream:
+    # Its quantized layers are in place. Its tensors are on `meta` until they are loaded.
+    model: nn.Module
+    # By the names of `disk_tensors(model)`.
+    stored: dict[str, StoredTensor]
+    # The layers that are dense in the files.
+    to_quantize: dict[str, QuantLayer]
+
+    @classmethod
+    def match(cls, model: nn.Module, source: StoredModel) -> Stream:
+        """Pair each tensor of the model with one in the files, or say why they do not belong together."""
+        to_quantize = {} if source.quantization else quant_layers(model)
+        wanted = disk_tensors(model)
+        for name, layer in to_quantize.items():
+            del wanted[scale_name(name, layer.spec.weights)]
+            wanted[f"{name}.weight"] = layer.weight
+        found = dict(source.tensors) if source.quantization else classes.with_current_names(model, source.tensors)
+        for first, *others in tied_names(model):
+            for alias in found.keys() & others:
+                found.setdefault(first, found.pop(alias))
+        _require_agreement(wanted, found, source)
+        return cls(model, {name: found[name] for name in wanted}, to_quantize)
+
+    @property
+    def nbytes(self) -> int:
+        """Of all the pieces."""
+        return sum(tensor.nbytes for tensor in disk_tensors(self.model).values())
+
+    def pieces(self, device: torch.device, round_first: bool = True) -> Iterator[Piece]:
+        """With `round_first`, weights are rounded to the model's dtype, as `from_pretrained` would, then quantized."""
+        targets = disk_tensors(self.model)
+        for name, stored in self.stored.items():
+            layer_name, _, field = name.rpartition(".")
+            if field == "weight" and layer_name in self.to_quantize:
+                yield from self._quantized(layer_name, stored, device, round_first)
+                continue
+            for start in range(0, stored.numel, COPY_PIECE):
+                values = stored.read(start, min(start + COPY_PIECE, stored.numel)).to(targets[name].dtype)
+                if values.dtype in _DENSE and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
+                    require_finite(name, values)
+                yield Piece(name, start, values)
+
+    def _quantized(self, name: str, stored: StoredTensor, device: torch.device, round_first: bool) -> Iterator[Piece]:
+        layer = self.to_quantize[name]
+        scheme, rows = layer.spec.weights, stored.shape[0]
+        columns = stored.numel // rows
+        dtype = layer.compute_dtype if round_first else stored.dtype
+
+        def read(start: int, stop: int) -> Tensor:
+            return stored.read(start * columns, stop * columns).view(-1, columns).to(dtype)
+
+        for row, piece in quantize_pieces(WeightSource(f"{name}.weight", rows, columns, read), scheme, device):
+            scale_row = row // scheme.block_rows if scheme.block_rows else 0
+            yield Piece(f"{name}.weight", row * piece.codes.shape[1], piece.codes)
+            yield Piece(scale_name(name, scheme), scale_row * piece.scales.shape[1], piece.scales)
+
+
+def _is_buffer(model: nn.Module, name: str) -> bool:
+    owner, _, field = name.rpartition(".")
+    return field in model.get_submodule(owner)._buffers
+
+
+def _require_agreement(wanted: dict[str, Tensor], found: dict[str, StoredTensor], source: StoredModel) -> None:
+    cure = "The weights and config.json do not belong together: copy or download the model again."
+    surplus = sorted(found.keys() - wanted.keys())
+    if not source.quantization and any(_FOREIGN_SCALE.search(name) for name in surplus):
+        raise DqcError(
+            f"{source.folder} holds quantized weights, but its config.json does not say how. Start from the original."
+        )
+    if missing := sorted(wanted.keys() - found.keys()):
+        raise DqcError(f"{source.folder} lacks {_some(missing)}. {cure}")
+    if surplus and source.quantization:
+        raise DqcError(f"{source.folder} holds {_some(surplus)}, which its config does not explain. {cure}")
+    if surplus and classes.library_of(source.model_class) == "diffusers":  # A text encoder is often half a model.
+        logger.warning("%s holds %s, which the model does not use.", source.folder, _some(surplus))
+    codes = {name for layer, spec in (source.quantization.layers if source.quantization else {}).items()
+             for name in (f"{layer}.weight", scale_name(layer, spec.weights))}  # fmt: skip
+    for name, tensor in wanted.items():
+        stored = found[name]
+        castable = name not in codes and tensor.dtype in _DENSE and stored.dtype in _DENSE
+        if stored.shape != tensor.shape or (stored.dtype != tensor.dtype and not castable):
+            raise DqcError(
+                f"{name} in {source.folder} is {stored.dtype} {list(stored.shape)}, but should be "
+                f"{tensor.dtype} {list(tensor.shape)}. {cure}"
+            )
+
+
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")

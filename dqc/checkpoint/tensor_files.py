@@ -1,0 +1,108 @@
+"""Safetensors files, read and written in pieces.
+
+The safetensors library maps whole files, whose pages then count as the process's memory, and writes only
+tensors that are all in memory at once. It still validates every file that is read here.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from dqc.errors import DqcError
+
+DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+}
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_LENGTH = struct.Struct("<Q")
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+
+    @classmethod
+    def described(cls, path: Path, offset: int, dtype_name: str, shape: list[int]) -> StoredTensor:
+        if dtype_name not in DTYPES:
+            raise DqcError(f"{path} holds {dtype_name} tensors, which dqc cannot read. Use the original weights.")
+        return cls(path, offset, DTYPES[dtype_name], tuple(shape))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+    def read(self, start: int, stop: int) -> Tensor:
+        """Elements `start` to `stop` of the flattened tensor."""
+        raw = torch.empty((stop - start) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
+        with self.path.open("rb") as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            if file.readinto(raw.numpy().data) != len(raw):
+                raise DqcError(f"{self.path} shrank while it was being read. Wait for its writer, then run again.")
+        return raw.view(self.dtype)
+
+    def write(self, start: int, values: Tensor) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            file.write(values.detach().to("cpu", self.dtype).reshape(-1).view(torch.uint8).numpy().data)
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with path.open("rb") as file:
+            if file.read(23) == b"version https://git-lfs":
+                raise DqcError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in that folder.")
+            with safe_open(path, "pt"):
+                file.seek(0)
+                (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+                header = json.loads(file.read(length))
+    except (OSError, SafetensorError) as error:
+        raise DqcError(f"{path} is missing, cut short or damaged ({error}). Copy or download it again.") from error
+    header.pop("__metadata__", None)
+    start = _LENGTH.size + length
+    return {
+        name: StoredTensor.described(path, start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
+        for name, entry in header.items()
+    }
+
+
+def create_file(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, StoredTensor]:
+    """Write a header for tensors of these shapes and dtypes, and return the places for their values."""
+    header: dict[str, dict[str, object]] = {"__metadata__": {"format": "pt"}}
+    starts, end = {}, 0
+    # Wide dtypes go first, which leaves every tensor aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        starts[name], end = end, end + tensor.nbytes
+        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    path.write_bytes(_LENGTH.pack(len(text)) + text)
+    base = _LENGTH.size + len(text)
+    return {name: StoredTensor(path, base + starts[name], t.dtype, tuple(t.shape)) for name, t in tensors.items()}

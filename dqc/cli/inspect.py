@@ -1,0 +1,42 @@
+"""dqc inspect"""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from rich.console import Console
+from typer import Option
+
+from dqc.cli import options
+from dqc.cli.printing import print_plan
+from dqc.cli.session import session
+
+
+def inspect(
+    model: options.Model,
+    layers: Annotated[bool, Option("--layers", help="Print a row for every layer.")] = False,
+    verify: Annotated[bool, Option("--verify", help="Read every file, and check its checksum.")] = False,
+    revision: options.Revision = None,
+    variant: options.Variant = None,
+    subfolder: options.Subfolder = None,
+    offline: options.Offline = False,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Show what a checkpoint or a model holds, from its configs and headers."""
+    with session(as_json, debug) as current:
+        from dqc.checkpoint import manifest
+        from dqc.checkpoint.blueprint import Blueprint
+        from dqc.checkpoint.location import HubOptions
+        from dqc.checkpoint.source import Source
+
+        source = Source.open(model, HubOptions(revision, variant, subfolder, None, offline), headers_only=not verify)
+        plan = Blueprint.draw(source, None).plan
+        verified = manifest.verify(source.location.folder) if verify else None
+
+        def for_people(console: Console) -> None:
+            print_plan(console, plan, layers)
+            if verified:
+                console.print(f"All {verified} files are as they were written.")
+
+        current.show({"verified_files": verified, **plan.to_dict()}, for_people)

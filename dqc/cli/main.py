@@ -1,0 +1,44 @@
+"""The list of commands."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from dqc import __version__
+from dqc.cli.compare import compare
+from dqc.cli.demo import demo
+from dqc.cli.inspect import inspect
+from dqc.cli.quantize import quantize
+
+EXAMPLES: dict[Callable[..., None], str] = {
+    quantize: "dqc quantize black-forest-labs/FLUX.1-dev -m fp8 -o out/flux-fp8",
+    compare: "dqc compare black-forest-labs/FLUX.1-dev out/flux-fp8 int8 --max-lpips 0.1 -o out/report",
+    inspect: "dqc inspect out/flux-fp8 --verify",
+    demo: "dqc demo",
+}
+STATUSES = "Exit status: 0 done, 1 a quality gate failed, 2 bad input, 3 the run failed."
+
+app = typer.Typer(
+    help="Quantize diffusion models as they load, compile their blocks, and measure what changed.",
+    epilog="\n\n".join(["Examples:", *EXAMPLES.values(), STATUSES]),
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command, example in EXAMPLES.items():
+    app.command(epilog=f"Example: {example}")(command)
+
+
+@app.callback(invoke_without_command=True)
+def _top(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        print(f"dqc {__version__}")
+        raise typer.Exit
+
+
+def main() -> None:
+    app(prog_name="dqc")

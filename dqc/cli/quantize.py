@@ -1,0 +1,94 @@
+"""dqc quantize"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from rich.console import Console
+from typer import Option
+
+from dqc.cli import options
+from dqc.cli.printing import print_plan
+from dqc.cli.session import session
+from dqc.errors import DqcError
+from dqc.files import parse_bytes
+
+if TYPE_CHECKING:
+    from dqc.recipe import Recipe
+
+Patterns = list[str] | None
+
+
+def quantize(
+    model: options.Model,
+    method: Annotated[str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4 or none.")] = None,
+    recipe: Annotated[Path | None, Option(metavar="FILE", help="A YAML or JSON recipe.")] = None,
+    out: Annotated[Path | None, Option("--out", "-o", help="The checkpoint's folder.")] = None,
+    weight_only: Annotated[bool, Option("--weight-only", help="Leave activations as they are.")] = False,
+    activations: Annotated[str | None, Option(help="Their method, such as mxfp8 beside mxfp4.")] = None,
+    granularity: Annotated[str | None, Option(help="fp8's scales: channel, tensor or block.")] = None,
+    scale_rounding: Annotated[str | None, Option(help="MX scales: up or floor.")] = None,
+    include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
+    ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, reading no weights.")] = False,
+    layers: Annotated[bool, Option("--layers", help="Print a row for every layer.")] = False,
+    layout: Annotated[str, Option("--format", help="The checkpoint's layout.")] = "dqc",
+    dtype: Annotated[str | None, Option(help="For what stays dense. Default: as stored.")] = None,
+    max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB.")] = "5GB",
+    force: options.Force = False,
+    device: options.Device = None,
+    revision: options.Revision = None,
+    variant: options.Variant = None,
+    subfolder: options.Subfolder = None,
+    offline: options.Offline = False,
+    as_json: options.Json = False,
+    debug: options.Debug = False,
+) -> None:
+    """Quantize a model from file to file, in memory that does not grow with it."""
+    with session(as_json, debug) as current:
+        if out is None and not dry_run:
+            raise DqcError("There is nowhere to write. Pass -o FOLDER, or --dry-run to see the plan.")
+        if layout.lower() != "dqc":
+            raise DqcError(f"dqc cannot write the format {layout!r}. It writes: dqc.")
+        if weight_only and activations:
+            raise DqcError("--weight-only and --activations contradict each other. Keep one.")
+        chosen = recipe_from_flags(
+            method,
+            recipe,
+            ignore,
+            activations="none" if weight_only else activations,
+            granularity=granularity,
+            scale_rounding=scale_rounding,
+            include=include,
+        )
+        from dqc.checkpoint.location import HubOptions
+        from dqc.checkpoint.write import quantize_files
+
+        plan = quantize_files(
+            model,
+            chosen,
+            None if dry_run else out,
+            HubOptions(revision, variant, subfolder, local_files_only=offline),
+            dtype=dtype,
+            device=device,
+            force=force,
+            shard_bytes=parse_bytes(max_shard_size),
+        )
+
+        def for_people(console: Console) -> None:
+            print_plan(console, plan, layers)
+            console.print("Dry run: nothing was written." if dry_run else f"Wrote {out}", soft_wrap=True)
+
+        current.show({"out": None if dry_run else str(out), **plan.to_dict()}, for_people)
+
+
+def recipe_from_flags(method: str | None, file: Path | None, ignore: Patterns, **flags: Any) -> Recipe:
+    """Flags replace the file's values, except --ignore, which adds to them."""
+    from dqc.recipe import Recipe
+
+    if (method is None) == (file is None):
+        raise DqcError("Pass either -m METHOD or --recipe FILE.")
+    fields: dict[str, Any] = Recipe.of(file).to_dict() if file else {"method": method}
+    fields |= {name: value for name, value in flags.items() if value}
+    return Recipe.of(fields | {"ignore": [*fields.get("ignore", ()), *(ignore or ())]})

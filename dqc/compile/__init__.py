@@ -1,0 +1,1 @@
+"""Regional compilation. It works on any torch module, quantized or not."""

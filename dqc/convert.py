@@ -1,0 +1,121 @@
+"""Put quantized layers into a model, and describe a model that has them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from dqc import progress, structure
+from dqc.backends import Problem, choose, expected, native_methods
+from dqc.backends.hardware import best_device
+from dqc.errors import DqcError
+from dqc.layers import REPLACEMENTS, QuantLayer, QuantLinear
+from dqc.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
+from dqc.quant_methods import Quantized, QuantSpec
+from dqc.quant_methods.streaming import WeightSource, quantize_weight, require_finite
+from dqc.selection import Selection, weighted_layers
+
+
+def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
+
+
+def install(model: nn.Module, name: str, spec: QuantSpec, weight: Quantized | None = None) -> QuantLayer:
+    """Replace a dense layer. Without a weight, the new layer's storage is on `meta`."""
+    dense: Any = model.get_submodule(name)
+    if weight is None:
+        weight = spec.weights.empty(dense.weight.shape[0], dense.weight.shape[1:].numel(), "meta")
+    layer = REPLACEMENTS[type(dense)](dense, spec, weight)
+    if isinstance(layer, QuantLinear):
+        layer.few_rows = structure.is_modulation(name)
+    model.set_submodule(name, layer)
+    return layer
+
+
+def prepare(model: nn.Module, pin: tuple[str, ...], device: torch.device | None = None) -> None:
+    """Choose each layer's backend, for `device` or else for where the layer is."""
+    for layer in quant_layers(model).values():
+        if isinstance(layer, QuantLinear):
+            layer.pin = pin
+        layer.prepare(device or layer.weight_codes.device, layer.compute_dtype)
+
+
+def quantize_in_place(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:
+    """Everything that can be refused is checked first, so that an error leaves the models as they were."""
+    chosen = [(c, name, d.spec) for c, layers in selection.items() for name, d in layers.items() if d.spec]
+    for component in selection:
+        _require_not_offloaded(component, models[component])
+    for component, name, spec in chosen:
+        dense: Any = models[component].get_submodule(name)
+        require_finite(qualified(component, f"{name}.weight"), dense.weight.detach())
+        if pin and isinstance(dense, nn.Linear):
+            choose(Problem(spec, dense.out_features, dense.in_features, dense.weight.dtype, dense.weight.device), pin)
+    with progress.task("Quantizing", len(chosen)) as advance, torch.inference_mode(False):
+        for component, name, spec in chosen:
+            weight = models[component].get_parameter(f"{name}.weight")
+            quantized = quantize_weight(WeightSource.of(name, weight), spec.weights, weight.device)
+            install(models[component], name, spec, quantized)
+            advance(1)
+    for component in selection:
+        prepare(models[component], pin)
+
+
+def describe(models: Mapping[str, nn.Module], selection: Selection, others: tuple[ComponentSize, ...] = ()) -> Plan:
+    """The plan that `models` now follow. Models that were neither selected nor quantized get a size but no rows."""
+    rows: list[LayerPlan] = []
+    sizes: list[ComponentSize] = []
+    for component, model in models.items():
+        detailed = component in selection or structure.is_denoiser(component) or quant_layers(model)
+        own = list(_rows(component, model, selection)) if detailed else []
+        size = weight_bytes(model)
+        sizes.append(ComponentSize(component, size + sum(row.source_bytes - row.bytes for row in own), size))
+        rows += own
+    return Plan(tuple(rows), (*sizes, *others), tuple(_notes(models, rows)))
+
+
+def _device_of(layer: QuantLayer) -> torch.device:
+    return best_device() if layer.weight_codes.is_meta else layer.weight_codes.device
+
+
+def _rows(component: str, model: nn.Module, selection: Selection) -> Iterator[LayerPlan]:
+    layer: Any
+    for name, layer in weighted_layers(model):
+        spec = layer.spec if isinstance(layer, QuantLayer) else None
+        decision = selection.get(component, {}).get(name)
+        why = decision.why if decision else "already quantized" if spec else "not quantized"
+        dense_bytes = layer.weight.numel() * layer.weight.element_size()
+        stored = sum(p.nbytes for key, p in layer.named_parameters() if key != "bias") if spec else dense_bytes
+        yield LayerPlan(component, name, tuple(layer.weight.shape), spec, _kernel(layer), dense_bytes, stored, why)
+
+
+def _kernel(layer: nn.Module) -> str:
+    if isinstance(layer, QuantLinear) and layer.backend is None:
+        return expected(layer.problem(_device_of(layer), layer.compute_dtype)).label
+    return layer.kernel if isinstance(layer, QuantLayer) else "dense"
+
+
+def _notes(models: Mapping[str, nn.Module], rows: list[LayerPlan]) -> Iterator[str]:
+    emulated = sorted({row.method for row in rows if row.spec and row.spec.activations and "emulated" in row.kernel})
+    if emulated:
+        linears = (layer for model in models.values() for layer in model.modules() if isinstance(layer, QuantLinear))
+        faster = native_methods(_device_of(next(linears)))
+        cure = f"{' or '.join(faster)} would run natively." if faster else "No method runs natively on it."
+        yield f"{', '.join(emulated)}: emulated on this device, which saves memory but not time. {cure}"
+    if any(row.spec and row.source_bytes == 4 * torch.Size(row.shape).numel() for row in rows):
+        yield "The model computes in FP32. For a GPU, pass --dtype bfloat16 (dtype=torch.bfloat16)."
+
+
+def _require_not_offloaded(component: str, model: nn.Module) -> None:
+    def offloaded(module: nn.Module) -> bool:
+        hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
+        own_forward = isinstance(module, structure.WEIGHTED) and "forward" in vars(module)
+        return own_forward or any("offload" in name for name in hooks)
+
+    if any(map(offloaded, model.modules())) or any(parameter.is_meta for parameter in model.parameters()):
+        raise DqcError(
+            f"{component or 'The model'} is offloaded, wrapped by hooks or on the meta device, so its weights "
+            "cannot be replaced. Quantize first, or use dqc.load, and offload afterwards."
+        )

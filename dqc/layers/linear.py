@@ -1,0 +1,89 @@
+"""The quantized `nn.Linear`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from dqc.backends import BACKENDS, Problem, choose
+from dqc.layers.base import QuantLayer
+
+
+class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override]
+    """It subclasses `nn.Linear` because peft and leaf-level offload test for that."""
+
+    few_rows: bool = False
+    pin: tuple[str, ...] = ()
+    backend: str | None = None
+    _prepared_for: tuple[torch.device, torch.dtype] | None = None
+
+    @property
+    def kernel(self) -> str:
+        return BACKENDS[self.backend].label if self.backend else "not chosen yet"
+
+    def problem(self, device: torch.device, dtype: torch.dtype) -> Problem:
+        return Problem(self.spec, self.out_features, self.in_features, dtype, device, self.few_rows)
+
+    def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
+        if device.type != "meta" and self._prepared_for != (device, dtype):
+            self.backend = choose(self.problem(device, dtype), self.pin).name
+            self._prepared_for = device, dtype
+
+    def forward(self, input: Tensor) -> Tensor:
+        if not input.is_meta and torch.is_autocast_enabled(input.device.type):
+            with torch.autocast(input.device.type, enabled=False):
+                return self._forward(input.to(torch.get_autocast_dtype(input.device.type)))
+        return self._forward(input)
+
+    def _forward(self, x: Tensor) -> Tensor:
+        if x.shape[-1] != self.in_features:
+            raise RuntimeError(f"The input has {x.shape[-1]} features, but this layer takes {self.in_features}.")
+        rows = x.reshape(-1, self.in_features)
+        if rows.shape[0] == 0:
+            result = rows.new_empty(0, self.out_features)
+        elif torch.is_grad_enabled() and rows.requires_grad:
+            result = _StraightThrough.apply(rows, self)
+        else:
+            result = self._multiply(rows)
+        return result.reshape(*x.shape[:-1], self.out_features)
+
+    def _multiply(self, rows: Tensor) -> Tensor:
+        backend = self.backend
+        # Offload hooks and autocast bring inputs of another device or dtype without telling the layer.
+        if backend is None or self._prepared_for != (rows.device, rows.dtype):
+            backend = _choose_late(self, rows.device, rows.dtype)
+        bias = None if self.bias is None else self.bias.detach()
+        return BACKENDS[backend].linear(rows, self.spec.activations, self.quantized, bias).contiguous()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        before = self.weight_codes.device
+        super()._apply(fn, recurse)
+        device = self.weight_codes.device
+        # A move to the CPU is usually an offload, after which the layer runs on its accelerator again.
+        if device.type != "cpu" or device == before:
+            self.prepare(device, self.compute_dtype)
+        return self
+
+
+@torch.compiler.assume_constant_result
+def _choose_late(layer: QuantLinear, device: torch.device, dtype: torch.dtype) -> str:
+    if not torch.compiler.is_compiling():  # A change to the layer would invalidate the graph being built.
+        layer.prepare(device, dtype)
+    return choose(layer.problem(device, dtype), layer.pin).name
+
+
+class _StraightThrough(torch.autograd.Function):
+    """Rounding has a zero gradient, so pass on that of the dequantized layer. The layer itself is frozen."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, layer: QuantLinear) -> Tensor:
+        ctx.layer = layer
+        result = layer._multiply(rows)
+        return result.clone() if result._is_view() else result  # Callers may change the output in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.layer.dequantize(gradient.dtype), None

@@ -1,0 +1,81 @@
+"""A row for each layer: its method, its kernel, its bytes, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from torch import nn
+
+from dqc.quant_methods import QuantSpec
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    component: str
+    name: str
+    shape: tuple[int, ...]
+    # None: the layer stays as it is.
+    spec: QuantSpec | None
+    kernel: str
+    # The weight with its scales, before and after. Biases count toward the component.
+    source_bytes: int
+    bytes: int
+    why: str
+
+    @property
+    def method(self) -> str:
+        return self.spec.method if self.spec else "none"
+
+    @property
+    def full_name(self) -> str:
+        return qualified(self.component, self.name)
+
+
+@dataclass(frozen=True)
+class ComponentSize:
+    name: str
+    source_bytes: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Iterate over it for its rows."""
+
+    rows: tuple[LayerPlan, ...]
+    components: tuple[ComponentSize, ...]
+    notes: tuple[str, ...] = ()
+
+    def __iter__(self) -> Iterator[LayerPlan]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def source_bytes(self) -> int:
+        return sum(component.source_bytes for component in self.components)
+
+    @property
+    def bytes(self) -> int:
+        return sum(component.bytes for component in self.components)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "source_bytes": self.source_bytes,
+            "bytes": self.bytes,
+            "components": [asdict(component) for component in self.components],
+            "notes": list(self.notes),
+            "layers": [{"method": row.method, **asdict(row)} for row in self.rows],
+        }
+
+
+def qualified(component: str, name: str) -> str:
+    return f"{component}.{name}" if component else name
+
+
+def weight_bytes(model: nn.Module) -> int:
+    """The bytes of every stored tensor, tied ones once. It works on `meta`, and on offloaded models."""
+    return sum({id(tensor): tensor.nbytes for tensor in model.state_dict(keep_vars=True).values()}.values())

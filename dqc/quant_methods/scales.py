@@ -1,0 +1,63 @@
+"""How a block's largest magnitude becomes its scale. A NaN or Inf in the block always poisons the scale."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dqc.quant_methods.element import FP32_MANTISSA_BITS
+
+E8M0_NAN = 255
+
+
+@dataclass(frozen=True)
+class ScaleFormat:
+    dtype: torch.dtype
+    # (block maxima in FP32, the element's largest value) -> stored scales.
+    encode: Callable[[Tensor, float], Tensor]
+    decode: Callable[[Tensor], Tensor]
+
+
+def _fp32_encode(amax: Tensor, largest: float) -> Tensor:
+    # CUDA divides by a Python number as a product with its reciprocal, which would differ from the CPU's bytes.
+    scales = amax / torch.full_like(amax, largest)
+    # Below: a zero block must not divide by zero. Above: largest × scale must not round up to infinity.
+    fp32 = torch.finfo(torch.float32)
+    return scales.clamp_(fp32.tiny, fp32.max / largest * (1 - fp32.eps)).add_(amax * 0)
+
+
+def _e8m0_encode(amax: Tensor, largest: float, round_up: bool) -> Tensor:
+    fraction, exponent = math.frexp(largest)
+    bits = amax.view(torch.int32)
+    if round_up:
+        # This carries into the exponent exactly when amax's mantissa exceeds that of `largest`.
+        bits = bits + (round((2 - 2 * fraction) * 2**FP32_MANTISSA_BITS) - 1)
+    # The cap keeps largest × scale finite in FP32.
+    codes = (bits >> FP32_MANTISSA_BITS).clamp_(exponent - 1, E8M0_NAN - 1).sub_(exponent - 1)
+    return torch.where(amax < math.inf, codes, E8M0_NAN).to(torch.uint8)
+
+
+def _e8m0_up(amax: Tensor, largest: float) -> Tensor:
+    """The smallest power of two with which no value saturates."""
+    return _e8m0_encode(amax, largest, round_up=True)
+
+
+def _e8m0_floor(amax: Tensor, largest: float) -> Tensor:
+    """The OCP rule, 2^(floor(log2 amax) - emax), which clips the top of some blocks."""
+    return _e8m0_encode(amax, largest, round_up=False)
+
+
+def _e8m0_decode(codes: Tensor) -> Tensor:
+    bits = codes.to(torch.int32) << FP32_MANTISSA_BITS
+    # The top mantissa bit turns FP32's zero into 2^-127, and its infinity into NaN.
+    special = (codes == 0) | (codes == E8M0_NAN)
+    return bits.add_(special, alpha=1 << (FP32_MANTISSA_BITS - 1)).view(torch.float32)
+
+
+FP32 = ScaleFormat(torch.float32, _fp32_encode, Tensor.float)
+E8M0_UP = ScaleFormat(torch.uint8, _e8m0_up, _e8m0_decode)
+E8M0_FLOOR = ScaleFormat(torch.uint8, _e8m0_floor, _e8m0_decode)

@@ -1,0 +1,67 @@
+"""Quantize a weight a few rows at a time, so that neither it nor an FP32 copy has to be in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dqc.errors import DqcError
+from dqc.quant_methods.scheme import Quantized, Scheme
+
+# Values in a piece. On a CPU the FP32 temporaries then stay in cache; a GPU wants fewer launches.
+CPU_PIECE = 1 << 19
+ACCELERATOR_PIECE = 1 << 24
+
+
+@dataclass(frozen=True)
+class WeightSource:
+    """A weight seen as a matrix, whose rows `read(start, stop)` fetches from a file or from memory."""
+
+    name: str
+    rows: int
+    columns: int
+    read: Callable[[int, int], Tensor]
+
+    @classmethod
+    def of(cls, name: str, weight: Tensor) -> WeightSource:
+        return cls(name, weight.shape[0], weight[0].numel(), lambda start, stop: weight.detach()[start:stop])
+
+
+def quantize_pieces(source: WeightSource, scheme: Scheme, device: torch.device) -> Iterator[tuple[int, Quantized]]:
+    """Yield (first row, quantized rows). Together they are, bit for bit, the weight quantized at once."""
+    amax = None
+    if scheme.is_per_tensor:
+        maxima = [piece.abs().amax().float() for _, piece in _pieces(source, scheme, device)]
+        amax = torch.stack(maxima).amax().reshape(1, 1)
+    for start, piece in _pieces(source, scheme, device):
+        quantized = scheme.quantize(piece, amax)
+        require_finite(source.name, scheme.multipliers(quantized.scales))
+        yield start, quantized
+
+
+def quantize_weight(source: WeightSource, scheme: Scheme, device: torch.device) -> Quantized:
+    whole = scheme.empty(source.rows, source.columns, device)
+    for start, piece in quantize_pieces(source, scheme, device):
+        place = whole.row_slice(start, start + piece.rows)
+        place.codes.copy_(piece.codes)
+        place.scales.copy_(piece.scales)
+    return whole
+
+
+def require_finite(name: str, values: Tensor) -> None:
+    if values.is_floating_point() and values.numel() and not torch.stack(values.aminmax()).isfinite().all():
+        raise DqcError(
+            f"The tensor {name} holds NaN or Inf (as {values.dtype}). The source model is damaged, or too large "
+            "for that dtype: download or export it again, or load it in bfloat16."
+        )
+
+
+def _pieces(source: WeightSource, scheme: Scheme, device: torch.device) -> Iterator[tuple[int, Tensor]]:
+    unit = max(scheme.block_rows, 1)
+    values = CPU_PIECE if device.type == "cpu" else ACCELERATOR_PIECE
+    step = max(values // (source.columns * unit), 1) * unit
+    for start in range(0, source.rows, step):
+        yield start, source.read(start, min(start + step, source.rows)).to(device).flatten(1)

@@ -1,0 +1,163 @@
+"""Decide, from a recipe and a model's structure, which layer gets which spec, and why."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from torch import nn
+
+from dqc import structure
+from dqc.errors import DqcError, suggest
+from dqc.layers import REPLACEMENTS, QuantLayer
+from dqc.plan import qualified
+from dqc.quant_methods import QuantSpec
+from dqc.recipe import Recipe, Setting
+
+
+@dataclass(frozen=True)
+class Decision:
+    spec: QuantSpec | None
+    why: str
+
+
+# Component -> layer -> decision.
+Selection = dict[str, dict[str, Decision]]
+
+
+def recipes_by_component(recipe: Recipe, components: Collection[str]) -> dict[str, Recipe]:
+    """The recipe of each component that may change: every denoiser, and those that the recipe names."""
+    for name in recipe.components:
+        if structure.ALONE in components:
+            raise DqcError(f"The recipe names the component {name!r}, but this is one model. Remove `components`.")
+        if name not in components:
+            raise DqcError(
+                f"The pipeline has no model {name!r}.{suggest(name, components)} It has: {', '.join(components)}."
+            )
+    recipes = {name: recipe for name in components if structure.is_denoiser(name)} | recipe.components
+    if not recipes and recipe.method != "none":
+        raise DqcError(f"None of {', '.join(components)} is known as a denoiser. Name one under `components`.")
+    return {name: own for name, own in recipes.items() if own.method != "none" or own.overrides}
+
+
+def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, nn.Module]) -> Selection:
+    """`recipes` comes from `recipes_by_component`, and `models` has a model for each of them."""
+    for component in recipes:
+        _require_untouched(component, models[component])
+    layers = {component: dict(weighted_layers(models[component])) for component in recipes}
+    if layers:
+        _require_matches(recipe.ignore, layers)
+        followers = {component: layers[component] for component, own in recipes.items() if own is recipe}
+        _require_matches((*(recipe.include or ()), *recipe.overrides), followers)
+
+    selection: Selection = {}
+    for component, own in recipes.items():
+        if own is not recipe:
+            _require_matches((*(own.include or ()), *own.ignore, *own.overrides), {component: layers[component]})
+        rules = _Rules(component, models[component], own, recipe)
+        selection[component] = {name: rules.decide(name, layer) for name, layer in layers[component].items()}
+        if own.method != "none" and own is not recipe:
+            _require_effect({component: selection[component]})
+    if recipe.method != "none":
+        _require_effect(selection)
+    return selection
+
+
+def weighted_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    return ((name, module) for name, module in model.named_modules() if isinstance(module, structure.WEIGHTED))
+
+
+class _Rules:
+    def __init__(self, component: str, model: nn.Module, recipe: Recipe, top: Recipe) -> None:
+        self.component, self.model, self.recipe, self.top = component, model, recipe, top
+        self.blocks = tuple(f"{name}." for name in structure.repeated_blocks(model))
+        self.uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+
+    def decide(self, name: str, layer: nn.Module) -> Decision:
+        if pattern := self._last_match(name, (*self.top.ignore, *self.recipe.ignore)):
+            return Decision(None, f"ignored by {pattern!r}")
+        if obstacle := self._obstacle(name, layer):
+            return Decision(None, obstacle)
+        if pattern := self._last_match(name, tuple(self.recipe.overrides)):
+            return self._fit(self.recipe.overrides[pattern], name, layer, f"overridden by {pattern!r}")
+        if self.recipe.method == "none":
+            return Decision(None, "the method is none")
+        if self.recipe.include is not None:
+            if pattern := self._last_match(name, self.recipe.include):
+                return self._fit(self.recipe, name, layer, f"included by {pattern!r}")
+            return Decision(None, "not included")
+        if self.blocks and not name.startswith(self.blocks):
+            return Decision(None, "outside the repeated blocks")
+        # The usual hint, "norm", also catches the modulation layers, which are a quarter of FLUX.
+        if structure.is_hinted_sensitive(self.model, name) and not structure.is_modulation(name):
+            return Decision(None, "the model marks it as sensitive")
+        return self._fit(self.recipe, name, layer, "in a repeated block" if self.blocks else "no blocks repeat")
+
+    def _obstacle(self, name: str, layer: nn.Module) -> str | None:
+        if type(layer) not in REPLACEMENTS:
+            return f"{type(layer).__name__} is not supported"
+        if self.uses[id(layer.weight)] > 1:
+            return "its weight is shared"
+        if 0 in layer.weight.shape:  # type: ignore[operator]
+            return "its weight is empty"
+        named = {*(self.recipe.include or ()), *self.recipe.overrides}
+        if structure.is_fp32_island(self.model, name) and named.isdisjoint({name, qualified(self.component, name)}):
+            return "the model keeps it in FP32"
+        return None
+
+    def _fit(self, setting: Setting, name: str, layer: nn.Module, why: str) -> Decision:
+        spec = setting.spec
+        if spec is None or spec.activations is None:
+            return Decision(spec, why)
+        if isinstance(layer, nn.Conv2d):
+            return Decision(spec.weight_only(), f"{why}; a convolution")
+        if structure.is_modulation(name):
+            return Decision(spec.weight_only(), f"{why}; modulation")
+        inherits = setting.activations is None and "none" in (self.recipe.activations, self.top.activations)
+        return Decision(spec.weight_only() if inherits else spec, why)
+
+    def _last_match(self, name: str, patterns: tuple[str, ...]) -> str | None:
+        return next((pattern for pattern in reversed(patterns) if _matches(pattern, self.component, name)), None)
+
+
+def _matches(pattern: str, component: str, name: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(qualified(component, name), pattern)
+
+
+def _require_matches(patterns: tuple[str, ...], layers: Mapping[str, Collection[str]]) -> None:
+    names = [(component, name) for component in layers for name in layers[component]]
+    for pattern in patterns:
+        if any(_matches(pattern, *pair) for pair in names):
+            continue
+        bare = pattern.strip("*. ")
+        parts = {part for _, name in names for part in name.split(".")}
+        guesses = [f"{bare}.*", f"*.{bare}", f"*.{bare}.*", pattern.lower()]
+        working = [guess for guess in guesses if any(_matches(guess, *pair) for pair in names)]
+        advice = f" Did you mean {working[0]!r}?" if working else suggest(bare, {n for _, n in names} | parts)
+        raise DqcError(f"The pattern {pattern!r} matches no layer.{advice} `dqc inspect MODEL --layers` lists them.")
+
+
+def _require_untouched(component: str, model: nn.Module) -> None:
+    label = component or "The model"
+    if isinstance(model, structure.WEIGHTED):
+        raise DqcError("A lone layer cannot be replaced in place. Wrap it: torch.nn.Sequential(layer).")
+    if any(isinstance(module, QuantLayer) for module in model.modules()) or getattr(model, "is_quantized", False):
+        raise DqcError(f"{label} is already quantized, and doing it twice adds the errors. Start from the original.")
+    if any(hasattr(module, "base_layer") for module in model.modules()):
+        raise DqcError(
+            f"{label} has LoRA adapters. To merge them, call fuse_lora() and unload_lora_weights() first; "
+            "to keep them swappable, load them after quantizing."
+        )
+
+
+def _require_effect(selection: Selection) -> None:
+    decisions = [decision for layers in selection.values() for decision in layers.values()]
+    if not any(decision.spec for decision in decisions):
+        reasons = ", ".join(f"{why} ({count})" for why, count in Counter(d.why for d in decisions).most_common(3))
+        where = f" of {', '.join(selection)}" if any(selection) else ""
+        raise DqcError(
+            f"The recipe quantizes no layer{where}: {reasons or 'there is no Linear or Conv2d to choose'}. "
+            "Widen `include` or narrow `ignore`; the method none changes nothing on purpose."
+        )

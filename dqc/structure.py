@@ -1,0 +1,94 @@
+"""What a model's structure and its own hints say about its parts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import nn
+
+from dqc.errors import DqcError
+
+DENOISER = re.compile(r"(transformer|unet)(_\d+)?|.+_transformer|prior")
+# Layers that turn the timestep into shifts, scales and gates.
+MODULATION = re.compile(r"(norm[^.]*\.linear(_\d)?|(_mod|modulation[^.]*)(\.\d+|\.linear)?|time_emb_proj)$")
+WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+LISTS = (nn.ModuleList, nn.Sequential)
+# The component name of a model that stands alone.
+ALONE = ""
+
+
+def models_of(pipe_or_module: Any) -> dict[str, nn.Module]:
+    if isinstance(pipe_or_module, nn.Module):
+        return {ALONE: pipe_or_module}
+    if not isinstance(components := getattr(pipe_or_module, "components", None), dict):
+        raise DqcError(
+            f"Expected a diffusers pipeline or a torch module, not {type(pipe_or_module).__name__}. "
+            "To open a folder or a hub id, call dqc.load."
+        )
+    return {name: model for name, model in components.items() if isinstance(model, nn.Module)}
+
+
+def is_denoiser(component: str) -> bool:
+    return component == ALONE or DENOISER.fullmatch(component) is not None
+
+
+def is_modulation(layer_name: str) -> bool:
+    return MODULATION.search(layer_name) is not None
+
+
+def is_fp32_island(model: nn.Module, name: str) -> bool:
+    hints = [*_hints(model, "_keep_in_fp32_modules"), *_hints(model, "_keep_in_fp32_modules_strict")]
+    return any(f".{hint}." in f".{name}." for hint in hints)
+
+
+def is_hinted_sensitive(model: nn.Module, layer_name: str) -> bool:
+    return any(re.search(pattern, layer_name) for pattern in _hints(model, "_skip_layerwise_casting_patterns"))
+
+
+def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
+    """The outermost blocks by name: those that the model declares, or else those that its lists hold."""
+    return dict(_declared(model, "", _hints(model, "_repeated_blocks"))) or dict(_discovered(model, ""))
+
+
+def _hints(model: nn.Module, attribute: str) -> list[str]:
+    hints: Iterable[str] = getattr(model, attribute, None) or ()
+    return [hints] if isinstance(hints, str) else list(hints)
+
+
+def _declared(module: nn.Module, prefix: str, class_names: list[str]) -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        if type(child).__name__ in class_names:
+            yield prefix + name, child
+        else:
+            yield from _declared(child, f"{prefix}{name}.", class_names)
+
+
+def _discovered(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module]]:
+    in_stack = _is_stack(module)
+    for name, child in module.named_children():
+        if in_stack and not _only_holds_stacks(child):
+            yield prefix + name, child
+        elif not isinstance(child, WEIGHTED):
+            yield from _discovered(child, f"{prefix}{name}.")
+
+
+def _is_stack(module: nn.Module) -> bool:
+    """A list of composite modules, unlike the [Linear, Dropout, Linear] of an MLP."""
+    members = list(module.children())
+    return isinstance(module, LISTS) and bool(members) and all(_is_composite(member) for member in members)
+
+
+def _is_composite(module: nn.Module) -> bool:
+    return not isinstance(module, WEIGHTED) and _has_weights(module)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return any(isinstance(inner, WEIGHTED) for inner in module.modules())
+
+
+def _only_holds_stacks(module: nn.Module) -> bool:
+    """A UNet's down block is such a container; the resnets and attentions in it are what repeats."""
+    parts = [child for child in module.children() if _has_weights(child)]
+    return isinstance(module, nn.ModuleList) or all(isinstance(p, nn.ModuleList) and _is_stack(p) for p in parts)

@@ -1,0 +1,1 @@
+"""What measures a model: metrics, comparisons and their reports."""

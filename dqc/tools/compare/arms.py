@@ -1,0 +1,163 @@
+"""Generate everything that one model owes the report, skipping what is on disk already."""
+
+from __future__ import annotations
+
+import gc
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from dqc import api, progress
+from dqc.checkpoint.load import load_blueprint
+from dqc.compile.regional import CompileStats
+from dqc.errors import DqcError
+from dqc.plan import Plan
+from dqc.tools.compare.candidates import Candidate
+from dqc.tools.compare.fingerprint import key_of, source_key
+from dqc.tools.compare.layer_errors import LayerProbe
+from dqc.tools.compare.store import Facts, Record
+from dqc.tools.environment import describe_environment
+from dqc.tools.generation import Generator
+from dqc.tools.memory import PeakMemory
+from dqc.tools.metrics.tensors import TensorError, tensor_error
+from dqc.tools.sampling import Sample, Sampling
+
+# Far from any seed that a run uses itself.
+OTHER_SEED = 1 << 30
+
+
+class Job(StrEnum):
+    EAGER = "eager"
+    COMPILED = "compiled"
+    # The reference's two yardsticks.
+    REPEAT = "repeat"
+    OTHER_SEED = "other_seed"
+    # A candidate that is handed the reference's latents after every step.
+    FORCED = "forced"
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What is the same for every model in a comparison."""
+
+    sampling: Sampling
+    device: torch.device
+    dtype: torch.dtype
+    pin: tuple[str, ...]
+    compile: bool
+    # The first samples also get trajectories and yardsticks.
+    probes: int
+
+    def is_probe(self, sample: Sample) -> bool:
+        return sample.index < self.probes
+
+
+@dataclass
+class Arm:
+    """One model's outputs. `reference` is None for the reference itself."""
+
+    candidate: Candidate
+    conditions: Conditions
+    folder: Path
+    reference: Arm | None = None
+    plan: Plan = field(init=False)
+    # The jobs that were found on disk, and so were timed in an earlier run.
+    reused: int = 0
+
+    def __post_init__(self) -> None:
+        conditions, sampling = self.conditions, self.conditions.sampling
+        self.plan = self.candidate.blueprint(conditions.dtype).plan
+        self._key: str = key_of(
+            source_key(self.candidate.source),
+            [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
+            self.reference and (self.reference._key, conditions.pin),
+            (conditions.dtype, sampling.scheduler, sampling.arguments, describe_environment(conditions.device)),
+        )
+
+    def jobs(self, sample: Sample) -> Iterator[Job]:
+        yield Job.EAGER
+        if self.conditions.is_probe(sample):
+            yield from (Job.FORCED,) if self.reference else (Job.REPEAT, Job.OTHER_SEED)
+        if self.conditions.compile:
+            yield Job.COMPILED
+
+    def record(self, job: Job, sample: Sample) -> Record:
+        extras = self.conditions.is_probe(sample), job == Job.FORCED and sample.index == 0
+        return Record(self.folder / f"{key_of(self._key, job, sample.prompt, sample.seed, extras)}.safetensors")
+
+    def run(self, samples: Sequence[Sample]) -> None:
+        jobs = [(job, sample) for sample in samples for job in self.jobs(sample)]
+        pending = [(job, sample) for job, sample in jobs if not self.record(job, sample).is_whole()]
+        self.reused = len(jobs) - len(pending)
+        if pending:
+            self._load_and_run(pending)
+            gc.collect()  # Hooks and compiled blocks form cycles, and the next model needs the room.
+            if self.conditions.device.type == "cuda":
+                torch.cuda.empty_cache()
+
+    def _load_and_run(self, pending: list[tuple[Job, Sample]]) -> None:
+        conditions = self.conditions
+        # From the stored weights, as `dqc quantize` does, so that a method scores the same as its checkpoint.
+        blueprint = self.candidate.blueprint(conditions.dtype)
+        pipe = load_blueprint(blueprint, conditions.device, conditions.pin, round_first=False)
+        generator = Generator(pipe, conditions.sampling, conditions.device, conditions.dtype)
+        with progress.task(f"Generating {self.candidate.name}", len(pending)) as advance:
+            for compiled in (False, True):
+                phase = [(job, sample) for job, sample in pending if (job == Job.COMPILED) == compiled]
+                if not phase:
+                    continue
+                stats = api.compile_blocks(pipe) if compiled else CompileStats(0)
+                generator.warm_up(phase[0][1])
+                kernels = Counter(row.kernel for row in api.plan_of(pipe) if row.spec)
+                for job, sample in phase:
+                    self._run_job(job, sample, generator, stats, kernels)
+                    advance(1)
+
+    def _run_job(
+        self, job: Job, sample: Sample, generator: Generator, stats: CompileStats, kernels: Counter[str]
+    ) -> None:
+        latents: list[Tensor] = []
+        trajectory: list[TensorError | None] = []
+        guide = self.reference.record(Job.EAGER, sample) if self.reference else None
+
+        def keep(step: int, values: Tensor) -> Tensor:
+            latents.append(values.to("cpu", copy=True))
+            return values
+
+        def force(step: int, values: Tensor) -> Tensor:
+            expected = self._matching(guide, step, values)
+            trajectory.append(tensor_error(expected, values))
+            return expected.to(values)
+
+        is_traced = job == Job.EAGER and self.conditions.is_probe(sample)
+        probe = LayerProbe(generator.pipe) if job == Job.FORCED and sample.index == 0 else None
+        seeded = replace(sample, seed=sample.seed + OTHER_SEED) if job == Job.OTHER_SEED else sample
+        compile_seconds = stats.seconds
+        with PeakMemory(self.conditions.device) as peak, probe.listening() if probe else nullcontext():
+            result = generator.generate(seeded, force if job == Job.FORCED else keep if is_traced else None)
+        if guide and is_traced:  # Compared afterwards, to stay out of the timing.
+            trajectory = [tensor_error(self._matching(guide, step, own), own) for step, own in enumerate(latents)]
+        facts = Facts(
+            is_video=result.is_video,
+            finite=result.finite,
+            seconds=result.seconds - (stats.seconds - compile_seconds),
+            peak_memory_bytes=peak.bytes,
+            compile_seconds=stats.seconds,
+            graphs=stats.graphs,
+            kernels=kernels,
+            trajectory=trajectory,
+            layers=probe.errors(self.reference.candidate.source) if probe and self.reference else [],
+        )
+        self.record(job, sample).write(result.frames, facts, [] if guide else latents)
+
+    def _matching(self, guide: Record | None, step: int, own: Tensor) -> Tensor:
+        assert guide is not None
+        if (expected := guide.latents(step)).shape != own.shape:
+            raise DqcError(f"{self.candidate.name} makes latents of another shape. Is it a copy of this model?")
+        return expected

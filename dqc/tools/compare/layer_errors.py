@@ -1,0 +1,89 @@
+"""Each quantized layer's error on inputs from a real generation.
+
+Only a few inputs are kept, and the dense weights are read from the source one at a time afterwards, so the two
+models are never in memory together.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from dqc import convert, structure
+from dqc.checkpoint.blueprint import skeleton
+from dqc.checkpoint.source import Source
+from dqc.checkpoint.stream import Stream
+from dqc.layers import QuantConv2d, QuantLayer
+from dqc.plan import qualified
+from dqc.tools.metrics.tensors import tensor_error
+from dqc.tools.report.schema import LayerError
+
+# For each layer: this many calls from across the denoising steps, and this many tokens, or pixels a side, of each.
+CALLS = 8
+TOKENS = 8
+
+
+class LayerProbe:
+    def __init__(self, pipe: Any) -> None:
+        self._layers = {name: convert.quant_layers(model) for name, model in structure.models_of(pipe).items()}
+        self._kept: dict[QuantLayer, dict[int, Tensor]] = defaultdict(dict)
+        self._calls: dict[QuantLayer, int] = defaultdict(int)
+        self._random = torch.Generator().manual_seed(0)
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for layers in self._layers.values():
+                for layer in layers.values():
+                    stack.enter_context(layer.register_forward_pre_hook(self._keep))
+            yield
+
+    @torch.no_grad()
+    def errors(self, reference: Source) -> list[LayerError]:
+        """The worst first."""
+        rows = []
+        for component, layers in self._layers.items():
+            if not layers:
+                continue
+            stored = reference.models[component]
+            dense = Stream.match(skeleton(stored, stored.dtype), stored).stored
+            for name, layer in layers.items():
+                source = dense.get(f"{name}.weight")
+                if layer in self._kept and source and source.shape == layer.weight_shape:
+                    weight = source.read(0, source.numel).view(source.shape).to(layer.weight_codes.device).float()
+                    error = self._error(layer, weight)
+                    rows.append(LayerError(name=qualified(component, name), method=layer.spec.label, relative_l2=error))
+        return sorted(rows, key=lambda row: -(torch.inf if row.relative_l2 is None else row.relative_l2))
+
+    def _keep(self, layer: QuantLayer, inputs: tuple[Tensor, ...]) -> None:
+        """Reservoir sampling, since the number of calls is not known."""
+        seen = self._calls[layer]
+        self._calls[layer] += 1
+        slot = seen if seen < CALLS else self._draw(seen + 1)
+        if slot >= CALLS or not inputs or inputs[0].numel() == 0:
+            return
+        if isinstance(layer, QuantConv2d):
+            top, left = (self._draw(max(side - TOKENS, 0) + 1) for side in inputs[0].shape[-2:])
+            part = inputs[0][-1:, :, top : top + TOKENS, left : left + TOKENS].clone()
+        else:
+            rows = inputs[0].reshape(-1, inputs[0].shape[-1])
+            part = rows[torch.randperm(len(rows), generator=self._random)[:TOKENS]]
+        self._kept[layer][slot] = part
+
+    def _draw(self, count: int) -> int:
+        return int(torch.randint(count, (), generator=self._random))
+
+    def _error(self, layer: QuantLayer, weight: Tensor) -> float | None:
+        bias = None if layer.bias is None else layer.bias.float()
+        dense = partial(layer._conv_forward if isinstance(layer, QuantConv2d) else F.linear, weight=weight, bias=bias)
+        inputs = self._kept[layer].values()
+        expected = torch.cat([dense(part.float()).to(part.dtype).flatten() for part in inputs])
+        error = tensor_error(expected, torch.cat([layer(part).flatten() for part in inputs]))
+        return error.relative_l2 if error else None

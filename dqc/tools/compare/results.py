@@ -1,0 +1,132 @@
+"""Score the arms' records sample by sample, and gather them into the report's entries."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, median
+
+from dqc.tools.compare import judging
+from dqc.tools.compare.arms import Arm, Job
+from dqc.tools.compare.candidates import REFERENCE
+from dqc.tools.compare.scoring import Output, Scorer
+from dqc.tools.compare.store import Facts
+from dqc.tools.metrics.tensors import TensorError
+from dqc.tools.report.pictures import encode, picture_path
+from dqc.tools.report.schema import (
+    CandidateReport,
+    Gates,
+    PairScore,
+    ReferenceReport,
+    Run,
+    SampleReport,
+    Scores,
+    Trajectory,
+)
+from dqc.tools.sampling import Sample
+
+
+@dataclass
+class Scored:
+    """One arm on one sample. It is all that travels between ranks."""
+
+    report: SampleReport
+    facts: dict[Job, Facts]
+    # Each job's output against the arm's own eager output. For a candidate, EAGER is against the reference's.
+    scores: dict[Job, PairScore]
+    # Path -> PNG.
+    pictures: dict[str, bytes] = field(default_factory=dict)
+
+
+def score_sample(arms: Sequence[Arm], sample: Sample, scorer: Scorer) -> list[Scored]:
+    """The first arm is the reference."""
+    baseline = _output(arms[0], Job.EAGER, sample)
+    return [_score_arm(number, arm, sample, baseline, scorer) for number, arm in enumerate(arms)]
+
+
+def _score_arm(number: int, arm: Arm, sample: Sample, baseline: Output, scorer: Scorer) -> Scored:
+    name = arm.candidate.name
+    outputs: dict[Job, Output] = {job: _output(arm, job, sample) for job in arm.jobs(sample) if job != Job.FORCED}
+    eager = outputs[Job.EAGER]
+    scores = {
+        job: scorer.score(name, baseline if output is eager else eager, output) for job, output in outputs.items()
+    }
+    shown: list[Job] = [job for job in outputs if job in (Job.EAGER, Job.COMPILED)]
+    # A candidate is judged as it would be served.
+    served = shown[-1] if arm.reference else Job.EAGER
+    total = scores[served] if served == Job.EAGER else scorer.score(name, baseline, outputs[served])
+    report = SampleReport(
+        prompt=sample.prompt,
+        seed=sample.seed,
+        image=picture_path(number, name, sample.index, served),
+        reference_image=picture_path(0, REFERENCE, sample.index),
+        **dict(total),
+    )
+    report.fault = next(filter(None, [total.fault, *(scores[job].fault for job in shown)]), None)
+    facts = {job: arm.record(job, sample).facts() for job in arm.jobs(sample)}
+    pictures = {picture_path(number, name, sample.index, job): encode(outputs[job].frames) for job in shown}
+    return Scored(report, facts, scores, pictures)
+
+
+def reference_report(arm: Arm, scored: list[Scored]) -> ReferenceReport:
+    return ReferenceReport(
+        weight_bytes=arm.plan.bytes,
+        eager=_run(scored, Job.EAGER),
+        compiled=_run(scored, Job.COMPILED),
+        compile_drift=_scores(scored, Job.COMPILED),
+        against_itself=_scores(scored, Job.REPEAT),
+        against_other_seed=_scores(scored, Job.OTHER_SEED),
+        failures=judging.faults([one.report for one in scored], "the reference's "),
+    )
+
+
+def candidate_report(arm: Arm, scored: list[Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
+    samples = [one.report for one in scored]
+    report = judging.judge(arm.candidate.name, samples, gates, reference.failures)
+    report.recipe = arm.candidate.recipe.to_dict() if arm.candidate.recipe else None
+    report.weight_bytes = arm.plan.bytes
+    report.eager, report.compiled = _run(scored, Job.EAGER), _run(scored, Job.COMPILED)
+    report.quantization_error, report.compile_drift = _scores(scored, Job.EAGER), _scores(scored, Job.COMPILED)
+    served = report.compiled or report.eager
+    if served and reference.eager and not reference.failures and not judging.faults(samples):
+        report.speedup = reference.eager.seconds / served.seconds
+    if probes := [one.facts for one in scored if Job.FORCED in one.facts]:
+        free, forced = (_mean_steps([facts[job].trajectory for facts in probes]) for job in (Job.EAGER, Job.FORCED))
+        report.trajectory = Trajectory(free_running=free, forced=forced)
+        report.layers = probes[0][Job.FORCED].layers
+    return report
+
+
+def _output(arm: Arm, job: Job, sample: Sample) -> Output:
+    record = arm.record(job, sample)
+    facts = record.facts()
+    return Output(record.frames(), facts.is_video, facts.finite)
+
+
+def _scores(scored: list[Scored], job: Job) -> Scores | None:
+    having = [one for one in scored if job in one.scores]
+    if not having:
+        return None
+    return judging.summarize_scores([one.scores[job] for one in having], [one.report.prompt for one in having])
+
+
+def _run(scored: list[Scored], job: Job) -> Run | None:
+    facts = [one.facts[job] for one in scored if job in one.facts]
+    if not facts:
+        return None
+    return Run(
+        seconds=median(fact.seconds for fact in facts),
+        peak_memory_bytes=max(fact.peak_memory_bytes for fact in facts),
+        compile_seconds=max(fact.compile_seconds for fact in facts),
+        graphs=max(fact.graphs for fact in facts),
+        kernels={kernel: count for fact in facts for kernel, count in fact.kernels.items()},
+    )
+
+
+def _mean_steps(trajectories: list[list[TensorError | None]]) -> list[TensorError | None]:
+    def mean(errors: Sequence[TensorError | None]) -> TensorError | None:
+        if None in errors:
+            return None
+        return TensorError(**{name: fmean(getattr(e, name) for e in errors) for name in TensorError.model_fields})
+
+    return [mean(errors) for errors in zip(*trajectories, strict=True)]

@@ -1,0 +1,1 @@
+"""Scores between two pictures, two tensors or two sets of scores."""

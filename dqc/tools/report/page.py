@@ -1,0 +1,58 @@
+"""report.html: one file that needs nothing else to open."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from dqc.tools.report import pictures, wording
+from dqc.tools.report.plots import plots
+from dqc.tools.report.schema import Report, SampleReport
+
+# The worst pairs get large copies and the rest small ones, which keeps 500 pairs to some tens of MB.
+LARGE_PAIRS, LARGE_SIDE, SMALL_SIDE = 24, 768, 256
+MAX_PAIRS = 1500
+TEMPLATES = Environment(loader=PackageLoader("dqc.tools.report"), autoescape=True, undefined=StrictUndefined)
+
+
+@dataclass(frozen=True)
+class Card:
+    candidate: int
+    sample: SampleReport
+    # For video, the worst frame, which is the one shown.
+    frame: int | None
+    size: tuple[int, int]
+    reference: str
+    picture: str
+    difference: str
+
+
+def write_page(report: Report, folder: Path, path: Path) -> None:
+    """`folder` holds the pictures. They are read one pair at a time while the page is written."""
+    pairs = [(number, sample) for number, candidate in enumerate(report.candidates) for sample in candidate.samples]
+    pairs.sort(key=lambda pair: wording.badness(pair[1]), reverse=True)
+    page = TEMPLATES.get_template("report.html").stream(
+        report=report,
+        verdict=wording.verdict(report),
+        summary=wording.summary_table(report),
+        details=wording.detail_tables(report),
+        layers=[wording.layers_table(candidate, None) for candidate in report.candidates if candidate.layers],
+        plots=plots(report),
+        cards=_cards(pairs[:MAX_PAIRS], folder),
+        left_out=max(len(pairs) - MAX_PAIRS, 0),
+        difference_range=pictures.DIFFERENCE_RANGE,
+    )
+    page.dump(str(path), encoding="utf-8")
+
+
+def _cards(pairs: list[tuple[int, SampleReport]], folder: Path) -> Iterator[Card]:
+    for rank, (candidate, sample) in enumerate(pairs):
+        scores = [-frame.ssim if frame.lpips is None else frame.lpips for frame in sample.frames]
+        frame = scores.index(max(scores)) if scores else None
+        a, b = (pictures.read_frame(folder / path, frame or 0) for path in (sample.reference_image, sample.image))
+        side = LARGE_SIDE if rank < LARGE_PAIRS else SMALL_SIDE
+        uris = (pictures.data_uri(picture, side) for picture in (a, b, pictures.difference_map(a, b)))
+        yield Card(candidate, sample, frame, a.size, *uris)

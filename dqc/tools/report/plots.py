@@ -1,0 +1,95 @@
+"""The page's charts, as SVG. They use no pyplot, whose state is global."""
+
+from __future__ import annotations
+
+import base64
+import io
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from dqc.tools.report import wording
+from dqc.tools.report.schema import Report
+
+
+@dataclass(frozen=True)
+class Plot:
+    title: str
+    caption: str
+    uri: str
+
+
+def plots(report: Report) -> Iterator[Plot]:
+    if report.reference.weight_bytes:
+        yield _quality_against_size(report)
+    if any(candidate.trajectory for candidate in report.candidates):
+        yield _trajectories(report)
+    if report.candidates[0].flicker:
+        yield _frames(report)
+
+
+def new_axes(x_label: str, y_label: str) -> Any:
+    axes = Figure(figsize=(5.4, 3.5), layout="constrained").subplots()
+    axes.set(xlabel=x_label, ylabel=y_label)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def finish(axes: Any, title: str, caption: str) -> Plot:
+    for text in axes.legend(fontsize=8, frameon=False).get_texts():
+        text.set_parse_math(False)  # A name with dollar signs is not a formula.
+    file = io.BytesIO()
+    with warnings.catch_warnings(action="ignore"):  # Of glyphs that the font lacks.
+        axes.figure.savefig(file, format="svg", metadata={"Date": None})
+    return Plot(title, caption, "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode())
+
+
+def _label(name: str) -> str:
+    return f" {name if len(name) <= 32 else '…' + name[-31:]}"  # The space keeps a leading _ from hiding it.
+
+
+def _quality_against_size(report: Report) -> Plot:
+    axes = new_axes("Weights (MB)", wording.metric_name(report))
+    for number, candidate in enumerate(report.candidates):
+        score = wording.headline_metric(candidate)
+        size = (candidate.weight_bytes or 0) / 1e6
+        axes.plot(size, score.mean, "o" if candidate.passed else "X", color=f"C{number}", label=_label(candidate.name))
+        if score.interval:
+            axes.vlines(size, *score.interval, color=f"C{number}")
+    axes.plot(
+        (report.reference.weight_bytes or 0) / 1e6, 0 if report.lpips else 1, "s", color="0.3", label=" reference"
+    )
+    return finish(axes, "Quality against size", "Bars are 95% intervals; a cross marks a candidate that failed.")
+
+
+def _trajectories(report: Report) -> Plot:
+    axes = new_axes("Step", "Relative L2 of the latents")
+    for number, candidate in enumerate(report.candidates):
+        if trajectory := candidate.trajectory:
+            for steps, style, label in (
+                (trajectory.free_running, "-", _label(candidate.name)),
+                (trajectory.forced, ":", None),
+            ):
+                errors = [step.relative_l2 if step else math.nan for step in steps]
+                axes.plot(range(1, len(steps) + 1), errors, style, marker=".", color=f"C{number}", label=label)
+    if any(value > 0 for line in axes.lines for value in line.get_ydata()):
+        axes.set_yscale("log", nonpositive="mask")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    caption = "Solid: running freely, so errors add up. Dotted: each step starts from the reference's latents."
+    return finish(axes, "Trajectories", caption)
+
+
+def _frames(report: Report) -> Plot:
+    axes = new_axes("Frame", wording.metric_name(report))
+    for number, candidate in enumerate(report.candidates):
+        by_frame = zip(*(sample.frames for sample in candidate.samples), strict=False)
+        means = [sum(f.ssim if f.lpips is None else f.lpips for f in frames) / len(frames) for frames in by_frame]
+        axes.plot(means, marker=".", color=f"C{number}", label=_label(candidate.name))
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return finish(axes, "Frame by frame", "The mean over all samples.")

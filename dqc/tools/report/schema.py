@@ -1,0 +1,164 @@
+"""The content of report.json. Fields may be added; none is renamed or removed without a new schema number."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from dqc.errors import DqcError
+from dqc.files import StrPath, read_json_object
+from dqc.tools.metrics.statistics import Summary
+from dqc.tools.metrics.tensors import TensorError
+
+SCHEMA = 1
+REPORT_JSON = "report.json"
+
+
+class Gates(BaseModel):
+    """Limits on a candidate's mean scores."""
+
+    max_lpips: float | None = None
+    min_ssim: float | None = None
+    min_psnr: float | None = None
+
+    @classmethod
+    def checked(cls, max_lpips: float | None, min_ssim: float | None, min_psnr: float | None) -> Gates:
+        ranges = {"--max-lpips": (max_lpips, 0, 10), "--min-ssim": (min_ssim, -1, 1), "--min-psnr": (min_psnr, 0, 100)}
+        for flag, (value, low, high) in ranges.items():
+            if value is not None and (math.isnan(value) or not low <= value <= high):
+                raise DqcError(f"{flag} must be between {low} and {high}, not {value}.")
+        return cls(max_lpips=max_lpips, min_ssim=min_ssim, min_psnr=min_psnr)
+
+
+class LpipsSetup(BaseModel):
+    network: str
+    # None: at full size.
+    size: int | None
+
+
+class FrameScore(BaseModel):
+    lpips: float | None
+    ssim: float
+    psnr: float
+
+
+class PairScore(FrameScore):
+    """For video, the means over `frames`."""
+
+    flicker: float | None = None
+    frames: list[FrameScore] = []
+    fault: str | None = None
+
+
+class SampleReport(PairScore):
+    prompt: str | None
+    seed: int | None
+    # Relative to the report's folder.
+    image: str
+    reference_image: str
+
+
+class Scores(BaseModel):
+    lpips: Summary | None
+    ssim: Summary
+    psnr: Summary
+    flicker: Summary | None = None
+
+
+class Run(BaseModel):
+    """One arm: a model, eager or compiled."""
+
+    # The median for one sample, after warm-up.
+    seconds: float
+    peak_memory_bytes: int
+    compile_seconds: float
+    graphs: int
+    # Kernel -> the number of layers that it ran.
+    kernels: dict[str, int]
+
+
+class Trajectory(BaseModel):
+    """The latents' error after each step. None marks a step with NaN or Inf."""
+
+    free_running: list[TensorError | None]
+    # With the reference's latents as the input of every step.
+    forced: list[TensorError | None]
+
+
+class LayerError(BaseModel):
+    name: str
+    method: str
+    relative_l2: float | None
+
+
+class ModelReport(BaseModel):
+    weight_bytes: int | None = None
+    eager: Run | None = None
+    compiled: Run | None = None
+    # The compiled arm against the same model's eager arm.
+    compile_drift: Scores | None = None
+    failures: list[str] = []
+
+
+class ReferenceReport(ModelReport):
+    against_itself: Scores | None = None
+    against_other_seed: Scores | None = None
+
+
+class CandidateReport(Scores, ModelReport):
+    """Its own scores are the total: the candidate as it would be served, against the eager reference."""
+
+    name: str
+    passed: bool
+    # Over the eager reference. None after a NaN or a blank output.
+    speedup: float | None = None
+    recipe: dict[str, Any] | None = None
+    # The eager candidate against the eager reference.
+    quantization_error: Scores | None = None
+    trajectory: Trajectory | None = None
+    layers: list[LayerError] = []
+    samples: list[SampleReport]
+
+
+class Duel(BaseModel):
+    first: str
+    second: str
+    metric: str
+    # First minus second, sample by sample.
+    difference: Summary
+    winner: str | None
+
+
+class Report(BaseModel):
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    schema_version: Literal[1] = Field(default=1, alias="schema")
+    passed: bool
+    model: str
+    dtype: str | None = None
+    gates: Gates
+    lpips: LpipsSetup | None
+    notes: list[str] = []
+    environment: dict[str, str]
+    command: str
+    reference: ReferenceReport
+    duels: list[Duel]
+    candidates: list[CandidateReport]
+
+    @classmethod
+    def load(cls, path: StrPath) -> Report:
+        """Open a report.json, or the folder that holds one."""
+        file = Path(path, REPORT_JSON) if Path(path).is_dir() else Path(path)
+        document = read_json_object(file)
+        if document.get("schema") != SCHEMA:
+            raise DqcError(f"{file} has schema {document.get('schema')}; this dqc reads {SCHEMA}. Upgrade dqc.")
+        try:
+            return cls.model_validate(document)
+        except ValidationError as error:
+            raise DqcError(f"{file} is damaged at {error.errors()[0]['loc']}. Run the comparison again.") from error
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

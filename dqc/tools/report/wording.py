@@ -1,0 +1,164 @@
+"""The report's sentences and tables as plain text. The terminal, the Markdown and the page all show these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from dqc.files import format_bytes
+from dqc.tools.metrics.statistics import MIN_INDEPENDENT, Summary
+from dqc.tools.report.schema import CandidateReport, Duel, ModelReport, PairScore, Report, Run, Scores
+
+ABSENT = "–"
+TOP_LAYERS = 10
+
+
+@dataclass(frozen=True)
+class Table:
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    caption: str = ""
+
+
+def badness(score: PairScore) -> tuple[bool, float]:
+    return score.fault is not None, -score.ssim if score.lpips is None else score.lpips
+
+
+def metric_name(report: Report) -> str:
+    return "LPIPS" if report.lpips else "SSIM"
+
+
+def headline_metric(scores: Scores) -> Summary:
+    return scores.lpips or scores.ssim
+
+
+def verdict(report: Report) -> str:
+    if report.reference.failures:
+        return f"Failed: the reference itself is broken ({'; '.join(report.reference.failures)})."
+    passing = [candidate for candidate in report.candidates if candidate.passed]
+    failing = [f"{c.name} ({'; '.join(c.failures)})" for c in report.candidates if not c.passed]
+    gated = any(limit is not None for _, limit in report.gates)
+    opening = f"Failed: {', '.join(failing)}" if failing else "Passed every gate" if gated else "No gate was set"
+    if not passing:
+        return f"{opening}."
+    best = min(passing, key=lambda c: c.lpips.mean if c.lpips else -c.ssim.mean)
+    role = "scores" if len(report.candidates) == 1 else f"is the closest{' that passed' if failing else ''}, with"
+    facts = f"{metric_name(report)} {headline_metric(best).mean:.4f}"
+    if best.weight_bytes and report.reference.weight_bytes and best.speedup:
+        facts += (
+            f" at {best.weight_bytes / report.reference.weight_bytes:.0%} of the size and {best.speedup:.2f}× the speed"
+        )
+    return f"{opening}; {best.name} {role} {facts}."
+
+
+def method(report: Report) -> str:
+    count = len(report.candidates[0].samples)
+    text = f"{count} pair{'s' * (count != 1)} for each candidate"
+    if report.dtype:
+        text += f", against {report.dtype} eager"
+    if report.lpips:
+        text += f". LPIPS ({report.lpips.network}) at {f'{report.lpips.size} px' if report.lpips.size else 'full size'}"
+        text += "; lower is closer"
+    return f"{text}. Brackets hold the 95% interval of the mean."
+
+
+def summary_table(report: Report) -> Table:
+    name = metric_name(report)
+    columns = {
+        "Candidate": lambda c: c.name,
+        "Result": lambda c: "pass" if c.passed else "FAIL",
+        name: lambda c: _with_interval(headline_metric(c)),
+        f"Worst {name}": lambda c: f"{c.lpips.max if c.lpips else c.ssim.min:.4f}",
+        **({"SSIM": lambda c: f"{c.ssim.mean:.4f}"} if report.lpips else {}),
+        "PSNR": lambda c: f"{c.psnr.mean:.1f}",
+        "Flicker": lambda c: f"{c.flicker.mean:.4f}" if c.flicker else ABSENT,
+        "Weights": lambda c: _size(c, report.reference),
+        "Speed": lambda c: f"{c.speedup:.2f}×" if c.speedup else ABSENT,
+    }
+    cells = {title: [cell(candidate) for candidate in report.candidates] for title, cell in columns.items()}
+    shown = {title: column for title, column in cells.items() if set(column) != {ABSENT}}
+    return Table("Summary", list(shown), [list(row) for row in zip(*shown.values(), strict=True)], method(report))
+
+
+def detail_tables(report: Report) -> list[Table]:
+    tables = [_sources_table(report), _duels_table(report), _runs_table(report), _latents_table(report)]
+    return [table for table in tables if table.rows]
+
+
+def layers_table(candidate: CandidateReport, count: int | None = TOP_LAYERS) -> Table:
+    rows = [
+        [layer.name, layer.method, "NaN" if layer.relative_l2 is None else f"{layer.relative_l2:.2%}"]
+        for layer in candidate.layers[:count]
+    ]
+    caption = "Each layer's output against the dense layer's, on the same input. Try the first few under `ignore`."
+    return Table(f"Error by layer: {candidate.name}", ["Layer", "Method", "Relative L2"], rows, caption)
+
+
+def _sources_table(report: Report) -> Table:
+    def entries() -> Iterator[tuple[str, Scores | None]]:
+        yield "Yardstick: the reference against itself", report.reference.against_itself
+        yield "Yardstick: the reference with another seed", report.reference.against_other_seed
+        yield "reference: compile drift", report.reference.compile_drift
+        for candidate in report.candidates:
+            yield f"{candidate.name}: quantization error", candidate.quantization_error
+            if candidate.compile_drift:
+                yield f"{candidate.name}: compile drift", candidate.compile_drift
+                yield f"{candidate.name}: total", candidate
+
+    rows = [[label, _with_interval(headline_metric(s)), f"{s.psnr.mean:.1f}"] for label, s in entries() if s]
+    caption = "The yardsticks show the scale: no change at all, and a different picture of the same prompt."
+    return Table("Where the difference comes from", ["Cause", metric_name(report), "PSNR"], rows, caption)
+
+
+def _duels_table(report: Report) -> Table:
+    def outcome(duel: Duel) -> str:
+        if duel.winner:
+            return f"{duel.winner} is closer"
+        enough = len(report.candidates[0].samples) >= MIN_INDEPENDENT
+        return "no clear difference" if enough else f"needs {MIN_INDEPENDENT} samples"
+
+    rows = [[f"{duel.first} − {duel.second}", _with_interval(duel.difference), outcome(duel)] for duel in report.duels]
+    header = ["Pair", f"{metric_name(report)} difference", "Verdict"]
+    return Table("Head to head", header, rows, "Paired sample by sample.")
+
+
+def _runs_table(report: Report) -> Table:
+    def row(label: str, run: Run, is_sound: bool) -> list[str]:
+        return [
+            label,
+            f"{run.seconds:.3f} s" if is_sound else ABSENT,
+            f"{run.compile_seconds:.1f} s, {run.graphs} graphs" if run.graphs else ABSENT,
+            format_bytes(run.peak_memory_bytes),
+            ", ".join(f"{count} × {kernel}" for kernel, count in run.kernels.items()) or "dense",
+        ]
+
+    models: list[tuple[str, ModelReport, bool]] = [("reference", report.reference, not report.reference.failures)]
+    models += [(candidate.name, candidate, candidate.speedup is not None) for candidate in report.candidates]
+    rows = [
+        row(f"{name}, {arm}", run, is_sound)
+        for name, model, is_sound in models
+        for arm, run in (("eager", model.eager), ("compiled", model.compiled))
+        if run
+    ]
+    caption = "Latency is the median for one sample, after a warm-up. On a CPU, memory is the whole process's."
+    return Table("Speed and memory", ["Arm", "Latency", "Compiling", "Peak memory", "Kernels"], rows, caption)
+
+
+def _latents_table(report: Report) -> Table:
+    rows = []
+    for candidate in report.candidates:
+        if candidate.trajectory and candidate.trajectory.free_running:
+            last = candidate.trajectory.free_running[-1]
+            rows.append([candidate.name, *([f"{value:.5g}" for _, value in last] if last else ["NaN"] * 5)])
+    return Table("Latents after the last step", ["Candidate", "Relative L2", "Cosine", "MAE", "RMSE", "Max"], rows)
+
+
+def _with_interval(summary: Summary) -> str:
+    return f"{summary.mean:.4f}" + (" [{:.4f}, {:.4f}]".format(*summary.interval) if summary.interval else "")
+
+
+def _size(model: ModelReport, reference: ModelReport) -> str:
+    if not (model.weight_bytes and reference.weight_bytes):
+        return ABSENT
+    return f"{format_bytes(model.weight_bytes)} ({model.weight_bytes / reference.weight_bytes:.0%})"

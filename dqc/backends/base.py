@@ -43,9 +43,11 @@ class Backend(ABC):
         return f"{self.name} ({'native' if self.native else 'emulated'})"
 
 
-def rowwise_refusal(spec: QuantSpec, element: str) -> str | None:
+def rowwise_refusal(problem: Problem, element: str) -> str | None:
     """For kernels that multiply two matrices of `element` codes and scale the sums afterwards."""
-    schemes = (spec.weights, spec.activations)
+    if element == "int8" and problem.in_features * 127**2 >= 2**31:
+        return "would overflow its 32-bit sums on so many input features"
+    schemes = (problem.spec.weights, problem.spec.activations)
     if not all(scheme and scheme.element == element and scheme.scales_factor_out for scheme in schemes):
         return f"needs {element} weights and activations, with a scale for each row or tensor"
     return None

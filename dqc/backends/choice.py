@@ -17,7 +17,7 @@ from filelock import FileLock
 from dqc.backends import hardware
 from dqc.backends.base import Backend, Problem
 from dqc.backends.check import Trial, scaled_down
-from dqc.backends.cpu import CpuFloat, CpuInt8
+from dqc.backends.cpu import CpuFloat, CpuInt16, CpuTorch, CpuVnni
 from dqc.backends.reference import Reference
 from dqc.backends.torch_cuda import Dequantized, IntMm, ScaledMm
 from dqc.errors import DqcError, suggest
@@ -28,7 +28,8 @@ logger = logging.getLogger(__name__)
 
 # In the order that they are expected to win.
 BACKENDS: dict[str, Backend] = {
-    backend.name: backend for backend in (ScaledMm(), IntMm(), Dequantized(), CpuInt8(), CpuFloat(), Reference())
+    backend.name: backend
+    for backend in (ScaledMm(), IntMm(), Dequantized(), CpuVnni(), CpuInt16(), CpuFloat(), CpuTorch(), Reference())
 }
 # A later backend must be this much faster to displace an earlier one, so that timing noise does not decide.
 CLEAR_WIN = 0.8
@@ -59,7 +60,7 @@ def native_methods(device: torch.device) -> list[str]:
 def choose(problem: Problem, pin: tuple[str, ...] = ()) -> Backend:
     """With a pin, the first of the pinned backends that can take the problem; nothing is timed."""
     with _measuring:
-        return BACKENDS[_pinned(scaled_down(problem), pin) if pin else _fastest(scaled_down(problem))]
+        return BACKENDS[_pinned(problem, pin) if pin else _fastest(problem)]
 
 
 def forget_choices() -> None:
@@ -78,7 +79,7 @@ def _pinned(problem: Problem, pin: tuple[str, ...]) -> str:
     for name in pin:
         if (refusal := BACKENDS[name].refusal(problem)) is not None:
             reasons.append(f"{name} {refusal}")
-        elif (fault := Trial.of(problem).fault(BACKENDS[name])) is not None:
+        elif (fault := Trial.of(scaled_down(problem)).fault(BACKENDS[name])) is not None:
             raise DqcError(f"The pinned backend {name} is wrong on {problem.device}: {fault}. Pin another.")
         else:
             return name
@@ -91,7 +92,7 @@ def _pinned(problem: Problem, pin: tuple[str, ...]) -> str:
 
 @cache
 def _fastest(problem: Problem) -> str:
-    candidates = _willing(problem)
+    candidates, problem = _willing(problem), scaled_down(problem)
     key = [hardware.describe(problem.device), torch.__version__, _source_digest(), repr(problem)]
     key += [backend.name for backend in candidates]
     path = cache_folder() / "backends" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
@@ -135,5 +136,6 @@ def _measure(problem: Problem, candidates: list[Backend]) -> tuple[str, dict[str
 def _source_digest() -> str:
     """A changed kernel must be checked again, whether or not the version number moved."""
     package = Path(__file__).parents[1]
-    files = sorted(path for part in ("backends", "kernels", "quant_methods") for path in package.glob(f"{part}/*.py"))
+    found = (path for part in ("backends", "kernels", "quant_methods") for path in (package / part).rglob("*"))
+    files = sorted(path for path in found if path.suffix in (".py", ".cpp", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -21,7 +21,7 @@ class ScaledMm(Backend):
     def refusal(self, problem: Problem) -> str | None:
         if hardware.cuda_capability(problem.device) < (8, 9):
             return "needs an NVIDIA card with FP8 (compute capability 8.9 or later)"
-        return rowwise_refusal(problem.spec, "e4m3")
+        return rowwise_refusal(problem, "e4m3")
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
@@ -50,7 +50,7 @@ class IntMm(Backend):
     def refusal(self, problem: Problem) -> str | None:
         if hardware.cuda_capability(problem.device) < (8, 0):
             return "needs an NVIDIA card of compute capability 8.0 or later"
-        return rowwise_refusal(problem.spec, "int8")
+        return rowwise_refusal(problem, "int8")
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None

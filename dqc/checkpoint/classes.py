@@ -48,7 +48,7 @@ def build_on_meta(model_class: Any, config: dict[str, Any], dtype: torch.dtype =
 
     config = {key: copy.deepcopy(value) for key, value in config.items() if key != CONFIG_KEY}
     try:
-        with init_empty_weights(), _default_dtype(dtype):
+        with init_empty_weights(), default_dtype(dtype):
             if library_of(model_class) == "diffusers":
                 model = model_class.from_config(config)
             else:
@@ -113,7 +113,7 @@ def _stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
 
 
 @contextmanager
-def _default_dtype(dtype: torch.dtype) -> Iterator[None]:
+def default_dtype(dtype: torch.dtype) -> Iterator[None]:
     """`from_pretrained` builds under it, which decides the dtype of buffers that no file holds."""
     before = torch.get_default_dtype()
     torch.set_default_dtype(dtype)

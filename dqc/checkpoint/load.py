@@ -56,7 +56,7 @@ def _pipeline(blueprint: Blueprint, models: dict[str, nn.Module]) -> Any:
     try:
         return DiffusionPipeline.from_pretrained(
             location.folder,
-            torch_dtype=blueprint.dtype,
+            dtype=blueprint.dtype,
             variant=location.options.variant,
             use_safetensors=True,
             local_files_only=True,

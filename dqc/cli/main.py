@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from dqc import __version__
+from dqc.cli.bench import bench
 from dqc.cli.compare import compare
 from dqc.cli.demo import demo
 from dqc.cli.inspect import inspect
@@ -16,6 +17,7 @@ from dqc.cli.quantize import quantize
 EXAMPLES: dict[Callable[..., None], str] = {
     quantize: "dqc quantize black-forest-labs/FLUX.1-dev -m fp8 -o out/flux-fp8",
     compare: "dqc compare black-forest-labs/FLUX.1-dev out/flux-fp8 int8 --max-lpips 0.1 -o out/report",
+    bench: "dqc bench flux -m fp8 -m int8 --blocks 6 --compile",
     inspect: "dqc inspect out/flux-fp8 --verify",
     demo: "dqc demo",
 }

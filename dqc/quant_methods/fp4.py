@@ -26,7 +26,7 @@ def _encode(values: Tensor) -> Tensor:
     return torch.add(codes[..., 0::2], codes[..., 1::2], alpha=16)
 
 
-def as_half(codes: Tensor) -> Tensor:
+def _as_half(codes: Tensor) -> Tensor:
     """Return value / HALF_GAIN as FP16, two columns for each byte."""
     if torch.compiler.is_compiling():  # Inductor cannot fuse through a view that changes the element's width.
         lanes = torch.stack((codes << 4, codes), dim=-1).flatten(-2).to(torch.int16) << 8
@@ -37,7 +37,7 @@ def as_half(codes: Tensor) -> Tensor:
 
 
 def _decode(codes: Tensor) -> Tensor:
-    return as_half(codes).float().mul_(HALF_GAIN)
+    return _as_half(codes).float().mul_(HALF_GAIN)
 
 
 E2M1 = Element(LARGEST, torch.uint8, 2, _round_, _encode, _decode)

@@ -21,14 +21,14 @@ def _encode(values: Tensor) -> Tensor:
     return values.clamp_(-LARGEST, LARGEST).to(torch.float8_e4m3fn)
 
 
-def as_half(codes: Tensor) -> Tensor:
+def _as_half(codes: Tensor) -> Tensor:
     """Return value / HALF_GAIN as FP16. It ignores the NaN code, which no weight holds."""
     return codes.view(torch.int8).to(torch.int16).mul_(1 << 7).bitwise_and_(~0x4000).view(torch.float16)
 
 
 def _decode(codes: Tensor) -> Tensor:
     # Not `.float()`: that is several times slower on a CPU, and does not compile for cards without FP8.
-    bits = as_half(codes).view(torch.int16)
+    bits = _as_half(codes).view(torch.int16)
     bits |= (bits + (1 << 7)).bitwise_and_(0x4000)  # Only the NaN code carries this far, and so becomes FP16's NaN.
     return bits.view(torch.float16).float().mul_(HALF_GAIN)
 

@@ -1,0 +1,1 @@
+"""Kernels and their launchers. Backends decide when to call them."""

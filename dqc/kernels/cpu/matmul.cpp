@@ -1,0 +1,157 @@
+// Inputs × a quantized weight. The weight is widened one cache-sized tile at a time, so no dense copy exists.
+// Vectors run across tokens and weights are broadcast, which lets a tile stay in the weight's own layout.
+#include <omp.h>
+
+#include <memory>
+#include <type_traits>
+
+#include "widen.h"
+
+#ifdef __AVX512F__
+constexpr int64_t LANES = 16, MICRO_CHANNELS = 12;  // 24 of 32 registers hold sums.
+#else
+constexpr int64_t LANES = 8, MICRO_CHANNELS = 6;  // 12 of 16.
+#endif
+constexpr int64_t PANEL_ROWS = 2 * LANES;
+// A panel of inputs stays in L1, and a tile with its sums in L2.
+constexpr int64_t TILE_DEPTH = 256, TILE_CHANNELS = 96, BLOCK_ROWS = 512;
+// Up to here, a panel would be mostly padding.
+constexpr int64_t FEW_ROWS = 6;
+
+typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Pairs __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+
+// A lane is one float, or two 16-bit integers. Unlike the 8-bit instruction, the 16-bit one cannot saturate.
+inline Floats products(Floats inputs, float weight) { return inputs * weight; }
+inline Pairs products(Pairs inputs, int32_t weight) {
+#ifdef __AVX512F__
+  return Pairs(_mm512_madd_epi16(__m512i(inputs), _mm512_set1_epi32(weight)));
+#else
+  return Pairs(_mm256_madd_epi16(__m256i(inputs), _mm256_set1_epi32(weight)));
+#endif
+}
+
+inline float lane_at(const float* row, int64_t lane, int64_t) { return row[lane]; }
+inline int32_t lane_at(const int8_t* row, int64_t lane, int64_t columns) {
+  uint32_t odd = 2 * lane + 1 < columns ? uint16_t(row[2 * lane + 1]) : 0;
+  return uint16_t(row[2 * lane]) | odd << 16;
+}
+
+inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+template <class Lane>
+auto scratch(int64_t count) {
+  void* memory = std::aligned_alloc(64, ceil_div(count * sizeof(Lane), 64) * 64);
+  return std::unique_ptr<Lane[], decltype(&std::free)>(static_cast<Lane*>(memory), std::free);
+}
+
+// sums[MICRO_CHANNELS][PANEL_ROWS] += tile[MICRO_CHANNELS][depth] × panel[depth][PANEL_ROWS]
+template <class Lane>
+__attribute__((noinline)) void accumulate(const Lane* panel, const Lane* tile, int64_t depth, Lane* sums) {
+  using Vector = std::conditional_t<std::is_same_v<Lane, float>, Floats, Pairs>;
+  Vector left[MICRO_CHANNELS] = {}, right[MICRO_CHANNELS] = {};
+  auto* inputs = reinterpret_cast<const Vector*>(panel);
+  for (int64_t k = 0; k < depth; ++k) {
+    const Vector a = inputs[2 * k], b = inputs[2 * k + 1];
+#pragma GCC unroll 12
+    for (int n = 0; n < MICRO_CHANNELS; ++n) {
+      left[n] += products(a, tile[n * TILE_DEPTH + k]);
+      right[n] += products(b, tile[n * TILE_DEPTH + k]);
+      asm("" : "+v"(left[n]), "+v"(right[n]));  // Or the compiler hoists every product, and spills the sums.
+    }
+  }
+#pragma GCC unroll 12
+  for (int n = 0; n < MICRO_CHANNELS; ++n) {
+    reinterpret_cast<Vector*>(sums)[2 * n] += left[n];
+    reinterpret_cast<Vector*>(sums)[2 * n + 1] += right[n];
+  }
+}
+
+template <class Input>
+void pack_panel(const Input* x, int64_t rows, int64_t columns, int64_t depth, decltype(lane_at(x, 0, 0))* panel) {
+  if (rows < PANEL_ROWS) std::fill_n(panel, depth * PANEL_ROWS, 0);
+  for (int64_t first = 0; first < depth; first += GROUP)
+    for (int64_t m = 0; m < std::min(rows, PANEL_ROWS); ++m)
+      for (int64_t k = first; k < std::min(first + GROUP, depth); ++k)
+        panel[k * PANEL_ROWS + m] = lane_at(x + m * columns, k, columns);
+}
+
+// Each output is one thread's sum in a fixed order, so the result does not depend on the number of threads.
+template <class Input>
+int tiled_matmul(const Input* x, int64_t rows, const Weight& weight, decltype(lane_at(x, 0, 0))* out, int threads) {
+  using Lane = decltype(lane_at(x, 0, 0));
+  constexpr int64_t per_lane = std::is_same_v<Lane, float> ? 1 : 2;
+  const int64_t columns = weight.columns, depth = ceil_div(columns, per_lane);
+  const int64_t step = std::min(TILE_CHANNELS, ceil_div(weight.rows, threads * MICRO_CHANNELS) * MICRO_CHANNELS);
+  const int64_t most_rows = ceil_div(std::min(rows, BLOCK_ROWS), PANEL_ROWS) * PANEL_ROWS;
+  const int64_t per_thread = step * (TILE_DEPTH + most_rows);
+  const auto memory = scratch<Lane>(most_rows * depth + threads * per_thread);
+  if (!memory) return 1;
+  Lane* packed = memory.get();
+
+#pragma omp parallel num_threads(threads)
+  for (int64_t top = 0; top < rows; top += BLOCK_ROWS) {
+    const int64_t height = std::min(BLOCK_ROWS, rows - top);
+    Lane* tile = packed + most_rows * depth + omp_get_thread_num() * per_thread;
+    Lane* sums = tile + step * TILE_DEPTH;  // [panel][channel][PANEL_ROWS]
+#pragma omp for
+    for (int64_t m = 0; m < height; m += PANEL_ROWS)
+      pack_panel(x + (top + m) * columns, height - m, columns, depth, packed + m * depth);
+#pragma omp for schedule(dynamic)
+    for (int64_t first = 0; first < weight.rows; first += step) {
+      const int64_t channels = std::min(step, weight.rows - first);
+      std::fill_n(sums, step * most_rows, 0);
+      std::fill(tile + channels * TILE_DEPTH, sums, 0);
+      for (int64_t k = 0; k < depth; k += TILE_DEPTH) {
+        const int64_t stop = std::min((k + TILE_DEPTH) * per_lane, columns);
+        for (int64_t n = 0; n < channels; ++n) widen(weight, first + n, k * per_lane, stop, tile + n * TILE_DEPTH);
+        for (int64_t m = 0; m < height; m += PANEL_ROWS)
+          for (int64_t n = 0; n < channels; n += MICRO_CHANNELS)
+            accumulate(packed + m * depth + k * PANEL_ROWS, tile + n * TILE_DEPTH, std::min(TILE_DEPTH, depth - k),
+                       sums + m * step + n * PANEL_ROWS);
+      }
+      for (int64_t m = 0; m < height; ++m)
+        for (int64_t n = 0; n < channels; ++n)
+          out[(top + m) * weight.rows + first + n] = sums[(m - m % PANEL_ROWS) * step + n * PANEL_ROWS + m % PANEL_ROWS];
+    }
+  }
+  return 0;
+}
+
+inline float dot(const float* a, const float* b, int64_t count) {
+  Floats sums[4] = {};
+  int64_t k = 0;
+  for (; k + 4 * LANES <= count; k += 4 * LANES)
+    for (int i = 0; i < 4; ++i) sums[i] += reinterpret_cast<const Floats*>(a + k)[i] * reinterpret_cast<const Floats*>(b + k)[i];
+  const Floats all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+  float total = 0;
+  for (int i = 0; i < LANES; ++i) total += all[i];
+  for (; k < count; ++k) total += a[k] * b[k];
+  return total;
+}
+
+void few_rows_matmul(const float* x, int64_t rows, const Weight& weight, float* out, int threads) {
+  constexpr int64_t STRETCH = 2048;
+#pragma omp parallel for num_threads(threads)
+  for (int64_t n = 0; n < weight.rows; ++n) {
+    alignas(64) float values[STRETCH];
+    float sums[FEW_ROWS] = {};
+    for (int64_t k = 0; k < weight.columns; k += STRETCH) {
+      const int64_t count = std::min(STRETCH, weight.columns - k);
+      widen(weight, n, k, k + count, values);
+      for (int64_t m = 0; m < rows; ++m) sums[m] += dot(x + m * weight.columns + k, values, count);
+    }
+    for (int64_t m = 0; m < rows; ++m) out[m * weight.rows + n] = sums[m];
+  }
+}
+
+// Both return 1 if there is no memory for the scratch space.
+extern "C" int float_matmul(const float* x, int64_t rows, const Weight* weight, float* out, int64_t threads) {
+  if (rows > FEW_ROWS) return tiled_matmul(x, rows, *weight, out, threads);
+  few_rows_matmul(x, rows, *weight, out, threads);
+  return 0;
+}
+
+extern "C" int int8_matmul(const int8_t* x, int64_t rows, const Weight* weight, int32_t* out, int64_t threads) {
+  return tiled_matmul(x, rows, *weight, out, threads);
+}

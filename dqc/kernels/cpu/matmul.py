@@ -1,0 +1,52 @@
+"""Launchers for matmul.cpp. Their twin is a matmul with `Quantized.dequantize()`."""
+
+from __future__ import annotations
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from dqc.kernels.cpu import library
+from dqc.kernels.operator import operator
+
+ELEMENT_NUMBERS = {torch.int8: 0, torch.float8_e4m3fn: 1, torch.uint8: 2}
+# Scales are looked up once for each this many columns.
+BLOCK_MULTIPLE = 16
+
+
+class _Weight(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("codes", "scales")),
+        *((name, ctypes.c_int64) for name in ("element", "e8m0", "rows", "columns", "block_rows", "block_columns")),
+    )
+
+
+def _float_result(inputs: Tensor, codes: Tensor, *unused: object) -> Tensor:
+    return inputs.new_empty(inputs.shape[0], codes.shape[0])
+
+
+def _int_result(inputs: Tensor, codes: Tensor) -> Tensor:
+    return inputs.new_empty(inputs.shape[0], codes.shape[0], dtype=torch.int32)
+
+
+@operator(_float_result)
+def cpu_float_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, block_rows: int, block_columns: int) -> Tensor:
+    """FP32 [rows, in] × a quantized [out, in] -> FP32 [rows, out]."""
+    inputs, codes, scales = inputs.contiguous(), codes.contiguous(), scales.contiguous()
+    formats = ELEMENT_NUMBERS[codes.dtype], scales.dtype == torch.uint8
+    sizes = codes.shape[0], inputs.shape[1], block_rows, block_columns
+    result = _float_result(inputs, codes)
+    library.call(
+        "float_matmul", inputs, len(inputs), _Weight(codes.data_ptr(), scales.data_ptr(), *formats, *sizes), result
+    )
+    return result
+
+
+@operator(_int_result)
+def cpu_int8_matmul(inputs: Tensor, codes: Tensor) -> Tensor:
+    """INT8 [rows, in] × INT8 [out, in] -> exact INT32 [rows, out], with or without VNNI."""
+    inputs, codes = inputs.contiguous(), codes.contiguous()
+    result = _int_result(inputs, codes)
+    library.call("int8_matmul", inputs, len(inputs), _Weight(codes.data_ptr(), None, 0, 0, *codes.shape), result)
+    return result

@@ -1,0 +1,1 @@
+"""Time methods beside the dense model and beside other tools."""

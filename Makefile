@@ -4,7 +4,7 @@ TORCH ?= torch
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 
-.PHONY: setup demo test lint test-vllm
+.PHONY: setup demo test lint test-vllm gpu-check
 
 setup: .venv/.installed
 
@@ -19,6 +19,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# It installs nothing, so that it runs with no network: in .venv if there is one, else with $(PYTHON).
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
 # vLLM pins torch 2.13, the release that needs dqc's Inductor patch.
 test-vllm: .venv-vllm/.installed

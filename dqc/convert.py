@@ -15,8 +15,8 @@ from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS, QuantLayer, QuantLinear
 from dqc.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
 from dqc.quant_methods import Quantized, QuantSpec
-from dqc.quant_methods.streaming import WeightSource, quantize_weight, require_finite
 from dqc.selection import Selection, weighted_layers
+from dqc.streaming import WeightSource, quantize_weight, require_finite
 
 
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
@@ -102,7 +102,7 @@ def _notes(models: Mapping[str, nn.Module], rows: list[LayerPlan]) -> Iterator[s
     if emulated:
         linears = (layer for model in models.values() for layer in model.modules() if isinstance(layer, QuantLinear))
         faster = native_methods(_device_of(next(linears)))
-        cure = f"{' or '.join(faster)} would run natively." if faster else "No method runs natively on it."
+        cure = f"{' or '.join(faster)} would be faster." if faster else "No method runs natively on it."
         yield f"{', '.join(emulated)}: emulated on this device, which saves memory but not time. {cure}"
     if any(row.spec and row.source_bytes == 4 * torch.Size(row.shape).numel() for row in rows):
         yield "The model computes in FP32. For a GPU, pass --dtype bfloat16 (dtype=torch.bfloat16)."

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dqc.quant_methods import Quantized, QuantSpec, Scheme
+from dqc.quant_methods.methods import MX_BLOCK
 from dqc.quant_methods.scheme import narrow_to
 
 
@@ -38,6 +39,10 @@ class Backend(ABC):
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         """[rows, in] -> [rows, out] in `x`'s dtype, with `x` first quantized as `activations` says."""
 
+    def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
+        """In plain torch, unless the backend has a kernel for it."""
+        return scheme.quantize(x)
+
     @property
     def label(self) -> str:
         return f"{self.name} ({'native' if self.native else 'emulated'})"
@@ -51,6 +56,13 @@ def rowwise_refusal(problem: Problem, element: str) -> str | None:
     if not all(scheme and scheme.element == element and scheme.scales_factor_out for scheme in schemes):
         return f"needs {element} weights and activations, with a scale for each row or tensor"
     return None
+
+
+def mx_refusal(problem: Problem) -> str | None:
+    schemes = (problem.spec.weights, problem.spec.activations)
+    if all(s and s.scale.startswith("e8m0") and (s.block_rows, s.block_columns) == (1, MX_BLOCK) for s in schemes):
+        return None
+    return "needs MX weights and activations"
 
 
 def rescale(

@@ -14,12 +14,10 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from dqc.backends import hardware
+from dqc.backends import cpu, hardware, torch_cuda, triton_cuda
 from dqc.backends.base import Backend, Problem
 from dqc.backends.check import Trial, scaled_down
-from dqc.backends.cpu import CpuFloat, CpuInt16, CpuTorch, CpuVnni
 from dqc.backends.reference import Reference
-from dqc.backends.torch_cuda import Dequantized, IntMm, ScaledMm
 from dqc.errors import DqcError, suggest
 from dqc.files import cache_folder, write_atomically
 from dqc.quant_methods import METHODS, spec_for
@@ -27,12 +25,28 @@ from dqc.quant_methods import METHODS, spec_for
 logger = logging.getLogger(__name__)
 
 # In the order that they are expected to win.
-BACKENDS: dict[str, Backend] = {
-    backend.name: backend
-    for backend in (ScaledMm(), IntMm(), Dequantized(), CpuVnni(), CpuInt16(), CpuFloat(), CpuTorch(), Reference())
-}
+_KINDS: tuple[type[Backend], ...] = (
+    triton_cuda.TritonScaledMm,
+    triton_cuda.TritonFp8,
+    torch_cuda.ScaledMm,
+    triton_cuda.TritonInt8,
+    torch_cuda.IntMm,
+    triton_cuda.TritonBlockScaledMm,
+    triton_cuda.TritonMx,
+    torch_cuda.BlockScaledMm,
+    triton_cuda.TritonUnpacking,
+    torch_cuda.Dequantized,
+    cpu.CpuVnni,
+    cpu.CpuInt16,
+    cpu.CpuFloat,
+    cpu.CpuTorch,
+    Reference,
+)
+BACKENDS = {kind.name: kind() for kind in _KINDS}
 # A later backend must be this much faster to displace an earlier one, so that timing noise does not decide.
-CLEAR_WIN = 0.8
+CLEAR_WIN = 0.9
+# ...and must save this many seconds.
+WORTH_SAVING = 2e-5
 
 _measuring = threading.Lock()
 
@@ -124,10 +138,11 @@ def _recall(path: Path, candidates: list[Backend]) -> tuple[str, dict[str, str]]
 def _measure(problem: Problem, candidates: list[Backend]) -> tuple[str, dict[str, str]]:
     trial = Trial.of(problem)
     faults = {backend.name: fault for backend in candidates if (fault := trial.fault(backend))}
-    sound = [backend for backend in candidates if backend.name not in faults] or [BACKENDS["reference"]]
+    # The reference only ever wins a race on a tiny layer, by noise; it is for when nothing else is sound.
+    sound = [b for b in candidates if b.name not in (*faults, Reference.name)] or [BACKENDS[Reference.name]]
     winner, best = sound[0], trial.seconds(sound[0])
     for backend in sound[1:]:
-        if (seconds := trial.seconds(backend)) < CLEAR_WIN * best:
+        if (seconds := trial.seconds(backend)) < min(CLEAR_WIN * best, best - WORTH_SAVING):
             winner, best = backend, seconds
     return winner.name, faults
 

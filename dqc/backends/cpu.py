@@ -39,12 +39,15 @@ class CpuVnni(_CpuInt8):
     name = "cpu_vnni"
 
     def refusal(self, problem: Problem) -> str | None:
+        if refusal := rowwise_refusal(problem, "int8"):
+            return refusal
         if problem.device.type != "cpu" or not hardware.cpu_has_int8_dot():
             return "needs a CPU with VNNI or AMX, without which oneDNN's INT8 sums saturate"
-        return rowwise_refusal(problem, "int8")
+        return "needs more than one input feature" if problem.in_features == 1 else None
 
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
-        return torch._int_mm(inputs, codes.T)
+        # Given one row whose unused stride is odd, as a transposed input's is, oneDNN returns wrong sums.
+        return torch._int_mm(inputs.reshape(-1).view(inputs.shape), codes.T)
 
 
 class CpuInt16(_CpuInt8):
@@ -53,7 +56,7 @@ class CpuInt16(_CpuInt8):
     name = "cpu_int16"
 
     def refusal(self, problem: Problem) -> str | None:
-        return _kernel_refusal(problem) or rowwise_refusal(problem, "int8")
+        return rowwise_refusal(problem, "int8") or _kernel_refusal(problem)
 
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
         return cpu_int8_matmul(inputs, codes)

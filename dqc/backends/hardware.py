@@ -43,6 +43,12 @@ def cuda_capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
+def card_refusal(device: torch.device, least: tuple[int, int]) -> str | None:
+    if cuda_capability(device) >= least:
+        return None
+    return "needs an NVIDIA card of compute capability {}.{} or later".format(*least)
+
+
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 

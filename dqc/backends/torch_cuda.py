@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.backends import hardware
-from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
+from dqc.backends.base import Backend, Problem, mx_refusal, rescale, rowwise_refusal
+from dqc.backends.hardware import card_refusal
 from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.scheme import narrow_to
 
@@ -19,13 +19,11 @@ class ScaledMm(Backend):
     native = True
 
     def refusal(self, problem: Problem) -> str | None:
-        if hardware.cuda_capability(problem.device) < (8, 9):
-            return "needs an NVIDIA card with FP8 (compute capability 8.9 or later)"
-        return rowwise_refusal(problem, "e4m3")
+        return rowwise_refusal(problem, "e4m3") or card_refusal(problem.device, (8, 9))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = activations.quantize(x)
+        inputs = self.quantize(x, activations)
         left, right = _pad(inputs.codes, 1, 16), _pad(weight.codes, 16, 16).T
         if x.dtype != torch.bfloat16:
             # cuBLAS applies row scales only to a BF16 result, which would cost FP16 and FP32 models precision.
@@ -41,6 +39,35 @@ class ScaledMm(Backend):
         return result[:, : weight.rows]
 
 
+class BlockScaledMm(Backend):
+    """MX on block-scaled tensor cores, through torch's `scaled_mm`."""
+
+    name = "block_scaled_mm"
+    native = True
+
+    def refusal(self, problem: Problem) -> str | None:
+        spec = problem.spec
+        if refusal := mx_refusal(problem) or card_refusal(problem.device, (10, 0)):
+            return refusal
+        if problem.dtype != torch.bfloat16 or not spec.activations or spec.activations.element != spec.weights.element:
+            return "needs BF16 outputs, and one element format on both sides"
+        return None
+
+    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        assert activations is not None
+        inputs = self.quantize(x, activations)
+        is_fp4 = weight.codes.dtype == torch.uint8
+        dtype, block_bytes = (torch.float4_e2m1fn_x2, 16) if is_fp4 else (torch.float8_e4m3fn, 32)
+        # Four blocks wide, as the scales' tiles are.
+        left, right = (
+            _pad(codes, rows, 4 * block_bytes).view(dtype) for codes, rows in ((inputs.codes, 1), (weight.codes, 16))
+        )
+        blocks, tiles = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+        scales = _swizzle(inputs.scales), blocks, _swizzle(weight.scales), blocks
+        result = F.scaled_mm(left, right.T, *scales, tiles, tiles, output_dtype=x.dtype)[:, : weight.rows]
+        return result if bias is None else result.add_(bias)
+
+
 class IntMm(Backend):
     """INT8 tensor cores through `torch._int_mm`, which needs more than 16 rows and multiples of 8 features."""
 
@@ -48,13 +75,11 @@ class IntMm(Backend):
     native = True
 
     def refusal(self, problem: Problem) -> str | None:
-        if hardware.cuda_capability(problem.device) < (8, 0):
-            return "needs an NVIDIA card of compute capability 8.0 or later"
-        return rowwise_refusal(problem, "int8")
+        return rowwise_refusal(problem, "int8") or card_refusal(problem.device, (8, 0))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = activations.quantize(x)
+        inputs = self.quantize(x, activations)
         left = _pad(inputs.codes, 1, 8)
         # A compiled graph always adds the rows, because a branch on their count would recompile.
         if torch.compiler.is_compiling() or inputs.rows <= 16:
@@ -75,6 +100,13 @@ class Dequantized(Backend):
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         inputs = x if activations is None else narrow_to(activations.round_trip(x), x.dtype)
         return F.linear(inputs, weight.dequantize(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+def _swizzle(scales: Tensor) -> Tensor:
+    """cuBLAS reads scales in tiles of 128 rows × 4 blocks, each stored as [32 rows, 4 groups of rows, 4 blocks]."""
+    padded = F.pad(scales, (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
+    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).reshape(-1).view(torch.float8_e8m0fnu)
 
 
 def _pad(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:

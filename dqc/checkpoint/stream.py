@@ -22,7 +22,7 @@ from dqc.checkpoint.tensor_files import StoredTensor
 from dqc.convert import quant_layers
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
-from dqc.quant_methods.streaming import WeightSource, quantize_pieces, require_finite
+from dqc.streaming import WeightSource, quantize_pieces, require_finite
 
 logger = logging.getLogger(__name__)
 

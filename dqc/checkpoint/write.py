@@ -83,7 +83,8 @@ def _checkpoint(out: Path, size: int, force: bool, sources: tuple[Path, ...] = (
     with staged_folder(out, manifest.MANIFEST, force, sources) as folder:
         if size > (free := shutil.disk_usage(folder).free):
             raise DqcError(f"{out} needs {format_bytes(size)}, but its disk has {format_bytes(free)} free. Make room.")
-        yield folder
+        with manifest.flushing(folder):
+            yield folder
         manifest.seal(folder)
 
 

@@ -11,6 +11,7 @@ from dqc import __version__
 from dqc.cli.bench import bench
 from dqc.cli.compare import compare
 from dqc.cli.demo import demo
+from dqc.cli.doctor import doctor
 from dqc.cli.inspect import inspect
 from dqc.cli.quantize import quantize
 
@@ -19,6 +20,7 @@ EXAMPLES: dict[Callable[..., None], str] = {
     compare: "dqc compare black-forest-labs/FLUX.1-dev out/flux-fp8 int8 --max-lpips 0.1 -o out/report",
     bench: "dqc bench flux -m fp8 -m int8 --blocks 6 --compile",
     inspect: "dqc inspect out/flux-fp8 --verify",
+    doctor: "dqc doctor",
     demo: "dqc demo",
 }
 STATUSES = "Exit status: 0 done, 1 a quality gate failed, 2 bad input, 3 the run failed."

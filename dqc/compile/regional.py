@@ -107,7 +107,12 @@ def _compiler_settings() -> Iterator[None]:
     dynamo = {"recompile_limit": RECOMPILE_LIMIT, "specialize_float": True, "suppress_errors": False}
     shapes: Any = torch.fx.experimental._config
     # Otherwise sizes that are equal in the first call, like a square picture's sides, are assumed always to be.
-    with torch._dynamo.config.patch(dynamo), shapes.patch(use_duck_shape=False):
+    from torch._inductor import config as inductor
+
+    from dqc.compile.sharing import ShareRepeatedWork
+
+    passes = {} if inductor.post_grad_custom_pre_pass else {"post_grad_custom_pre_pass": ShareRepeatedWork()}
+    with torch._dynamo.config.patch(dynamo), shapes.patch(use_duck_shape=False), inductor.patch(passes):
         yield
 
 
@@ -121,11 +126,11 @@ def _private_copy(function: Any) -> Callable[..., Any]:
 
 def _plain(value: Any) -> Any:
     """One block's output is often a slice, unlike the first block's input, and would get a graph of its own."""
-    if type(value) is not Tensor or not value._is_view():
+    if type(value) is not Tensor or value.requires_grad:
         return value
-    if value.is_contiguous() and value.storage_offset() == 0 and not value.requires_grad:
-        return value.view(-1).view(value.shape).data
-    return value.clone(memory_format=torch.contiguous_format)
+    if value.is_contiguous() and value.storage_offset() == 0:
+        return value.view(-1).view(value.shape).data  # A batch of one may have any stride, and Dynamo would see it.
+    return value.clone() if value._is_view() else value
 
 
 def _slots(block: nn.Module) -> list[tuple[dict[str, Any], str]]:

@@ -22,12 +22,17 @@ class ScaleFormat:
     decode: Callable[[Tensor], Tensor]
 
 
+def fp32_scale_range(largest: float) -> tuple[float, float]:
+    """Below, a zero block would divide by zero; above, largest × scale could round up to infinity."""
+    fp32 = torch.finfo(torch.float32)
+    return fp32.tiny, fp32.max / largest * (1 - fp32.eps)
+
+
 def _fp32_encode(amax: Tensor, largest: float) -> Tensor:
     # CUDA divides by a Python number as a product with its reciprocal, which would differ from the CPU's bytes.
     scales = amax / torch.full_like(amax, largest)
-    # Below: a zero block must not divide by zero. Above: largest × scale must not round up to infinity.
-    fp32 = torch.finfo(torch.float32)
-    return scales.clamp_(fp32.tiny, fp32.max / largest * (1 - fp32.eps)).add_(amax * 0)
+    # The last term turns an infinite amax into NaN.
+    return scales.clamp_(*fp32_scale_range(largest)).add_(amax * 0)
 
 
 def _e8m0_encode(amax: Tensor, largest: float, round_up: bool) -> Tensor:

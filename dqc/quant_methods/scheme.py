@@ -116,4 +116,5 @@ def _count(length: int, block: int) -> int:
 
 
 def _join(blocks: Tensor, rows: int, columns: int) -> Tensor:
-    return blocks.flatten(2, 3).flatten(0, 1)[:rows, :columns]
+    # Contiguous, because Inductor 2.14 miscompiles a padded view that is handed to a custom operator.
+    return blocks.flatten(2, 3).flatten(0, 1)[:rows, :columns].contiguous()

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import shutil
 from pathlib import Path
 
 from dqc.backends.hardware import best_device
 from dqc.checkpoint.write import quantize_files
 from dqc.recipe import Recipe
 from dqc.tools.compare import compare
+from dqc.tools.doctor import cxx_compiler
 from dqc.tools.report.schema import Report
 
 TOY_FLUX = Path(__file__).with_name("toy_flux")
@@ -35,7 +34,7 @@ DISCLAIMER = (
 
 def run_demo(out: Path, compile: bool, command: str | None = None) -> Report:
     notes = [DISCLAIMER]
-    if compile and best_device().type == "cpu" and not shutil.which(os.environ.get("CXX", "c++")):
+    if compile and best_device().type == "cpu" and not cxx_compiler():
         compile = False
         notes.append("Nothing was compiled, because there is no C++ compiler. Install g++ or clang to see that part.")
     quantize_files(TOY_FLUX, Recipe.of("int8"), out / CHECKPOINT, force=True)

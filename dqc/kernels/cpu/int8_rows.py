@@ -10,9 +10,9 @@ from dqc.kernels.cpu import library
 
 def quantize_int8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     """The codes and scales of `METHODS["int8"].quantize(x)`."""
-    x = x.float().contiguous()
-    codes, scales = torch.empty_like(x, dtype=torch.int8), x.new_empty(len(x), 1)
-    library.call("quantize_int8_rows", x, *x.shape, codes, scales)
+    name, x = ("quantize_bf16_rows", x) if x.dtype == torch.bfloat16 else ("quantize_fp32_rows", x.float())
+    codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), 1, dtype=torch.float32)
+    library.call(name, x.contiguous(), *x.shape, codes, scales)
     return codes, scales
 
 

@@ -20,7 +20,8 @@ from dqc.files import cache_folder
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")}
-FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-fno-trapping-math", "-fno-math-errno")
+# Nothing is fused unless a kernel asks, so that each rounds as its torch twin does.
+FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-trapping-math")
 
 
 def obstacle() -> str | None:

@@ -22,14 +22,13 @@ typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t Pairs __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 // A lane is one float, or two 16-bit integers. Unlike the 8-bit instruction, the 16-bit one cannot saturate.
-inline Floats products(Floats inputs, float weight) { return inputs * weight; }
-inline Pairs products(Pairs inputs, int32_t weight) {
 #ifdef __AVX512F__
-  return Pairs(_mm512_madd_epi16(__m512i(inputs), _mm512_set1_epi32(weight)));
+inline Floats multiply_add(Floats a, Floats b, Floats sums) { return _mm512_fmadd_ps(a, b, sums); }
+inline Pairs multiply_add(Pairs a, Pairs b, Pairs sums) { return sums + Pairs(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
 #else
-  return Pairs(_mm256_madd_epi16(__m256i(inputs), _mm256_set1_epi32(weight)));
+inline Floats multiply_add(Floats a, Floats b, Floats sums) { return _mm256_fmadd_ps(a, b, sums); }
+inline Pairs multiply_add(Pairs a, Pairs b, Pairs sums) { return sums + Pairs(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
 #endif
-}
 
 inline float lane_at(const float* row, int64_t lane, int64_t) { return row[lane]; }
 inline int32_t lane_at(const int8_t* row, int64_t lane, int64_t columns) {
@@ -55,8 +54,9 @@ __attribute__((noinline)) void accumulate(const Lane* panel, const Lane* tile, i
     const Vector a = inputs[2 * k], b = inputs[2 * k + 1];
 #pragma GCC unroll 12
     for (int n = 0; n < MICRO_CHANNELS; ++n) {
-      left[n] += products(a, tile[n * TILE_DEPTH + k]);
-      right[n] += products(b, tile[n * TILE_DEPTH + k]);
+      const Vector weight = tile[n * TILE_DEPTH + k] - Vector{};  // A broadcast.
+      left[n] = multiply_add(a, weight, left[n]);
+      right[n] = multiply_add(b, weight, right[n]);
       asm("" : "+v"(left[n]), "+v"(right[n]));  // Or the compiler hoists every product, and spills the sums.
     }
   }
@@ -122,7 +122,8 @@ inline float dot(const float* a, const float* b, int64_t count) {
   Floats sums[4] = {};
   int64_t k = 0;
   for (; k + 4 * LANES <= count; k += 4 * LANES)
-    for (int i = 0; i < 4; ++i) sums[i] += reinterpret_cast<const Floats*>(a + k)[i] * reinterpret_cast<const Floats*>(b + k)[i];
+    for (int i = 0; i < 4; ++i)
+      sums[i] = multiply_add(reinterpret_cast<const Floats*>(a + k)[i], reinterpret_cast<const Floats*>(b + k)[i], sums[i]);
   const Floats all = (sums[0] + sums[1]) + (sums[2] + sums[3]);
   float total = 0;
   for (int i = 0; i < LANES; ++i) total += all[i];

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from dqc.errors import DqcError
-from dqc.quant_methods.scheme import Quantized, Scheme
+from dqc.kernels.cpu import library
+from dqc.kernels.cpu.int8_rows import quantize_int8_rows
+from dqc.quant_methods import METHODS, Quantized, Scheme
 
 # Values in a piece. On a CPU the FP32 temporaries then stay in cache; a GPU wants fewer launches.
 CPU_PIECE = 1 << 19
@@ -37,7 +39,10 @@ def quantize_pieces(source: WeightSource, scheme: Scheme, device: torch.device) 
         maxima = [piece.abs().amax().float() for _, piece in _pieces(source, scheme, device)]
         amax = torch.stack(maxima).amax().reshape(1, 1)
     for start, piece in _pieces(source, scheme, device):
-        quantized = scheme.quantize(piece, amax)
+        if scheme == METHODS["int8"] and piece.is_cpu and not library.obstacle():  # The same bits, in one pass.
+            quantized = Quantized(scheme, *quantize_int8_rows(piece), source.columns)
+        else:
+            quantized = scheme.quantize(piece, amax)
         require_finite(source.name, scheme.multipliers(quantized.scales))
         yield start, quantized
 

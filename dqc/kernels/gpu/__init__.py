@@ -1,0 +1,1 @@
+"""Triton kernels. Importing any of these modules imports Triton."""

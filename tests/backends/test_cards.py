@@ -1,0 +1,53 @@
+"""Which backends each generation of card is offered, and what its owner is told."""
+
+import pytest
+import torch
+
+import dqc
+from dqc.backends import Problem, expected, hardware, native_methods
+from dqc.checkpoint.write import quantize_files
+from tests.support.models import SPECS
+
+pytest.importorskip("triton")
+CUDA = torch.device("cuda")
+EMULATED = "triton_unpacking"
+FIRST_CHOICES = {
+    (7, 5): ("dequantized",) * 5,
+    (8, 0): ("triton_int8", EMULATED, EMULATED, EMULATED, EMULATED),
+    (8, 9): ("triton_int8", "triton_scaled_mm", EMULATED, EMULATED, EMULATED),
+    (9, 0): ("triton_int8", "triton_scaled_mm", EMULATED, EMULATED, EMULATED),
+    (10, 0): ("triton_int8", "triton_scaled_mm", "triton_block_scaled_mm", "triton_mx", EMULATED),
+    (12, 0): ("triton_int8", "triton_scaled_mm", "triton_block_scaled_mm", EMULATED, EMULATED),
+}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    monkeypatch.setattr("dqc.convert.best_device", lambda: CUDA)
+    return lambda capability: monkeypatch.setattr(hardware, "cuda_capability", lambda device: capability)
+
+
+def first_choice(name):
+    return expected(Problem(SPECS[name], 3072, 3072, torch.bfloat16, CUDA)).name
+
+
+@pytest.mark.parametrize("capability", FIRST_CHOICES, ids=str)
+def test_each_card_is_offered_its_native_kernels_first(card, capability):
+    card(capability)
+    names = "int8", "fp8", "mxfp4", "mxfp4-floor-mxfp8", "int8-weight-only"
+    assert tuple(map(first_choice, names)) == FIRST_CHOICES[capability]
+
+
+def test_without_triton_torchs_kernels_take_over(card, monkeypatch):
+    card((10, 0))
+    monkeypatch.setattr("dqc.backends.triton_cuda.find_spec", lambda name: None)
+    names = "int8", "fp8", "mxfp8", "int8-weight-only"
+    assert list(map(first_choice, names)) == ["int_mm", "scaled_mm", "block_scaled_mm", "dequantized"]
+
+
+def test_a_card_without_fp8_is_told_that_int8_would_be_faster(card, flux_folder):
+    card((8, 0))
+    assert native_methods(CUDA) == ["int8"]
+    assert "int8 would be faster" in quantize_files(flux_folder, dqc.Recipe.of("fp8"), None).notes[0]
+    card((9, 0))
+    assert quantize_files(flux_folder, dqc.Recipe.of("fp8"), None).notes == ()

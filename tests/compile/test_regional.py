@@ -1,0 +1,160 @@
+import copy
+import inspect
+import re
+
+import pytest
+import torch
+from accelerate.hooks import ModelHook as AccelerateHook
+from accelerate.hooks import add_hook_to_module
+from diffusers.hooks import HookRegistry, ModelHook
+from torch._inductor.utils import run_and_get_code
+
+import dqc
+from dqc.errors import RunError
+from tests.support.models import RECIPES, flux, relative_error, run_flux, unet
+
+
+def quantized_flux(recipe="int8", **depths):
+    model = flux(**depths)
+    dqc.quantize(model, recipe)
+    return model
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_one_unbroken_graph_for_each_kind_of_block_at_any_length(recipe):
+    model, graphs = quantized_flux(recipe, dual=3, single=4), []
+    sizes = [(16, 16), (35, 9), (300, 40)]
+    expected = [run_flux(model, *size) for size in sizes]
+    stats = dqc.compile_blocks(model, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    assert all(torch.equal(run_flux(model, *size), result) for size, result in zip(sizes, expected, strict=True))
+    assert (len(graphs), stats.graphs, stats.blocks) == (2, 2, 7)
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_dense_blocks_share_their_graphs_too(batch):
+    model = flux(3, 3)
+    stats = dqc.compile_blocks(model, backend="eager")
+    run_flux(model, batch=batch)
+    assert stats.graphs == 2
+
+
+def test_inductor_computes_what_eager_does():
+    overrides = {"*.to_q": "fp8", "*.to_k": "mxfp8", "*.to_v": "mxfp4"}
+    model = quantized_flux({"method": "int8", "overrides": overrides}, dual=0, single=2)
+    expected = run_flux(model), run_flux(model, 33, 5)
+    stats = dqc.compile_blocks(model, fullgraph=True)
+    assert relative_error(run_flux(model), expected[0]) < 2e-3
+    assert relative_error(run_flux(model, 33, 5), expected[1]) < 2e-3
+    assert stats.graphs == 1
+    assert stats.seconds > 0
+
+
+def test_layers_that_share_an_input_quantize_it_once():
+    class Block(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k, self.v = (torch.nn.Linear(64, 32) for _ in range(3))
+
+        def forward(self, x):
+            return self.q(x) * self.k(x) + self.v(x)
+
+    model, x = torch.nn.Sequential(Block()), torch.randn(2, 9, 64)
+    dqc.quantize(model, "int8", backend="cpu_int16,cpu_torch")
+    expected = model(x)
+    dqc.compile_blocks(model, fullgraph=True)
+    result, (code,) = run_and_get_code(model, x)
+    torch.testing.assert_close(result, expected)
+    inputs = re.findall(r"= torch\.ops\.dqc\.cpu_int8_matmul\.default\((\w+)|extern_kernels\.mm\((\w+)", code)
+    assert (len(inputs), len(set(inputs))) == (3, 1)
+
+
+def test_discovered_blocks_of_many_widths_all_compile():
+    model, x = unet(), torch.randn(1, 3, 16, 16)
+    dqc.quantize(model, "int8")
+    expected = model(x, 3).sample
+    stats = dqc.compile_blocks(model, backend="eager", fullgraph=True)
+    assert torch.equal(model(x, 3).sample, expected)
+    assert stats.graphs > 3
+
+
+@pytest.mark.parametrize("hooks_first", [True, False])
+def test_hooks_of_every_kind_stay_outside_the_graph(hooks_first):
+    model, traced = quantized_flux(dual=0), []
+
+    def note(module, *args, **kwargs):
+        traced.append(torch.compiler.is_compiling())
+        return args, kwargs
+
+    def add_hooks():
+        for block in model.single_transformer_blocks:
+            ours, theirs = ModelHook(), AccelerateHook()
+            ours.pre_forward = theirs.pre_forward = note
+            block.register_forward_pre_hook(lambda module, args: note(module) and None)
+            add_hook_to_module(block, theirs)
+            HookRegistry.check_if_exists_or_initialize(block).register_hook(ours, "note")
+
+    if hooks_first:
+        add_hooks()
+    stats = dqc.compile_blocks(model, backend="eager", fullgraph=True)
+    if not hooks_first:
+        add_hooks()
+    run_flux(model)
+    assert traced == [False] * 6
+    assert stats.graphs == 1
+
+
+def test_the_signature_class_and_state_dict_are_unchanged():
+    model = quantized_flux()
+    block = model.transformer_blocks[0]
+    before = inspect.signature(block.forward), type(block), list(model.state_dict())
+    dqc.compile_blocks(model, backend="eager")
+    assert (inspect.signature(block.forward), type(block), list(model.state_dict())) == before
+
+
+def test_a_deep_copy_runs_its_own_weights():
+    model = quantized_flux(dual=0)
+    changed = copy.deepcopy(model)
+    stats = dqc.compile_blocks(model, backend="eager")
+    before, twin = run_flux(model), copy.deepcopy(model)
+    for own in (twin, changed):
+        own.single_transformer_blocks[0].proj_out.weight_codes.neg_()
+    assert torch.equal(run_flux(twin), run_flux(changed))
+    assert not torch.equal(run_flux(twin), before)
+    assert torch.equal(run_flux(model), before)
+    assert stats.graphs == 1
+
+
+def test_a_failure_while_setting_up_leaves_the_model_untouched():
+    model = flux()
+    with pytest.raises(dqc.DqcError, match="refused the options"):
+        dqc.compile_blocks(model, mode="no-such-mode")
+    model.single_transformer_blocks[1].forward = lambda *args: None
+    with pytest.raises(dqc.DqcError, match="replaced the forward"):
+        dqc.compile_blocks(model)
+    assert sum("forward" in vars(module) for module in model.modules()) == 1
+
+
+def test_compiling_twice_or_nothing_is_refused():
+    model = flux()
+    dqc.compile_blocks(model, backend="eager")
+    with pytest.raises(dqc.DqcError, match="already compiled"):
+        dqc.compile_blocks(model)
+    with pytest.raises(dqc.DqcError, match="no repeated blocks"):
+        dqc.compile_blocks(torch.nn.Linear(2, 2))
+
+
+def test_a_compiler_failure_raises_and_no_setting_leaks():
+    model, limit = flux(), torch._dynamo.config.recompile_limit
+    dqc.compile_blocks(model, backend=lambda graph, inputs: 1 / 0)
+    with pytest.raises(RunError, match="Compiling FluxTransformerBlock failed"):
+        run_flux(model)
+    assert torch._dynamo.config.recompile_limit == limit
+
+
+def test_a_layer_that_meets_an_unexpected_dtype_chooses_without_a_graph_break():
+    model = quantized_flux("fp8", dual=0)
+    stats = dqc.compile_blocks(model, backend="eager", fullgraph=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        first, graphs = run_flux(model), stats.graphs
+        assert torch.equal(run_flux(model), first)
+    assert stats.graphs == graphs

@@ -1,0 +1,56 @@
+import os
+import tempfile
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.support import lpips_weights
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+# The user's own cache and pins must neither change the tests nor be changed by them.
+_cache = tempfile.TemporaryDirectory(prefix="dqc-tests-")
+os.environ["DQC_CACHE"] = _cache.name
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
+for _name in ("DQC_BACKEND", "DQC_LPIPS_WEIGHTS"):
+    os.environ.pop(_name, None)
+
+
+@pytest.fixture(autouse=True)
+def _seeded_and_without_gradients():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture(scope="session")
+def alexnet():
+    return lpips_weights.alexnet_file()
+
+
+@pytest.fixture
+def with_lpips(alexnet, monkeypatch):
+    monkeypatch.setenv("DQC_LPIPS_WEIGHTS", str(alexnet))
+
+
+@pytest.fixture
+def without_lpips(monkeypatch, tmp_path):
+    """A machine with no backbone and no network."""
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: True)
+
+
+@pytest.fixture(scope="session")
+def flux_folder(tmp_path_factory):
+    """A lone BF16 transformer in several shards. Tests must not change it."""
+    from tests.support.models import flux  # Not at the top, where it would import Triton too early.
+
+    folder = tmp_path_factory.mktemp("flux")
+    flux().to(torch.bfloat16).save_pretrained(folder, max_shard_size="200KB")
+    return folder

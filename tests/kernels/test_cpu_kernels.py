@@ -1,0 +1,73 @@
+import math
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dqc.backends import Problem, choose
+from dqc.backends.base import rescale
+from dqc.backends.choice import forget_choices
+from dqc.kernels.cpu import library
+from dqc.kernels.cpu.int8_rows import quantize_int8_rows, rescale_in_place
+from dqc.kernels.cpu.matmul import cpu_float_matmul, cpu_int8_matmul
+from dqc.quant_methods import METHODS, Quantized
+from tests.support.models import SPECS
+
+pytestmark = pytest.mark.skipif(library.obstacle() is not None, reason="the C++ kernels cannot be built here")
+
+
+@given(st.integers(1, 80), st.integers(1, 120), st.integers(1, 1100))
+def test_int8_sums_are_exact(rows, channels, columns):
+    left, right = (torch.randint(-128, 128, (count, columns), dtype=torch.int8) for count in (rows, channels))
+    left[0], right[0] = 127, -128
+    assert torch.equal(cpu_int8_matmul(left, right).long(), left.long() @ right.long().T)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_every_code_widens_to_its_value(method):
+    scheme = METHODS[method]
+    blank = scheme.quantize(torch.randn(1, 512 if method == "mxfp4" else 256))
+    weight = Quantized(
+        scheme, torch.arange(256).to(torch.uint8).view(blank.codes.dtype)[None], blank.scales, blank.columns
+    )
+    expected = weight.dequantize()[0]
+    actual = cpu_float_matmul(torch.eye(weight.columns), weight.codes, weight.scales, 1, scheme.block_columns)[:, 0]
+    assert torch.equal(actual[expected.isfinite()], expected[expected.isfinite()])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_row_quantization_gives_its_twins_bits(dtype):
+    x = torch.randn(60, 701) * (20 * torch.randn(60, 1)).clamp(-95, 80).exp()
+    x[0], x[1, 3], x[2] = 0, torch.finfo(dtype).max, torch.arange(701) % 255 / 2
+    twin = METHODS["int8"].quantize(x.to(dtype))
+    codes, scales = quantize_int8_rows(x.to(dtype))
+    assert torch.equal(codes, twin.codes)
+    assert torch.equal(scales, twin.scales)
+    assert quantize_int8_rows(torch.tensor([[1, math.nan], [math.inf, 1]]))[1].isnan().all()
+
+
+def test_rescaling_gives_its_twins_bits():
+    operands = torch.randint(-(2**24), 2**24, (70, 531), dtype=torch.int32), torch.rand(70, 1), torch.rand(531, 1)
+    bias = torch.randn(531)
+    expected = rescale(*operands, bias, torch.float32)
+    assert torch.equal(rescale_in_place(*operands, bias), expected)
+
+
+def test_the_result_does_not_depend_on_the_number_of_threads():
+    x, weight, before = torch.randn(50, 900), METHODS["fp8"].quantize(torch.randn(100, 900)), torch.get_num_threads()
+    results = []
+    for threads in (1, 3):
+        torch.set_num_threads(threads)
+        results.append(cpu_float_matmul(x, weight.codes, weight.scales, 1, 0))
+    torch.set_num_threads(before)
+    assert torch.equal(*results)
+
+
+def test_without_a_compiler_layers_still_run_and_the_refusal_says_what_to_install(monkeypatch):
+    monkeypatch.setenv("CXX", "/no/such/compiler")
+    monkeypatch.setattr(library, "_library", library._library.__wrapped__)
+    forget_choices()
+    assert "g++" in library.obstacle()
+    assert choose(Problem(SPECS["fp8"], 64, 64, torch.float32, torch.device("cpu"))).name in ("cpu_torch", "reference")
+    forget_choices()

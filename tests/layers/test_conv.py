@@ -1,0 +1,25 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.models import RECIPES, quantized, relative_error
+
+OPTIONS = [
+    {"kernel_size": 1, "bias": False},
+    {"kernel_size": 3, "stride": 2, "padding": 1},
+    {"kernel_size": (3, 5), "groups": 3, "dilation": 2, "padding": "same", "padding_mode": "reflect"},
+]
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_convolution_is_the_dense_one_with_rounded_weights(recipe, options):
+    dense, x = nn.Conv2d(9, 6, **options), torch.randn(2, 9, 12, 12)
+    layer = quantized(copy.deepcopy(dense), recipe)
+    assert layer.spec.activations is None
+    assert 0 < relative_error(layer.weight, dense.weight) < 0.2
+    dense.weight.copy_(layer.weight)
+    assert torch.equal(layer(x), dense(x))
+    assert relative_error(layer.bfloat16()(x.bfloat16()), dense(x)) < 0.01

@@ -1,0 +1,86 @@
+"""Real diffusers classes at small sizes."""
+
+import diffusers
+import torch
+from torch import nn
+
+import dqc
+from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX
+
+RECIPES = {
+    "fp8": "fp8",
+    "fp8-tensor": {"method": "fp8", "granularity": "tensor"},
+    "fp8-block": {"method": "fp8", "granularity": "block"},
+    "int8": "int8",
+    "int8-weight-only": {"method": "int8", "activations": "none"},
+    "mxfp8": "mxfp8",
+    "mxfp4": "mxfp4",
+    "mxfp4-floor-mxfp8": {"method": "mxfp4", "activations": "mxfp8", "scale_rounding": "floor"},
+}
+SPECS = {name: dqc.Recipe.of(recipe).spec for name, recipe in RECIPES.items()}
+QUICK = {"steps": 2, "arguments": TOY_ARGUMENTS}
+
+
+def flux(dual=2, single=2):
+    torch.manual_seed(0)
+    return diffusers.FluxTransformer2DModel(
+        in_channels=16,
+        num_layers=dual,
+        num_single_layers=single,
+        attention_head_dim=24,
+        num_attention_heads=2,
+        joint_attention_dim=32,
+        pooled_projection_dim=16,
+        axes_dims_rope=(4, 10, 10),
+    ).eval()
+
+
+def run_flux(model, image=20, text=7, batch=1):
+    generator = torch.Generator().manual_seed(1)
+
+    def normal(*shape):
+        return torch.randn(shape, generator=generator).to(model.dtype)
+
+    return model(
+        hidden_states=normal(batch, image, 16),
+        encoder_hidden_states=normal(batch, text, 32),
+        pooled_projections=normal(batch, 16),
+        timestep=torch.full((batch,), 0.5),
+        img_ids=torch.arange(image * 3.0).reshape(image, 3),
+        txt_ids=torch.zeros(text, 3),
+    ).sample
+
+
+def unet():
+    torch.manual_seed(0)
+    return diffusers.UNet2DModel(
+        sample_size=16,
+        block_out_channels=(16, 32),
+        layers_per_block=1,
+        norm_num_groups=4,
+        down_block_types=("DownBlock2D", "AttnDownBlock2D"),
+        up_block_types=("AttnUpBlock2D", "UpBlock2D"),
+    ).eval()
+
+
+def toy(recipe=None, **options):
+    pipe = dqc.load(TOY_FLUX, recipe, **options)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def paint(pipe, prompt="a red striped circle at the top left on sand", steps=2, **arguments):
+    generator = torch.Generator().manual_seed(0)
+    return pipe(prompt, num_inference_steps=steps, generator=generator, output_type="pt", **TOY_ARGUMENTS | arguments)[
+        0
+    ]
+
+
+def quantized(layer, recipe, **options):
+    holder = nn.Sequential(layer)
+    dqc.quantize(holder, recipe, **options)
+    return holder[0]
+
+
+def relative_error(actual, expected):
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())

@@ -1,0 +1,75 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from dqc import DqcError
+from dqc.tools.prompts import read_prompts
+
+PROMPTS = ["a cat, asleep", 'the sign "café; bar"']
+QUOTED = ['"a cat, asleep"', '"the sign ""café; bar"""']
+FILES = {
+    "plain.txt": "\n{}\n  \n{}  \n".format(*PROMPTS),
+    "headed.TXT": "Prompt\n{}\n{}".format(*PROMPTS),
+    "drawbench.csv": "Prompts,Category\n{},Colors\n,\n{},Text\n".format(*QUOTED),
+    "semicolons.csv": f"id; PROMPT \n1;{PROMPTS[0]}\n\n2;{QUOTED[1]}\n",
+    "titled.csv": "Prompts,,\nfrom March,,\n\nid,Prompt,seed\n1,{},3\n2,{},4\n".format(*QUOTED),
+    "titled-semicolons.csv": "Prompts\nid;Prompt\n1;{}\n2;{}\n".format(*QUOTED),
+    "declared.csv": "sep=;\nprompt;n\n{};1\n{};2\n".format(*QUOTED),
+    "one-column.csv": "prompt\n{}\n{}\n".format(*PROMPTS),
+    "negative.csv": "negative_prompt,prompt\nblur,{}\nblur,{}\n".format(*QUOTED),
+    "parti.tsv": "Prompt\tCategory\tChallenge\tNote\n{}\tAnimals\tBasic\t\n{}\tSigns\tWriting\t\n".format(*PROMPTS),
+    "list.json": json.dumps(PROMPTS),
+    "records.json": json.dumps({"Prompts": [{"Prompt": prompt, "seed": 1} for prompt in PROMPTS]}, indent=2),
+    "lines.jsonl": "\n\n".join(json.dumps({"caption": prompt}, ensure_ascii=False) for prompt in PROMPTS),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")]
+)
+def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_bytes(FILES[name].replace("\n", newline).encode(encoding))
+    assert read_prompts(tmp_path / name) == PROMPTS
+
+
+def test_a_tab_separated_prompt_may_start_with_a_bare_quote(tmp_path):
+    (tmp_path / "a.tsv").write_text('Prompt\tNote\n"OPEN" in neon\t\nb\t\n')
+    assert read_prompts(tmp_path / "a.tsv") == ['"OPEN" in neon', "b"]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"a cat,animals\n", "no column is called"),
+        ("a.csv", b"prompt,kind\na cat, asleep,animals\n", "line 2 has more cells"),
+        ("a.csv", b'prompt,kind\n"a cat,animals\nb,c\n', "unbalanced quotes"),
+        ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
+        ("a.txt", b"fine\ncaf\xe9\n", r"line 2\). Save it as UTF-8"),
+        ("a.txt", b"\n \n", "no prompts"),
+        ("a.json", b'["a", 3]', "item 2 is not text"),
+        ("a.jsonl", b'"a"\n{oops', "line 2"),
+        ("a.xlsx", b"PK", "Save it as"),
+        pytest.param("a.txt", b"a\n" * 100_001, "the limit", id="too many"),
+    ],
+)
+def test_an_ambiguous_file_names_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(DqcError, match=message):
+        read_prompts(tmp_path / name)
+
+
+FRAGMENTS = st.lists(st.sampled_from(["prompt", "a", "sep=", *',;\t"\n[]{}:1\0']), max_size=20).map("".join)
+
+
+@given(st.sampled_from(["txt", "csv", "tsv", "json", "jsonl"]), FRAGMENTS.map(str.encode) | st.binary(max_size=20))
+def test_any_file_gives_prompts_or_a_dqc_error(tmp_path, suffix, content):
+    (tmp_path / f"a.{suffix}").write_bytes(content)
+    try:
+        prompts = read_prompts(tmp_path / f"a.{suffix}")
+    except DqcError:
+        return
+    assert prompts
+    assert all(prompt == prompt.strip() != "" for prompt in prompts)

@@ -26,7 +26,8 @@ gpu-check:
 
 # vLLM pins torch 2.13, the release that needs dqc's Inductor patch.
 test-vllm: .venv-vllm/.installed
-	$(VLLM_BIN)/pytest tests/quant_methods tests/backends tests/layers tests/checkpoint tests/compile $(ARGS)
+	$(VLLM_BIN)/pytest tests/quant_methods tests/backends tests/layers tests/checkpoint tests/compile \
+		tests/integrations $(ARGS)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

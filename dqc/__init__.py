@@ -9,11 +9,14 @@ from dqc.errors import DqcError
 
 if TYPE_CHECKING:
     from dqc.api import compile_blocks, load, plan_of, quantize, save
+    from dqc.integrations.pretrained import DqcConfig, register
     from dqc.recipe import Recipe
+    from dqc.serving import warm_up
     from dqc.tools.compare import compare, compare_folders
 
 __version__ = "0.1.0"
 __all__ = [
+    "DqcConfig",
     "DqcError",
     "Recipe",
     "compare",
@@ -22,11 +25,20 @@ __all__ = [
     "load",
     "plan_of",
     "quantize",
+    "register",
     "save",
+    "warm_up",
 ]
 
 # Names load on first use, so that `dqc --help` does not wait for torch.
-_HOMES = {"Recipe": "dqc.recipe", "compare": "dqc.tools.compare", "compare_folders": "dqc.tools.compare"}
+_HOMES = {
+    "DqcConfig": "dqc.integrations.pretrained",
+    "register": "dqc.integrations.pretrained",
+    "warm_up": "dqc.serving",
+    "Recipe": "dqc.recipe",
+    "compare": "dqc.tools.compare",
+    "compare_folders": "dqc.tools.compare",
+}
 
 
 def __getattr__(name: str) -> Any:

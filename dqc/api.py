@@ -15,9 +15,11 @@ from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.load import load_blueprint
 from dqc.checkpoint.location import HubOptions
-from dqc.checkpoint.source import Source
+from dqc.checkpoint.lora import Loras
+from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.write import SHARD_BYTES, write_live
-from dqc.compile.regional import CompileStats, compile_regions
+from dqc.compile.compiler import CompileStats
+from dqc.compile.regional import compile_regions
 from dqc.errors import DqcError
 from dqc.files import StrPath
 from dqc.plan import Plan
@@ -32,6 +34,8 @@ def load(
     device: torch.device | str = "cpu",
     dtype: torch.dtype | str | None = None,
     backend: str | None = None,
+    lora: Loras | None = None,
+    config: StrPath | None = None,
     revision: str | None = None,
     variant: str | None = None,
     subfolder: str | None = None,
@@ -42,13 +46,15 @@ def load(
     """Load a pipeline or a single model, as the folder or hub id holds, quantizing each weight as it is read.
 
     A dqc checkpoint needs no recipe. `dtype` defaults to the one that the denoiser is stored in. `backend` pins
-    the kernels. The remaining arguments mean what they do in `from_pretrained`.
+    the kernels. `lora` is merged before quantizing: "FILE", "FILE:SCALE", a list of those, or {file: scale}.
+    `config` names the diffusers model that a single-file checkpoint is a version of.
+    The remaining arguments mean what they do in `from_pretrained`.
     """
     recipe = None if recipe is None else Recipe.of(recipe)
     device, pin = parse_device(device), parse_pin(backend)
     dtype = None if dtype is None else parse_dtype(dtype)
-    source = Source.open(model, HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir))
-    return load_blueprint(Blueprint.draw(source, recipe, dtype), device, pin)
+    source = open_source(model, HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config))
+    return load_blueprint(Blueprint.draw(source, recipe, dtype, lora), device, pin)
 
 
 def quantize(pipe_or_module: Any, recipe: RecipeLike, *, backend: str | None = None) -> Plan:
@@ -66,8 +72,19 @@ def plan_of(pipe_or_module: Any) -> Plan:
     return convert.describe(structure.models_of(pipe_or_module), {})
 
 
-def compile_blocks(pipe_or_module: Any, **options: Any) -> CompileStats:
-    """Compile the denoisers' repeated blocks in place, with dynamic shapes. `options` go to `torch.compile`."""
+def compile_blocks(
+    pipe_or_module: Any,
+    *,
+    fallback: bool = False,
+    cuda_graphs: bool = False,
+    cache: StrPath | None = None,
+    **options: Any,
+) -> CompileStats:
+    """Compile the denoisers' repeated blocks in place, with dynamic shapes. `options` go to `torch.compile`.
+
+    With `fallback`, a kind of block that fails to compile runs eagerly, with a warning. `cache` is a folder for
+    compiled artefacts. They are code, so name only a folder that you trust.
+    """
     denoisers = [model for name, model in structure.models_of(pipe_or_module).items() if structure.is_denoiser(name)]
     blocks = {id(block): block for model in denoisers for block in structure.repeated_blocks(model).values()}
     if not blocks:
@@ -75,7 +92,9 @@ def compile_blocks(pipe_or_module: Any, **options: Any) -> CompileStats:
             "Found no repeated blocks to compile. List their class names in the model's `_repeated_blocks`, "
             "or call torch.compile on the whole model."
         )
-    return compile_regions(blocks.values(), **options)
+    return compile_regions(
+        blocks.values(), fallback, cuda_graphs, Path(cache).expanduser() if cache else None, **options
+    )
 
 
 def save(pipe_or_module: Any, folder: StrPath, *, force: bool = False, max_shard_bytes: int = SHARD_BYTES) -> None:

@@ -76,6 +76,21 @@ class _Rules:
         self.uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
 
     def decide(self, name: str, layer: nn.Module) -> Decision:
+        """A fused projection follows its parts, so that a recipe means the same with and without fusing."""
+        own = self._decide_by_name(name, layer)
+        parts = {part: self._decide_by_name(part, layer) for part in structure.fused_parts(self.model, name)}
+        patterns = (*self.top.ignore, *self.recipe.ignore, *self.recipe.overrides, *(self.recipe.include or ()))
+        names_it = [p for p in patterns if _matches(p, self.component, name)]
+        if not parts or any(not any(_matches(p, self.component, part) for part in parts) for p in names_it):
+            return own
+        if len({decision.spec for decision in parts.values()}) > 1:
+            raise DqcError(
+                f"The recipe treats {', '.join(parts)} differently, but they are fused into {name}. "
+                "Treat them alike, or call unfuse_qkv_projections() first."
+            )
+        return next(iter(parts.values()))
+
+    def _decide_by_name(self, name: str, layer: nn.Module) -> Decision:
         if pattern := self._last_match(name, (*self.top.ignore, *self.recipe.ignore)):
             return Decision(None, f"ignored by {pattern!r}")
         if obstacle := self._obstacle(name, layer):

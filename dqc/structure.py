@@ -13,6 +13,13 @@ from dqc.errors import DqcError
 DENOISER = re.compile(r"(transformer|unet)(_\d+)?|.+_transformer|prior")
 # Layers that turn the timestep into shifts, scales and gates.
 MODULATION = re.compile(r"(norm[^.]*\.linear(_\d)?|(_mod|modulation[^.]*)(\.\d+|\.linear)?|time_emb_proj)$")
+# What `fuse_qkv_projections` makes, and the layers beside it that it stands for.
+FUSED = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LISTS = (nn.ModuleList, nn.Sequential)
 # The component name of a model that stands alone.
@@ -36,6 +43,12 @@ def is_denoiser(component: str) -> bool:
 
 def is_modulation(layer_name: str) -> bool:
     return MODULATION.search(layer_name) is not None
+
+
+def fused_parts(model: nn.Module, layer_name: str) -> list[str]:
+    parent, dot, own = layer_name.rpartition(".")
+    siblings = dict(model.get_submodule(parent).named_children())
+    return [parent + dot + part for part in FUSED.get(own, ()) if part in siblings]
 
 
 def is_fp32_island(model: nn.Module, name: str) -> bool:

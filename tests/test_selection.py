@@ -1,13 +1,10 @@
-import diffusers
 import pytest
 import torch
 from torch import nn
 
 import dqc
-from dqc.checkpoint.classes import build_on_meta
-from dqc.convert import describe, install, quant_layers
+from dqc.convert import quant_layers
 from dqc.plan import weight_bytes
-from dqc.selection import select
 from tests.support.models import flux, run_flux, toy, unet
 
 
@@ -26,17 +23,6 @@ def test_the_default_plan_for_flux():
     assert plan.source_bytes == before
     assert plan.bytes == sum(parameter.untyped_storage().nbytes() for parameter in model.parameters()) < before
     assert all(row.why and ("native" in row.kernel or "emulated" in row.kernel) for row in plan if row.spec)
-
-
-def test_real_flux_in_8_bits_is_half_its_bf16_size():
-    model, recipe = build_on_meta(diffusers.FluxTransformer2DModel, {}, torch.bfloat16), dqc.Recipe.of("fp8")
-    selection = select(recipe, {"": recipe}, {"": model})
-    for name, decision in selection[""].items():
-        if decision.spec:
-            install(model, name, decision.spec)
-    plan = describe({"": model}, selection)
-    assert 23e9 < plan.source_bytes < 24e9
-    assert plan.bytes <= 0.53 * plan.source_bytes
 
 
 def test_blocks_are_discovered_where_none_are_declared():

@@ -64,7 +64,11 @@ class Trial:
     def fault(self, backend: Backend) -> str | None:
         """What is wrong with the backend's results, or None."""
         # Kernels take another path for very few rows, so both counts are tried whichever is usual.
-        for inputs, bias in ((self.awkward_inputs, None), (self.usual_inputs, self.bias), (self.awkward_inputs[3:5], None)):
+        for inputs, bias in (
+            (self.awkward_inputs, None),
+            (self.usual_inputs, self.bias),
+            (self.awkward_inputs[3:5], None),
+        ):
             expected = self._run(Reference(), inputs, bias).float()
             try:
                 actual = self._run(backend, inputs, bias)

@@ -9,6 +9,7 @@ from torch import nn
 
 from dqc import convert, structure
 from dqc.checkpoint import classes
+from dqc.checkpoint.lora import Loras, read_changes
 from dqc.checkpoint.source import Source, StoredModel
 from dqc.checkpoint.stream import Stream
 from dqc.errors import DqcError
@@ -23,24 +24,35 @@ class Blueprint:
     source: Source
     dtype: torch.dtype
     selection: Selection
-    # The denoisers and whatever else is quantized. The other components are left to their own library.
+    # The denoisers, and whatever else changes or has no folder. Other components are left to their own library.
     streams: dict[str, Stream]
 
     @classmethod
-    def draw(cls, source: Source, recipe: Recipe | None, dtype: torch.dtype | None = None) -> Blueprint:
+    def draw(
+        cls, source: Source, recipe: Recipe | None, dtype: torch.dtype | None = None, lora: Loras | None = None
+    ) -> Blueprint:
         dtype, recipe = dtype or source.dtype, recipe or Recipe(method="none")
         recipes = recipes_by_component(recipe, source.models)
+        changes = read_changes(lora, source)
         models = {
             name: skeleton(stored, dtype)
             for name, stored in source.models.items()
-            if name in recipes or stored.quantization or structure.is_denoiser(name)
+            if name in (*recipes, *changes)
+            or stored.quantization
+            or stored.origin.is_file()
+            or structure.is_denoiser(name)
         }
         selection = select(recipe, recipes, models)
         for component, decisions in selection.items():
             for name, decision in decisions.items():
                 if decision.spec:
                     convert.install(models[component], name, decision.spec)
-        return cls(source, dtype, selection, {name: Stream.match(models[name], source.models[name]) for name in models})
+        return cls(
+            source,
+            dtype,
+            selection,
+            {name: Stream.match(models[name], source.models[name], changes.get(name)) for name in models},
+        )
 
     @property
     def plan(self) -> Plan:
@@ -56,7 +68,7 @@ def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:
     for name, spec in stored.quantization.layers.items() if stored.quantization else ():
         if type(modules.get(name)) not in REPLACEMENTS:
             raise DqcError(
-                f"The config.json in {stored.folder} quantizes {name}, but {type(model).__name__} has no such layer. "
+                f"The config.json in {stored.origin} quantizes {name}, but {type(model).__name__} has no such layer. "
                 "Restore that file, or quantize the model again with this diffusers."
             )
         convert.install(model, name, spec)

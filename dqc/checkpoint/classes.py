@@ -14,6 +14,7 @@ from torch import nn
 from dqc import structure
 from dqc.checkpoint.layout import CONFIG_KEY, QuantizationConfig
 from dqc.errors import DqcError, first_line
+from dqc.layers.state import answer_for_weights
 
 T = TypeVar("T")
 
@@ -98,8 +99,9 @@ def config_of(model: Any) -> dict[str, Any]:
 
 
 def mark_quantized(model: Any) -> None:
-    """With this in its config, what the library's own `save_pretrained` writes is refused rather than misread."""
+    """Fit a quantized model to its library. The config entry makes a plain `from_pretrained` refuse what it saves."""
     if quantization := QuantizationConfig.of(model):
+        answer_for_weights(model)
         if hasattr(model, "register_to_config"):
             model.register_to_config(**{CONFIG_KEY: quantization.to_dict()})
         elif library_of(type(model)) == "transformers":

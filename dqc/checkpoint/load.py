@@ -50,17 +50,23 @@ def _allocate(model: nn.Module, device: torch.device) -> None:
 
 
 def _pipeline(blueprint: Blueprint, models: dict[str, nn.Module]) -> Any:
-    from diffusers import DiffusionPipeline
-
-    location = blueprint.source.location
+    location, index = blueprint.source.location, blueprint.source.pipeline_index or {}
+    # Not DiffusionPipeline, which drops a passed model that is optional, as Wan's are, and loads the dense one.
+    pipeline_class = classes.find_class("diffusers", index["_class_name"])
     try:
-        return DiffusionPipeline.from_pretrained(
+        pipe = pipeline_class.from_pretrained(
             location.folder,
             dtype=blueprint.dtype,
             variant=location.options.variant,
             use_safetensors=True,
             local_files_only=True,
+            **{name: None for name, entry in index.items() if entry == [None, None]},
             **models,
         )
     except (OSError, ValueError, ImportError) as error:
         raise DqcError(f"diffusers cannot load the rest of {location.name}: {first_line(error)}") from error
+    if dropped := [name for name, model in models.items() if getattr(pipe, name, None) is not model]:
+        raise DqcError(
+            f"{pipeline_class.__name__} did not take its {dropped[0]}. Load it yourself, and call dqc.quantize."
+        )
+    return pipe

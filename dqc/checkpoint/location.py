@@ -32,6 +32,8 @@ class HubOptions:
     token: str | bool | None = field(default=None, repr=False)
     local_files_only: bool = False
     cache_dir: StrPath | None = None
+    # For a single-file checkpoint: the folder or hub id that has its configs.
+    config: StrPath | None = None
 
 
 class Location:

@@ -20,7 +20,7 @@ from dqc.checkpoint.layout import (
     weight_file_names,
 )
 from dqc.checkpoint.location import HubOptions, Location
-from dqc.checkpoint.tensor_files import StoredTensor
+from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.errors import DqcError
 from dqc.files import StrPath, read_json_object
 
@@ -31,10 +31,11 @@ MODEL_CONFIG = "config.json"
 @dataclass(frozen=True)
 class StoredModel:
     model_class: Any
-    folder: Path
+    # Its folder, or the single file that it was converted from.
+    origin: Path
     config: dict[str, Any]
     quantization: QuantizationConfig | None
-    tensors: dict[str, StoredTensor]
+    tensors: dict[str, ReadableTensor]
 
     @property
     def nbytes(self) -> int:
@@ -61,9 +62,14 @@ class Source:
     accessories: dict[str, Any]
 
     @classmethod
-    def open(cls, model: StrPath, options: HubOptions | None = None, headers_only: bool = False) -> Source:
+    def open(
+        cls, model: StrPath, options: HubOptions | None = None, headers_only: bool = False, model_class: Any = None
+    ) -> Source:
+        """With `model_class`, the folder is read as that one model, whatever its config names."""
         location = Location(model, options or HubOptions())
-        index, found = _components(location)
+        if model_class:
+            location.fetch_small_files([])
+        index, found = (None, {structure.ALONE: model_class}) if model_class else list_components(location)
         model_classes = {name: kind for name, kind in found.items() if issubclass(kind, nn.Module)}
         listings = {name: _Listing(location, name, kind) for name, kind in model_classes.items()}
         if not headers_only:
@@ -77,10 +83,10 @@ class Source:
         return self.models[max(self.models, key=structure.is_denoiser)].dtype
 
     def folder_of(self, component: str) -> Path:
-        return _folder_of(self.location, component)
+        return folder_of(self.location, component)
 
 
-def _components(location: Location) -> tuple[dict[str, Any] | None, dict[str, Any]]:
+def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     if (location.folder / PIPELINE_INDEX).is_file():
         index = read_json_object(location.folder / PIPELINE_INDEX)
         classes.find_class("diffusers", index.get("_class_name"))
@@ -109,7 +115,7 @@ def _components(location: Location) -> tuple[dict[str, Any] | None, dict[str, An
     return None, {structure.ALONE: model_class}
 
 
-def _folder_of(location: Location, component: str) -> Path:
+def folder_of(location: Location, component: str) -> Path:
     """Early pipelines keep every component's files at the top."""
     own = location.folder / component
     return own if own.is_dir() else location.folder
@@ -120,7 +126,7 @@ class _Listing:
 
     def __init__(self, location: Location, name: str, model_class: Any) -> None:
         self.location, self.model_class = location, model_class
-        self.folder = _folder_of(location, name)
+        self.folder = folder_of(location, name)
         if not (self.folder / MODEL_CONFIG).is_file():
             raise DqcError(f"{location.folder / name / MODEL_CONFIG} is missing. Copy or download the model again.")
         self.config = read_json_object(self.folder / MODEL_CONFIG)
@@ -134,7 +140,7 @@ class _Listing:
         self.files = _shards(index) if index.is_file() else [single]
 
     def read(self) -> StoredModel:
-        tensors: dict[str, StoredTensor] = {}
+        tensors: dict[str, ReadableTensor] = {}
         for path in self.files:
             if (header := self.location.header(path)) is None:
                 raise DqcError(f"{path} is missing. {self._advice()}")

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import logging
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -17,11 +17,13 @@ from torch import Tensor, nn
 
 from dqc.checkpoint import classes
 from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_tensors, scale_name, tied_names
+from dqc.checkpoint.lora import Factors, MergedTensor
 from dqc.checkpoint.source import StoredModel
-from dqc.checkpoint.tensor_files import StoredTensor
+from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.convert import quant_layers
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
+from dqc.quant_methods import QuantSpec
 from dqc.streaming import WeightSource, quantize_pieces, require_finite
 
 logger = logging.getLogger(__name__)
@@ -44,12 +46,12 @@ class Stream:
     # Its quantized layers are in place. Its tensors are on `meta` until they are loaded.
     model: nn.Module
     # By the names of `disk_tensors(model)`.
-    stored: dict[str, StoredTensor]
+    stored: dict[str, ReadableTensor]
     # The layers that are dense in the files.
     to_quantize: dict[str, QuantLayer]
 
     @classmethod
-    def match(cls, model: nn.Module, source: StoredModel) -> Stream:
+    def match(cls, model: nn.Module, source: StoredModel, changes: Mapping[str, Factors] | None = None) -> Stream:
         """Pair each tensor of the model with one in the files, or say why they do not belong together."""
         to_quantize = {} if source.quantization else quant_layers(model)
         wanted = disk_tensors(model)
@@ -60,7 +62,15 @@ class Stream:
         for first, *others in tied_names(model):
             for alias in found.keys() & others:
                 found.setdefault(first, found.pop(alias))
+        if source.quantization:
+            _undo_disguises(found, wanted, source.quantization.layers)
         _require_agreement(wanted, found, source)
+        for name, pairs in (changes or {}).items():
+            if name not in wanted:
+                raise DqcError(
+                    f"The LoRA changes {name}, which the model lacks. Load it with load_lora_weights instead."
+                )
+            found[name] = MergedTensor(found[name].path, torch.float32, found[name].shape, found[name], pairs)
         return cls(model, {name: found[name] for name in wanted}, to_quantize)
 
     @property
@@ -82,11 +92,11 @@ class Stream:
                     require_finite(name, values)
                 yield Piece(name, start, values)
 
-    def _quantized(self, name: str, stored: StoredTensor, device: torch.device, round_first: bool) -> Iterator[Piece]:
+    def _quantized(self, name: str, stored: ReadableTensor, device: torch.device, round_first: bool) -> Iterator[Piece]:
         layer = self.to_quantize[name]
         scheme, rows = layer.spec.weights, stored.shape[0]
         columns = stored.numel // rows
-        dtype = layer.compute_dtype if round_first else stored.dtype
+        dtype = layer.compute_dtype if round_first and not isinstance(stored, MergedTensor) else stored.dtype
 
         def read(start: int, stop: int) -> Tensor:
             return stored.read(start * columns, stop * columns).view(-1, columns).to(dtype)
@@ -97,24 +107,35 @@ class Stream:
             yield Piece(scale_name(name, scheme), scale_row * piece.scales.shape[1], piece.scales)
 
 
+def _undo_disguises(found: dict[str, ReadableTensor], wanted: dict[str, Tensor], layers: dict[str, QuantSpec]) -> None:
+    """Without `dqc.register`, `save_pretrained` writes the layers' parameters as they are in memory."""
+    for layer, spec in layers.items():
+        names = {f"{layer}.weight_codes": f"{layer}.weight", f"{layer}.weight_scale": scale_name(layer, spec.weights)}
+        if names.keys() <= found.keys():
+            for held, name in names.items():
+                tensor, true = found.pop(held), wanted[name]
+                fits = tensor.nbytes == true.nbytes
+                found[name] = replace(tensor, dtype=true.dtype, shape=tuple(true.shape)) if fits else tensor
+
+
 def _is_buffer(model: nn.Module, name: str) -> bool:
     owner, _, field = name.rpartition(".")
     return field in model.get_submodule(owner)._buffers
 
 
-def _require_agreement(wanted: dict[str, Tensor], found: dict[str, StoredTensor], source: StoredModel) -> None:
+def _require_agreement(wanted: dict[str, Tensor], found: dict[str, ReadableTensor], source: StoredModel) -> None:
     cure = "The weights and config.json do not belong together: copy or download the model again."
     surplus = sorted(found.keys() - wanted.keys())
     if not source.quantization and any(_FOREIGN_SCALE.search(name) for name in surplus):
         raise DqcError(
-            f"{source.folder} holds quantized weights, but its config.json does not say how. Start from the original."
+            f"{source.origin} holds quantized weights, but its config.json does not say how. Start from the original."
         )
     if missing := sorted(wanted.keys() - found.keys()):
-        raise DqcError(f"{source.folder} lacks {_some(missing)}. {cure}")
+        raise DqcError(f"{source.origin} lacks {_some(missing)}. {cure}")
     if surplus and source.quantization:
-        raise DqcError(f"{source.folder} holds {_some(surplus)}, which its config does not explain. {cure}")
+        raise DqcError(f"{source.origin} holds {_some(surplus)}, which its config does not explain. {cure}")
     if surplus and classes.library_of(source.model_class) == "diffusers":  # A text encoder is often half a model.
-        logger.warning("%s holds %s, which the model does not use.", source.folder, _some(surplus))
+        logger.warning("%s holds %s, which the model does not use.", source.origin, _some(surplus))
     codes = {name for layer, spec in (source.quantization.layers if source.quantization else {}).items()
              for name in (f"{layer}.weight", scale_name(layer, spec.weights))}  # fmt: skip
     for name, tensor in wanted.items():
@@ -122,7 +143,7 @@ def _require_agreement(wanted: dict[str, Tensor], found: dict[str, StoredTensor]
         castable = name not in codes and tensor.dtype in _DENSE and stored.dtype in _DENSE
         if stored.shape != tensor.shape or (stored.dtype != tensor.dtype and not castable):
             raise DqcError(
-                f"{name} in {source.folder} is {stored.dtype} {list(stored.shape)}, but should be "
+                f"{name} in {source.origin} is {stored.dtype} {list(stored.shape)}, but should be "
                 f"{tensor.dtype} {list(tensor.shape)}. {cure}"
             )
 

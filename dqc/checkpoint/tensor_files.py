@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import struct
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,17 +40,10 @@ _LENGTH = struct.Struct("<Q")
 
 
 @dataclass(frozen=True)
-class StoredTensor:
+class ReadableTensor(ABC):
     path: Path
-    offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
-
-    @classmethod
-    def described(cls, path: Path, offset: int, dtype_name: str, shape: list[int]) -> StoredTensor:
-        if dtype_name not in DTYPES:
-            raise DqcError(f"{path} holds {dtype_name} tensors, which dqc cannot read. Use the original weights.")
-        return cls(path, offset, DTYPES[dtype_name], tuple(shape))
 
     @property
     def numel(self) -> int:
@@ -59,8 +53,22 @@ class StoredTensor:
     def nbytes(self) -> int:
         return self.numel * self.dtype.itemsize
 
+    @abstractmethod
     def read(self, start: int, stop: int) -> Tensor:
         """Elements `start` to `stop` of the flattened tensor."""
+
+
+@dataclass(frozen=True)
+class StoredTensor(ReadableTensor):
+    offset: int
+
+    @classmethod
+    def described(cls, path: Path, offset: int, dtype_name: str, shape: list[int]) -> StoredTensor:
+        if dtype_name not in DTYPES:
+            raise DqcError(f"{path} holds {dtype_name} tensors, which dqc cannot read. Use the original weights.")
+        return cls(path, DTYPES[dtype_name], tuple(shape), offset)
+
+    def read(self, start: int, stop: int) -> Tensor:
         raw = torch.empty((stop - start) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
         with self.path.open("rb") as file:
             file.seek(self.offset + start * self.dtype.itemsize)
@@ -105,4 +113,4 @@ def create_file(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, StoredTe
     text += b" " * (-len(text) % 8)
     path.write_bytes(_LENGTH.pack(len(text)) + text)
     base = _LENGTH.size + len(text)
-    return {name: StoredTensor(path, base + starts[name], t.dtype, tuple(t.shape)) for name, t in tensors.items()}
+    return {name: StoredTensor(path, t.dtype, tuple(t.shape), base + starts[name]) for name, t in tensors.items()}

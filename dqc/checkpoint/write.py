@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
@@ -18,6 +19,8 @@ from dqc.checkpoint import classes, manifest
 from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, parse_dtype, weight_file_names
 from dqc.checkpoint.location import NOT_SMALL_FILES, HubOptions
+from dqc.checkpoint.lora import Loras
+from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, Source, StoredModel
 from dqc.checkpoint.stream import COPY_PIECE, Piece
 from dqc.checkpoint.tensor_files import StoredTensor, create_file
@@ -37,18 +40,20 @@ def quantize_files(
     *,
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
+    lora: Loras | None = None,
     force: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> Plan:
     """Without `out`, a dry run. Either way, all that can be refused is refused before weights are downloaded."""
     dtype, device = None if dtype is None else parse_dtype(dtype), parse_device(device or best_device())
-    blueprint = Blueprint.draw(Source.open(model, options, headers_only=True), recipe, dtype)
+    blueprint = Blueprint.draw(open_source(model, options, headers_only=True), recipe, dtype, lora)
     plan = blueprint.plan
     if out is None:
         return plan
-    with _checkpoint(out.expanduser(), plan.bytes, force, (blueprint.source.location.folder,)) as folder:
+    inputs = blueprint.source.location.folder, *(stored.origin for stored in blueprint.source.models.values())
+    with _checkpoint(out.expanduser(), plan.bytes, force, inputs) as folder:
         if blueprint.source.location.is_hub:
-            blueprint = Blueprint.draw(Source.open(model, options), recipe, dtype)
+            blueprint = Blueprint.draw(open_source(model, options), recipe, dtype, lora)
         source = blueprint.source
         for name, stored in source.models.items():
             if stream := blueprint.streams.get(name):
@@ -68,14 +73,32 @@ def write_live(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) ->
         _require_rebuildable(name or "The model", model, compare_tensors=name in ours)
     with _checkpoint(out, sum(map(weight_bytes, models.values())), force) as folder:
         for name, model in ours.items():
-            pieces = (Piece(key, 0, tensor) for key, tensor in disk_tensors(model).items())
-            _write_model(folder, name, model, pieces, shard_bytes)
+            _write_model(folder, name, model, _whole_tensors(model), shard_bytes)
         if structure.ALONE not in models:
             for name, component in pipe_or_module.components.items():
                 if component is not None and name not in ours:
                     component.save_pretrained(folder / name)
             pipe_or_module.save_config(folder)
             _write_index(folder, pipe_or_module.load_config(folder))
+
+
+def write_in_place(model: nn.Module, folder: Path, shard_bytes: int) -> None:
+    """As `save_pretrained` does: into a folder that may hold other things, replacing an earlier model's files."""
+    _require_rebuildable("The model", model, compare_tensors=True)
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as staging:
+        _write_model(Path(staging), structure.ALONE, model, _whole_tensors(model), shard_bytes)
+        library = classes.library_of(type(model))
+        single, index = weight_file_names(library, TRANSFORMERS_VARIANT if library == "transformers" else None)
+        for earlier in (MODEL_CONFIG, index, single, f"{Path(single).stem}-*-of-*.safetensors"):
+            for path in folder.glob(earlier):
+                path.unlink()
+        for path in sorted(Path(staging).iterdir(), key=lambda path: path.name == MODEL_CONFIG):
+            path.replace(folder / path.name)
+
+
+def _whole_tensors(model: nn.Module) -> Iterator[Piece]:
+    return (Piece(name, 0, tensor) for name, tensor in disk_tensors(model).items())
 
 
 @contextmanager

@@ -23,6 +23,9 @@ def compare(
     candidates: Annotated[list[str], Argument(metavar="CANDIDATE...", help="Methods, recipe files or checkpoints.")],
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The report's folder.")],
     compile: Annotated[bool, Option("--compile", help="Also run each model compiled, and judge that.")] = False,
+    compile_fallback: Annotated[
+        bool, Option("--compile-fallback", help="Run blocks that fail to compile eagerly.")
+    ] = False,
     probes: Annotated[int, Option(metavar="N", help="Samples that also get trajectories and yardsticks.")] = 4,
     cache: Annotated[bool, Option(help="Keep and reuse the reference's outputs.")] = True,
     prompts: options.PromptFile = None,
@@ -79,7 +82,8 @@ def compare(
                 dtype=dtype,
                 device=device,
                 backend=backend,
-                compile=compile,
+                compile=compile or compile_fallback,
+                compile_fallback=compile_fallback,
                 probes=probes,
                 cache=cache,
                 distributed=True,

@@ -28,9 +28,9 @@ def inspect(
         from dqc.checkpoint import manifest
         from dqc.checkpoint.blueprint import Blueprint
         from dqc.checkpoint.location import HubOptions
-        from dqc.checkpoint.source import Source
+        from dqc.checkpoint.single_file import open_source
 
-        source = Source.open(model, HubOptions(revision, variant, subfolder, None, offline), headers_only=not verify)
+        source = open_source(model, HubOptions(revision, variant, subfolder, None, offline), headers_only=not verify)
         plan = Blueprint.draw(source, None).plan
         verified = manifest.verify(source.location.folder) if verify else None
 

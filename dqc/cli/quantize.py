@@ -31,6 +31,7 @@ def quantize(
     scale_rounding: Annotated[str | None, Option(help="MX scales: up or floor.")] = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
     ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
+    lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="Merge it first; repeatable.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, reading no weights.")] = False,
     layers: Annotated[bool, Option("--layers", help="Print a row for every layer.")] = False,
     layout: Annotated[str, Option("--format", help="The checkpoint's layout.")] = "dqc",
@@ -41,6 +42,9 @@ def quantize(
     revision: options.Revision = None,
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
+    config: Annotated[
+        str | None, Option(help="For a single file: its diffusers model.", rich_help_panel=options.LOADING)
+    ] = None,
     offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -69,9 +73,10 @@ def quantize(
             model,
             chosen,
             None if dry_run else out,
-            HubOptions(revision, variant, subfolder, local_files_only=offline),
+            HubOptions(revision, variant, subfolder, local_files_only=offline, config=config),
             dtype=dtype,
             device=device,
+            lora=lora,
             force=force,
             shard_bytes=parse_bytes(max_shard_size),
         )

@@ -3,48 +3,40 @@
 from __future__ import annotations
 
 import inspect
-import threading
-import time
 import types
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dqc.compile import inductor_patch
-from dqc.errors import DqcError, RunError, first_line
-
-# A UNet's resnets share one `forward` but differ in width. Past its usual limit of 8, Dynamo runs eagerly.
-RECOMPILE_LIMIT = 256
-
-
-@dataclass
-class CompileStats:
-    """Live counts. Compiling happens during the first calls, so read them after a warm-up."""
-
-    blocks: int
-    graphs: int = 0
-    seconds: float = 0.0
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> CompileStats:
-        return self
+from dqc.compile.cache import ArtefactCache
+from dqc.compile.compiler import Compiler, CompileStats
+from dqc.errors import DqcError
 
 
-def compile_regions(blocks: Iterable[nn.Module], **options: Any) -> CompileStats:
+def compile_regions(
+    blocks: Iterable[nn.Module],
+    fallback: bool = False,
+    cuda_graphs: bool = False,
+    cache: Path | None = None,
+    **options: Any,
+) -> CompileStats:
     """Nothing is changed until every block is known to be fit."""
     blocks = list(blocks)
     slots = [_slots(block) for block in blocks]
-    stats = CompileStats(len(blocks))
-    kinds = {kind: _Kind(kind, {"dynamic": True, **options}, stats) for kind in {type(block) for block in blocks}}
+    for block in blocks:
+        _require_traceable(block, cuda_graphs)
+    artefacts = ArtefactCache(cache, _describe(blocks, options)) if cache else None
+    compiler = Compiler(blocks, options, fallback, cuda_graphs, artefacts)
     inductor_patch.apply()
     for block, own in zip(blocks, slots, strict=True):
-        forward = CompiledForward(block, kinds[type(block)])
+        forward = CompiledForward(block, compiler)
         for holder, key in own:
             holder[key] = forward
-    return stats
+    return compiler.stats
 
 
 class CompiledForward:
@@ -53,14 +45,14 @@ class CompiledForward:
     It holds the block as plain state, so a deep copy runs the copy's weights; a closure would run the original's.
     """
 
-    def __init__(self, block: nn.Module, kind: _Kind) -> None:
-        self.block, self.kind = block, kind
+    def __init__(self, block: nn.Module, compiler: Compiler) -> None:
+        self.block, self.compiler = block, compiler
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The whole model is being compiled around this block.
             return type(self.block).forward(self.block, *args, **kwargs)
         args = tuple(map(_plain, args))
-        return self.kind.run(self.block, *args, **{name: _plain(value) for name, value in kwargs.items()})
+        return self.compiler.run(self.block, *args, **{name: _plain(value) for name, value in kwargs.items()})
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -68,69 +60,36 @@ class CompiledForward:
         return inspect.signature(types.MethodType(type(self.block).forward, self.block))
 
 
-class _Kind:
-    """One block class's compiled `forward`, which takes the block as its first argument."""
-
-    def __init__(self, block_class: type[nn.Module], options: dict[str, Any], stats: CompileStats) -> None:
-        self.name, self.stats = block_class.__name__, stats
-        self._lock = threading.Lock()
-        try:
-            self._compiled = torch.compile(_private_copy(block_class.forward), **options)
-        except Exception as error:  # torch raises TypeError, RuntimeError and its own kinds at bad options.
-            raise DqcError(f"torch.compile refused the options {options}: {first_line(error)}") from error
-
-    def run(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        counters = torch._dynamo.utils.counters["stats"]
-        before, start = counters["unique_graphs"], time.perf_counter()
-        try:
-            with _compiler_settings():
-                return self._compiled(block, *args, **kwargs)
-        except torch._dynamo.exc.TorchDynamoException as error:
-            raise RunError(
-                f"Compiling {self.name} failed: {first_line(error)}. Run without compiling, or install what it names; "
-                "on a CPU, Inductor needs a C++ compiler."
-            ) from error
-        finally:
-            if added := counters["unique_graphs"] - before:
-                with self._lock:
-                    self.stats.graphs += added
-                    self.stats.seconds += time.perf_counter() - start
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> _Kind:
-        return self
+def _describe(blocks: list[nn.Module], options: dict[str, Any]) -> str:
+    """A block prints its layers with their sizes and methods, so this covers the plan."""
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else torch.backends.cpu.get_cpu_capability()
+    return repr((device, sorted(set(map(repr, blocks))), sorted(options.items())))
 
 
-@contextmanager
-def _compiler_settings() -> Iterator[None]:
-    """Scoped to dqc's own calls, since the process may compile other things."""
-    # Floats such as a norm's epsilon never change, and tracing them as inputs doubles the compile time.
-    dynamo = {"recompile_limit": RECOMPILE_LIMIT, "specialize_float": True, "suppress_errors": False}
-    shapes: Any = torch.fx.experimental._config
-    # Otherwise sizes that are equal in the first call, like a square picture's sides, are assumed always to be.
-    from torch._inductor import config as inductor
+def _require_traceable(block: nn.Module, cuda_graphs: bool) -> None:
+    def hooks(module: nn.Module) -> list[str]:
+        return list(getattr(getattr(module, "_diffusers_hook", None), "hooks", ()))
 
-    from dqc.compile.sharing import ShareRepeatedWork
-
-    passes = {} if inductor.post_grad_custom_pre_pass else {"post_grad_custom_pre_pass": ShareRepeatedWork()}
-    with torch._dynamo.config.patch(dynamo), shapes.patch(use_duck_shape=False), inductor.patch(passes):
-        yield
-
-
-def _private_copy(function: Any) -> Callable[..., Any]:
-    """Dynamo keeps graphs on the code object; a copy keeps this model's apart from every other's."""
-    code = function.__code__.replace()
-    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+    for module in block.modules():
+        offloads = getattr(getattr(module, "_hf_hook", None), "offload", False) or "group_offloading" in hooks(module)
+        if offloads and module is not block:
+            raise DqcError(
+                "Sequential and leaf-level offloading move weights inside each block, which breaks its graph at "
+                "every layer. To compile, use model offloading or block-level group offloading."
+            )
+        if cuda_graphs and (offloads or not all(parameter.is_cuda for parameter in module.parameters(False))):
+            raise DqcError("CUDA graphs need weights that stay on a GPU. Move the model there, and do not offload it.")
 
 
 def _plain(value: Any) -> Any:
     """One block's output is often a slice, unlike the first block's input, and would get a graph of its own."""
     if type(value) is not Tensor or value.requires_grad:
         return value
-    if value.is_contiguous() and value.storage_offset() == 0:
-        return value.view(-1).view(value.shape).data  # A batch of one may have any stride, and Dynamo would see it.
-    return value.clone() if value._is_view() else value
+    if value.ndim > 3 and not value.is_contiguous():  # Channels last, which convolutions prefer.
+        return value
+    if value.storage_offset() or not value.is_contiguous():
+        value = value.clone(memory_format=torch.contiguous_format)
+    return value.view(-1).view(value.shape).data  # A batch of one may have any stride, and Dynamo would see it.
 
 
 def _slots(block: nn.Module) -> list[tuple[dict[str, Any], str]]:

@@ -15,7 +15,8 @@ from dqc.errors import DqcError
 def refuse_write() -> NoReturn:
     raise DqcError(
         "The weight of a quantized layer is read-only: a change would be lost, or rounded away. Merge a permanent "
-        "LoRA before quantizing, or keep it as an adapter (load_lora_weights without fuse_lora)."
+        "LoRA before quantizing, with dqc.load(..., lora=FILE) or --lora, or keep "
+        " it as an adapter (load_lora_weights without fuse_lora)."
     )
 
 
@@ -57,6 +58,8 @@ class WeightView(Tensor):
         written = [given.get(formal.name) for formal in func._schema.arguments if formal.is_write]
         if any(isinstance(value, cls) for value in tree_leaves(written)):
             refuse_write()
+        if func is torch.ops.aten.cat.default:  # The fused layer would be dense, and nobody would be told.
+            raise DqcError("Quantized weights cannot be joined. Call fuse_qkv_projections() before quantizing.")
 
         def run(unwrap: Callable[[WeightView], Tensor]) -> Any:
             positional, named = tree_map_only(cls, unwrap, (args, kwargs))

@@ -142,7 +142,7 @@ def test_a_full_disk_or_a_second_writer_is_refused_at_the_start(flux_folder, tmp
 
 def test_a_model_that_its_config_cannot_rebuild_is_not_saved(tmp_path):
     model = flux()
-    dqc.quantize(model, "int8")
     model.fuse_qkv_projections()
+    dqc.quantize(model, "int8")
     with pytest.raises(dqc.DqcError, match="differs from what its config builds"):
         dqc.save(model, tmp_path / "out")

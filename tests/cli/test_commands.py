@@ -7,7 +7,7 @@ import torch
 import dqc
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.report.schema import Report
-from tests.support.cli import TOY_FLAGS, dqc_command, python
+from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
 from tests.support.models import flux
 
 pytestmark = pytest.mark.usefixtures("with_lpips")
@@ -112,11 +112,8 @@ def test_two_ranks_give_the_scores_of_one_process(tmp_path):
         "--no-cache",
         "--json",
     )
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    torchrun = "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
     reports = []
-    for launcher in ((), torchrun):
+    for launcher in ((), torchrun(2)):
         result = python(*launcher, *arguments, "-o", tmp_path / "report", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
         assert result.returncode == 0, result.stderr
         reports.append(Report.model_validate_json(result.stdout))

@@ -49,3 +49,11 @@ def test_pictures_match_the_cpus_eager_offloaded_and_compiled():
     stats = dqc.compile_blocks(pipe, fullgraph=True)
     assert relative_error(paint(pipe, steps=TOY_STEPS).cpu(), expected) < 0.03
     assert stats.graphs == 2
+
+
+def test_cuda_graphs_replay_the_compiled_picture():
+    pipe = toy(RECIPES["int8"], device=CUDA)
+    expected = paint(pipe, steps=TOY_STEPS)
+    dqc.compile_blocks(pipe, cuda_graphs=True)
+    for _ in range(3):  # Recording takes the first two.
+        assert relative_error(paint(pipe, steps=TOY_STEPS), expected) < 0.03

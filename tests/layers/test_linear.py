@@ -89,7 +89,7 @@ def test_the_weight_reads_like_a_tensor_and_refuses_every_write(mode):
     dense = layer.dequantize()
     with mode():
         assert isinstance(layer, nn.Linear)
-        assert torch.equal(torch.cat([layer.weight.data, layer.weight.T.T]), torch.cat([dense, dense]))
+        assert torch.equal(layer.weight.data + layer.weight.T.T, 2 * dense)
         assert torch.equal(layer.weight.chunk(2)[1].double(), dense[8:].double())
         assert layer.weight.clone().zero_().sum() == 0
         writes = [

@@ -1,4 +1,5 @@
 import os
+import socket
 import subprocess
 import sys
 
@@ -12,6 +13,18 @@ TOY_FLAGS = ("--height", 64, "--width", 64, "--arg", "max_sequence_length=16", "
 def dqc_command(*arguments):
     """In this process, which saves importing torch."""
     return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def torchrun(ranks):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    return (
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={ranks}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    )
 
 
 def python(*arguments, **environment):

@@ -33,7 +33,6 @@ def video():
         num_attention_heads=2, attention_head_dim=12, text_dim=32, freq_dim=32, ffn_dim=32, num_layers=2
     )
     vae = diffusers.AutoencoderKLWan(base_dim=4, dim_mult=[1, 1, 1, 1], num_res_blocks=1)
-    vae.decoder.conv_in.weight.data *= 30  # Or the biases would drown the latents.
     return diffusers.WanPipeline(
         tokenizer=toy().tokenizer_2,
         text_encoder=transformers.UMT5EncoderModel(config),

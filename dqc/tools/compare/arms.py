@@ -15,7 +15,7 @@ from torch import Tensor
 
 from dqc import api, progress
 from dqc.checkpoint.load import load_blueprint
-from dqc.compile.regional import CompileStats
+from dqc.compile.compiler import CompileStats
 from dqc.errors import DqcError
 from dqc.plan import Plan
 from dqc.tools.compare.candidates import Candidate
@@ -51,6 +51,7 @@ class Conditions:
     dtype: torch.dtype
     pin: tuple[str, ...]
     compile: bool
+    compile_fallback: bool
     # The first samples also get trajectories and yardsticks.
     probes: int
 
@@ -88,7 +89,11 @@ class Arm:
             yield Job.COMPILED
 
     def record(self, job: Job, sample: Sample) -> Record:
-        extras = self.conditions.is_probe(sample), job == Job.FORCED and sample.index == 0
+        extras = (
+            self.conditions.is_probe(sample),
+            job == Job.FORCED and sample.index == 0,
+            job == Job.COMPILED and self.conditions.compile_fallback,
+        )
         return Record(self.folder / f"{key_of(self._key, job, sample.prompt, sample.seed, extras)}.safetensors")
 
     def run(self, samples: Sequence[Sample]) -> None:
@@ -112,7 +117,7 @@ class Arm:
                 phase = [(job, sample) for job, sample in pending if (job == Job.COMPILED) == compiled]
                 if not phase:
                     continue
-                stats = api.compile_blocks(pipe) if compiled else CompileStats(0)
+                stats = api.compile_blocks(pipe, fallback=conditions.compile_fallback) if compiled else CompileStats(0)
                 generator.warm_up(phase[0][1])
                 kernels = Counter(row.kernel for row in api.plan_of(pipe) if row.spec)
                 for job, sample in phase:
@@ -150,6 +155,7 @@ class Arm:
             peak_memory_bytes=peak.bytes,
             compile_seconds=stats.seconds,
             graphs=stats.graphs,
+            fallbacks=stats.fallbacks,
             kernels=kernels,
             trajectory=trajectory,
             layers=probe.errors(self.reference.candidate.source) if probe and self.reference else [],

@@ -119,6 +119,7 @@ def _run(scored: list[Scored], job: Job) -> Run | None:
         peak_memory_bytes=max(fact.peak_memory_bytes for fact in facts),
         compile_seconds=max(fact.compile_seconds for fact in facts),
         graphs=max(fact.graphs for fact in facts),
+        fallbacks={block: reason for fact in facts for block, reason in fact.fallbacks.items()},
         kernels={kernel: count for fact in facts for kernel, count in fact.kernels.items()},
     )
 

@@ -16,7 +16,7 @@ from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
 from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.checkpoint.location import HubOptions
-from dqc.checkpoint.source import Source
+from dqc.checkpoint.single_file import open_source
 from dqc.errors import DqcError
 from dqc.files import StrPath, cache_folder
 from dqc.tools import bf16
@@ -46,6 +46,7 @@ def compare(
     device: torch.device | str | None = None,
     backend: str | None = None,
     compile: bool = False,
+    compile_fallback: bool = False,
     max_lpips: float | None = None,
     min_ssim: float | None = None,
     min_psnr: float | None = None,
@@ -79,9 +80,11 @@ def compare(
             copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
             api.save(model, copy)
             model, cache = copy, False
-        source = Source.open(model, HubOptions(revision, variant, local_files_only=local_files_only))
+        source = open_source(model, HubOptions(revision, variant, local_files_only=local_files_only))
         sampling = Sampling.of(source, prompts, seeds, steps, scheduler, arguments)
-        conditions = Conditions(sampling, device, parse_dtype(dtype), parse_pin(backend), compile, probes)
+        conditions = Conditions(
+            sampling, device, parse_dtype(dtype), parse_pin(backend), compile, compile_fallback, probes
+        )
         others = resolve(candidates, source)
         inputs = tuple(candidate.source.location.folder for candidate in others)
         folder = stack.enter_context(report_folder(out, (source.location.folder, *inputs), ranks.is_first))
@@ -157,7 +160,9 @@ def _notes(arms: list[Arm], report: Report) -> Iterator[str]:
         name = arm.candidate.name
         if arm.reused:
             yield f"{name}: {arm.reused} outputs, with their times, come from an earlier run on this hardware."
-        if entry.compiled and entry.compiled.graphs == 0:
+        for block, reason in entry.compiled.fallbacks.items() if entry.compiled else ():
+            yield f"{name}: {block} did not compile, and ran eagerly ({reason})."
+        if entry.compiled and not (entry.compiled.graphs or entry.compiled.fallbacks):
             yield f"{name}: nothing was compiled, so its compiled arm ran eagerly. Is TORCHDYNAMO_DISABLE set?"
         kernels = entry.eager.kernels if entry.eager else {}
         if emulated := sum(count for kernel, count in kernels.items() if "emulated" in kernel):

@@ -31,6 +31,7 @@ class Facts(BaseModel):
     # Of the model that made the sample, up to then.
     compile_seconds: float
     graphs: int
+    fallbacks: dict[str, str]
     kernels: dict[str, int]
     trajectory: list[TensorError | None] = []
     layers: list[LayerError] = []

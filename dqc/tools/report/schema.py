@@ -76,6 +76,8 @@ class Run(BaseModel):
     peak_memory_bytes: int
     compile_seconds: float
     graphs: int
+    # Block class -> why it ran eagerly in a compiled arm.
+    fallbacks: dict[str, str] = {}
     # Kernel -> the number of layers that it ran.
     kernels: dict[str, int]
 

@@ -25,6 +25,11 @@ def badness(score: PairScore) -> tuple[bool, float]:
     return score.fault is not None, -score.ssim if score.lpips is None else score.lpips
 
 
+def score_text(value: float) -> str:
+    """Four decimals, or more where those would show a difference as none."""
+    return f"{value:.4f}" if value == 0 or abs(value) >= 1e-3 else f"{value:.6f}"
+
+
 def metric_name(report: Report) -> str:
     return "LPIPS" if report.lpips else "SSIM"
 
@@ -44,7 +49,7 @@ def verdict(report: Report) -> str:
         return f"{opening}."
     best = min(passing, key=lambda c: c.lpips.mean if c.lpips else -c.ssim.mean)
     role = "scores" if len(report.candidates) == 1 else f"is the closest{' that passed' if failing else ''}, with"
-    facts = f"{metric_name(report)} {headline_metric(best).mean:.4f}"
+    facts = f"{metric_name(report)} {score_text(headline_metric(best).mean)}"
     if best.weight_bytes and report.reference.weight_bytes and best.speedup:
         facts += (
             f" at {best.weight_bytes / report.reference.weight_bytes:.0%} of the size and {best.speedup:.2f}× the speed"
@@ -69,7 +74,7 @@ def summary_table(report: Report) -> Table:
         "Candidate": lambda c: c.name,
         "Result": lambda c: "pass" if c.passed else "FAIL",
         name: lambda c: _with_interval(headline_metric(c)),
-        f"Worst {name}": lambda c: f"{c.lpips.max if c.lpips else c.ssim.min:.4f}",
+        f"Worst {name}": lambda c: score_text(c.lpips.max if c.lpips else c.ssim.min),
         **({"SSIM": lambda c: f"{c.ssim.mean:.4f}"} if report.lpips else {}),
         "PSNR": lambda c: f"{c.psnr.mean:.1f}",
         "Flicker": lambda c: f"{c.flicker.mean:.4f}" if c.flicker else ABSENT,
@@ -155,7 +160,7 @@ def _latents_table(report: Report) -> Table:
 
 
 def _with_interval(summary: Summary) -> str:
-    return f"{summary.mean:.4f}" + (" [{:.4f}, {:.4f}]".format(*summary.interval) if summary.interval else "")
+    return score_text(summary.mean) + (f" [{', '.join(map(score_text, summary.interval))}]" if summary.interval else "")
 
 
 def _size(model: ModelReport, reference: ModelReport) -> str:

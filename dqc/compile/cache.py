@@ -1,0 +1,93 @@
+"""Keep compiled artefacts in a folder, so that another process or machine starts warm.
+
+They are code, so they are read only from a folder that the user names.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import os
+import time
+import uuid
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+logger = logging.getLogger(__name__)
+GRAPHS = "graphs.bin"
+
+
+class ArtefactCache:
+    """One zip file for each key. It is replaced in one step, so replicas that race each leave a whole one."""
+
+    def __init__(self, folder: Path, description: str) -> None:
+        key = hashlib.sha256(f"{torch.__version__} {description}".encode()).hexdigest()[:32]
+        self.path = folder / f"compiled-{key}.zip"
+        self._since = time.time()
+        self._stored: set[str] = set()
+
+    def restore(self) -> bool:
+        """Put the artefacts where Inductor looks for them. Return whether there were any."""
+        if not self.path.exists():
+            return False
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                members = {name: archive.read(name) for name in archive.namelist()}  # Reading checks each CRC.
+            loaded = torch.compiler.load_cache_artifacts(members.pop(GRAPHS))
+            root = _inductor_folder()
+            for name, content in members.items():
+                if (path := (root / name).resolve()).is_relative_to(root) and not path.exists():
+                    with _replacing(path) as new:
+                        new.write_bytes(content)
+            self._stored = _keys(loaded)
+        except Exception as error:  # Whatever is wrong with a cache, the cure is to compile.
+            logger.warning("Ignoring the damaged compile cache %s (%r). The blocks will be compiled.", self.path, error)
+            return False
+        return True
+
+    def save(self) -> None:
+        saved = torch.compiler.save_cache_artifacts()
+        if saved is None or _keys(saved[1]) <= self._stored:
+            return
+        try:
+            with _replacing(self.path) as new, zipfile.ZipFile(new, "w") as archive:
+                archive.writestr(GRAPHS, saved[0])
+                for path in self._cpu_kernels():
+                    archive.write(path, path.relative_to(_inductor_folder()))
+            self._stored = _keys(saved[1])
+        except OSError as error:
+            logger.warning("Could not write the compile cache %s (%s).", self.path, error)
+
+    def _cpu_kernels(self) -> list[Path]:
+        """torch's own bundle holds their source only, and building it is most of a CPU's compile time."""
+        process = psutil.Process()
+        mapped = {region.path for region in process.memory_maps()} if hasattr(process, "memory_maps") else set()
+        built = _inductor_folder().glob("*/*.so")
+        # Inductor's probes of the instruction set run in other processes, so they are known by their age alone.
+        return [p for p in built if str(p) in mapped or self._since < p.stat().st_mtime < time.time() - 1]
+
+
+def _keys(info: torch.compiler._cache.CacheInfo | None) -> set[str]:
+    return set(info.aot_autograd_artifacts) if info else set()
+
+
+def _inductor_folder() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    return Path(cache_dir()).resolve()
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    new = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        yield new
+        os.replace(new, path)
+    finally:
+        new.unlink(missing_ok=True)

@@ -1,0 +1,149 @@
+"""Run blocks through `torch.compile`, with settings that reach no other compile in the process, and keep count."""
+
+from __future__ import annotations
+
+import logging
+import threading
+import time
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from dqc.compile.cache import ArtefactCache
+from dqc.errors import DqcError, RunError, first_line
+
+logger = logging.getLogger(__name__)
+
+# A UNet's resnets share one `forward` but differ in width. Past its usual limit of 8, Dynamo runs eagerly.
+RECOMPILE_LIMIT = 256
+
+
+@dataclass
+class CompileStats:
+    """Live counts. Compiling happens during the first calls, so read them after a warm-up."""
+
+    blocks: int
+    graphs: int = 0
+    seconds: float = 0.0
+    # Block class -> why it runs eagerly, with `fallback=True`.
+    fallbacks: dict[str, str] = field(default_factory=dict)
+    # Whether `cache=` held artefacts for this model.
+    from_cache: bool = False
+    # Set it after the warm-up, and a call that would compile again raises instead of stalling.
+    forbid_recompiles: bool = False
+
+
+class Compiler:
+    """The compiled `forward` of each block class. Deep copies of a model share it, since it holds no weights."""
+
+    def __init__(
+        self,
+        blocks: Iterable[nn.Module],
+        options: dict[str, Any],
+        fallback: bool,
+        cuda_graphs: bool,
+        cache: ArtefactCache | None,
+    ) -> None:
+        blocks = list(blocks)
+        self.stats, self.fallback, self.cuda_graphs, self.cache = (
+            CompileStats(len(blocks)),
+            fallback,
+            cuda_graphs,
+            cache,
+        )
+        self._lock = threading.Lock()
+        self._started: set[type] = set()
+        self._counted = 0, 0.0
+        # A LoRA's scale is a float that changes. Other floats never do, and tracing them as inputs is slow.
+        self._floats_are_fixed = not any(hasattr(inner, "lora_A") for block in blocks for inner in block.modules())
+        options = {"dynamic": True, **({"mode": "reduce-overhead"} if cuda_graphs else {}), **options}
+        try:
+            kinds = {type(block) for block in blocks}
+            self._forwards = {kind: torch.compile(_private_copy(kind.forward), **options) for kind in kinds}
+        except Exception as error:  # torch raises TypeError, RuntimeError and its own kinds at bad options.
+            raise DqcError(f"torch.compile refused the options {options}: {first_line(error)}") from error
+        self.stats.from_cache = cache is not None and cache.restore()
+
+    def run(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        name = type(block).__name__
+        if name not in self.stats.fallbacks:
+            try:
+                return self._run_compiled(block, *args, **kwargs)
+            except torch._dynamo.exc.RecompileError as error:
+                raise RunError(
+                    f"{name} would have to compile again for this call, which is forbidden. Add this kind of "
+                    f"request to the warm-up. torch says: {' '.join(str(error).split()):.500}"
+                ) from error
+            except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
+                if not self.fallback:
+                    raise RunError(
+                        f"Compiling {name} failed: {first_line(error)}. On a CPU, Inductor needs a C++ compiler. "
+                        "To run such blocks eagerly instead, pass fallback=True (--compile-fallback)."
+                    ) from error
+                result = type(block).forward(block, *args, **kwargs)  # If this raises too, the input was at fault.
+                self.stats.fallbacks[name] = first_line(error)
+                logger.warning("Compiling %s failed, so it runs eagerly: %s", name, first_line(error))
+                return result
+        return type(block).forward(block, *args, **kwargs)
+
+    def _run_compiled(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        counters = torch._dynamo.utils.counters["stats"]
+        before, start = counters["unique_graphs"], time.perf_counter()
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        # Threads that arrive together would each compile the same graph.
+        with nullcontext() if type(block) in self._started else self._lock, self._settings():
+            result = self._forwards[type(block)](block, *args, **kwargs)
+            self._started.add(type(block))
+        if counters["unique_graphs"] != before:
+            self._count(before, start)
+        # The next block's replay overwrites a CUDA graph's outputs.
+        return tree_map_only(Tensor, Tensor.clone, result) if self.cuda_graphs else result
+
+    def _count(self, before: int, start: float) -> None:
+        """Threads that waited for one compile all see it, so each graph and second is counted once."""
+        with self._lock:
+            counted_graphs, counted_until = self._counted
+            self._counted = now = torch._dynamo.utils.counters["stats"]["unique_graphs"], time.perf_counter()
+            self.stats.graphs += max(now[0] - max(before, counted_graphs), 0)
+            self.stats.seconds += now[1] - max(start, counted_until)
+            if self.cache:
+                self.cache.save()
+
+    @contextmanager
+    def _settings(self) -> Iterator[None]:
+        from torch._inductor import config as inductor_config
+
+        from dqc.compile.sharing import ShareRepeatedWork
+
+        dynamo = {
+            "recompile_limit": RECOMPILE_LIMIT,
+            "specialize_float": self._floats_are_fixed,
+            "suppress_errors": False,
+            "error_on_recompile": self.stats.forbid_recompiles,
+        }
+        # Round to BF16 wherever eager mode does. docs/serving.md has the measured drift.
+        inductor: dict[str, Any] = {"emulate_precision_casts": True}
+        if inductor_config.post_grad_custom_pre_pass is None:
+            inductor["post_grad_custom_pre_pass"] = ShareRepeatedWork()
+        # Otherwise sizes that are equal in the first call, like a square picture's sides, are assumed always to be.
+        shapes: Any = torch.fx.experimental._config
+        with torch._dynamo.config.patch(dynamo), inductor_config.patch(inductor), shapes.patch(use_duck_shape=False):
+            yield
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
+        return self
+
+
+def _private_copy(function: Any) -> Callable[..., Any]:
+    """Dynamo keeps graphs on the code object; a copy keeps this model's apart from every other's."""
+    code = function.__code__.replace()
+    copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,0 +1,1 @@
+"""dqc inside other libraries."""

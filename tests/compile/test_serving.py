@@ -1,0 +1,98 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+import dqc
+from dqc.errors import RunError
+from dqc.tools.demo import TOY_FLUX
+from tests.support.cli import python
+from tests.support.models import QUICK, flux, paint, run_flux, toy
+
+RESOLUTIONS = [(96, 96), (32, 32), (64, 128), (128, 64), (40, 72), (72, 40), (24, 104), (160, 160), (56, 48), (16, 16)]
+
+
+@pytest.mark.parametrize(("method", "backend"), [("int8", "inductor"), ("mxfp4", "aot_eager")])
+def test_after_a_warm_up_no_resolution_prompt_length_or_batch_recompiles(method, backend):
+    pipe = toy(method, dtype="float32")
+    del pipe.transformer.single_transformer_blocks[:]
+    stats = dqc.compile_blocks(pipe, backend=backend)
+    dqc.warm_up(pipe, [{"height": 64, "width": 64}], max_sequence_length=64)
+    stats.forbid_recompiles = True
+    for number, (height, width) in enumerate(RESOLUTIONS):
+        length, batch = (16, 7, 32, 77, 512)[number % 5], number % 4 + 1
+        pictures = paint(pipe, ["a"] * batch, 1, height=height, width=width, max_sequence_length=length)
+        assert pictures.shape == (batch, 3, height, width)
+    assert stats.graphs == 2
+
+
+def test_a_late_recompile_can_be_an_error_that_the_server_survives():
+    model = flux()
+    stats = dqc.compile_blocks(model, backend="eager", fallback=True)
+    expected, stats.forbid_recompiles = run_flux(model), True
+    with pytest.raises(RunError, match="Add this kind of request to the warm-up"):
+        run_flux(model, batch=2)
+    assert torch.equal(run_flux(model), expected)
+    assert (stats.graphs, stats.fallbacks) == (2, {})
+
+
+def test_with_fallback_a_block_that_fails_to_compile_runs_eagerly_and_says_so(caplog):
+    model = flux()
+    expected = run_flux(model)
+    stats = dqc.compile_blocks(model, backend=lambda graph, inputs: 1 / 0, fallback=True)
+    assert torch.equal(run_flux(model), expected)
+    assert set(stats.fallbacks) == {"FluxTransformerBlock", "FluxSingleTransformerBlock"}
+    assert caplog.text.count("runs eagerly") == 2
+
+
+def test_a_report_shows_the_fallback(without_lpips, monkeypatch):
+    monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *arguments, **options: 1 / 0)
+    report = dqc.compare(TOY_FLUX, "int8", ["a"], compile=True, compile_fallback=True, probes=0, cache=False, **QUICK)
+    assert sum("did not compile, and ran eagerly" in note for note in report.notes) == 4
+
+
+def test_cuda_graphs_are_refused_off_a_gpu():
+    with pytest.raises(dqc.DqcError, match="stay on a GPU"):
+        dqc.compile_blocks(flux(), cuda_graphs=True)
+
+
+REPLICA = """
+import json, sys, torch, dqc
+from torch import nn
+from torch._dynamo.utils import counters
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(32, 32)
+
+    def forward(self, x):
+        return self.layer(x).relu() + x
+
+torch.manual_seed(0)
+torch.set_grad_enabled(False)
+model = nn.Sequential(Block(), Block())
+dqc.quantize(model, "int8")
+stats = dqc.compile_blocks(model, cache=sys.argv[1])
+total = model(torch.randn(9, 32)).sum().item()
+print(json.dumps({"sum": total, "restored": stats.from_cache, "misses": counters["inductor"]["fxgraph_cache_miss"]}))
+"""
+
+
+def test_four_replicas_share_a_cache_that_starts_a_new_machine_warm_and_survives_damage(tmp_path):
+    (tmp_path / "replica.py").write_text(REPLICA)
+
+    def replica(machine):
+        result = python(tmp_path / "replica.py", tmp_path / "cache", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / machine))
+        assert result.returncode == 0, result.stderr[-2000:]
+        return json.loads(result.stdout) | {"warned": "damaged compile cache" in result.stderr}
+
+    with ThreadPoolExecutor(4) as pool:
+        (total,) = {result["sum"] for result in pool.map(replica, ["first"] * 4)}
+    (archive,) = (tmp_path / "cache").iterdir()
+    assert replica("second") == {"sum": total, "restored": True, "misses": 0, "warned": False}
+    raw = bytearray(archive.read_bytes())
+    raw[len(raw) // 2] ^= 1
+    archive.write_bytes(raw)
+    assert replica("second") == {"sum": total, "restored": False, "misses": 0, "warned": True}

@@ -3,6 +3,8 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
+# The tests' models are too small to gain from threads, so each core runs its own files instead.
+PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
 .PHONY: setup demo test lint test-vllm gpu-check
 
@@ -12,7 +14,7 @@ demo: setup
 	$(BIN)/dqc demo
 
 test: setup
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -26,7 +28,7 @@ gpu-check:
 
 # vLLM pins torch 2.13, the release that needs dqc's Inductor patch.
 test-vllm: .venv-vllm/.installed
-	$(VLLM_BIN)/pytest tests/quant_methods tests/backends tests/layers tests/checkpoint tests/compile \
+	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest $(PARALLEL) tests/quant_methods tests/backends tests/layers tests/checkpoint tests/compile \
 		tests/integrations $(ARGS)
 
 .venv/.installed: pyproject.toml

@@ -44,6 +44,8 @@ SHAPES = {
     "Wan 14B MLP": (32760, 13824, 5120),
 }
 TOY_SHAPES = {"toy": (24, 48, 64), "toy modulation": (1, 48, 64)}
+# A busy CPU takes longer to compile a toy than a GPU's host takes for the real thing.
+TOY_PATIENCE = 4
 BLOCKS = 12
 # On an H100: over BF16 eager, and over torchao compiled.
 EAGER_TARGET, COMPILED_TARGET, TORCHAO_TARGET = 1.2, 2.3, 1.1
@@ -154,7 +156,12 @@ def main(arguments: list[str] | None = None) -> int:
     deadline = time.monotonic()
     for part in options.only:
         # Fewer parts share the same 8 minutes.
-        deadline += BUDGETS[part] * sum(BUDGETS.values()) / sum(BUDGETS[name] for name in options.only)
+        deadline += (
+            (TOY_PATIENCE if options.toy else 1)
+            * BUDGETS[part]
+            * sum(BUDGETS.values())
+            / sum(BUDGETS[name] for name in options.only)
+        )
         results["parts"][part] = run_part(part, options.toy, deadline - time.monotonic(), options.out)
         show(console, part, results["parts"][part])
         (options.out / "results.json").write_text(json_text(results))

@@ -12,7 +12,11 @@ from tests.support.models import paint, relative_error, toy
 @pytest.fixture(scope="module")
 def loras(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loras")
-    return [write_lora(folder, 1), write_lora(folder, 2, rank=2), write_lora(folder, 3, strength=2e-4)]
+    return [
+        write_lora(folder, 1, strength=0.1),
+        write_lora(folder, 2, strength=0.1, rank=2),
+        write_lora(folder, 3, strength=2e-4),
+    ]
 
 
 def test_adapters_load_mix_scale_and_unload(loras):
@@ -24,7 +28,7 @@ def test_adapters_load_mix_scale_and_unload(loras):
     for names, weights in ((["a"], [1.0]), (["b"], [2.0]), (["a", "b"], [0.7, -1.0])):
         for own in (dense, pipe):
             own.set_adapters(names, weights)
-        assert relative_error(paint(pipe) - plain[1], paint(dense) - plain[0]) < 0.25
+        assert relative_error(paint(pipe) - plain[1], paint(dense) - plain[0]) < 0.15
     assert torch.equal(paint(pipe, joint_attention_kwargs={"scale": 0.0}), plain[1])
     pipe.unload_lora_weights()
     assert torch.equal(paint(pipe), plain[1])

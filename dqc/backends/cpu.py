@@ -46,8 +46,7 @@ class CpuVnni(_CpuInt8):
         return "needs more than one input feature" if problem.in_features == 1 else None
 
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
-        # Given one row whose unused stride is odd, as a transposed input's is, oneDNN returns wrong sums.
-        return torch._int_mm(inputs.reshape(-1).view(inputs.shape), codes.T)
+        return torch._int_mm(inputs, codes.T)
 
 
 class CpuInt16(_CpuInt8):

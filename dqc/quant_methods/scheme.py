@@ -42,13 +42,13 @@ class Scheme:
         """`amax`, if given, stands in for the blocks' own largest magnitudes."""
         normalized, stored_scales = self._normalize(matrix, amax)
         codes = ELEMENTS[self.element].encode(_join(normalized, *matrix.shape))
-        return Quantized(self, codes.contiguous(), stored_scales, matrix.shape[1])
+        return Quantized(self, _materialized(codes), stored_scales, matrix.shape[1])
 
     def round_trip(self, matrix: Tensor) -> Tensor:
         """The values of `quantize(matrix).dequantize()`, without making the codes."""
         normalized, stored_scales = self._normalize(matrix, None)
         rounded = ELEMENTS[self.element].round_(normalized)
-        return _join(rounded.mul_(self.multipliers(stored_scales)), *matrix.shape)
+        return _materialized(_join(rounded.mul_(self.multipliers(stored_scales)), *matrix.shape))
 
     def empty(self, rows: int, columns: int, device: torch.device | str) -> Quantized:
         element = ELEMENTS[self.element]
@@ -116,5 +116,19 @@ def _count(length: int, block: int) -> int:
 
 
 def _join(blocks: Tensor, rows: int, columns: int) -> Tensor:
-    # Contiguous, because Inductor 2.14 miscompiles a padded view that is handed to a custom operator.
-    return blocks.flatten(2, 3).flatten(0, 1)[:rows, :columns].contiguous()
+    down, height, across, width = blocks.shape
+    if across * width == columns and down * height == rows:
+        return blocks.reshape(rows, columns)
+    # Fused with the slice, Inductor's CPU loop would cover whole blocks only and leave the last columns unwritten.
+    return _materialized(blocks).view(down * height, across * width)[:rows, :columns].contiguous()
+
+
+def _materialized(tensor: Tensor) -> Tensor:
+    """Contiguous, with the usual strides even where a size is 1, without which oneDNN's INT8 sums are wrong.
+
+    The compiler writes such a tensor out once, however many layers read it.
+    """
+    strides = [1]
+    for size in tensor.shape[:0:-1]:
+        strides.insert(0, strides[0] * size)
+    return tensor.contiguous().as_strided(tensor.shape, strides)

@@ -11,7 +11,7 @@ from torch._inductor.utils import run_and_get_code
 
 import dqc
 from dqc.errors import RunError
-from tests.support.models import RECIPES, flux, relative_error, run_flux, unet
+from tests.support.models import RECIPES, flux, quantized, relative_error, run_flux, unet
 
 
 def quantized_flux(recipe="int8", **depths):
@@ -47,6 +47,16 @@ def test_inductor_computes_what_eager_does():
     assert relative_error(run_flux(model, 33, 5), expected[1]) < 2e-3
     assert stats.graphs == 1
     assert stats.seconds > 0
+
+
+def test_inductor_gives_eagers_numbers_at_ragged_sizes():
+    layers = [quantized(torch.nn.Linear(145, 131), recipe) for recipe in RECIPES.values()]
+
+    def everything(x):
+        return [result for layer in layers for result in (layer(x), layer.dequantize())]
+
+    x = torch.randn(9, 145)
+    torch.testing.assert_close(torch.compile(everything, fullgraph=True)(x), everything(x))
 
 
 def test_layers_that_share_an_input_quantize_it_once():

@@ -48,7 +48,8 @@ def run_flux(model, image=20, text=7, batch=1):
         timestep=torch.full((batch,), 0.5),
         img_ids=torch.arange(image * 3.0).reshape(image, 3),
         txt_ids=torch.zeros(text, 3),
-    ).sample
+        return_dict=False,
+    )[0]
 
 
 def unet():

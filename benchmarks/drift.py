@@ -1,0 +1,35 @@
+"""How far compiling alone moves the toy FLUX's pictures, with and without Inductor's `emulate_precision_casts`."""
+
+from __future__ import annotations
+
+from statistics import fmean
+from typing import Any
+
+import torch
+
+import dqc
+from dqc.checkpoint.source import Source
+from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS, TOY_STEPS
+from dqc.tools.generation import Generator
+from dqc.tools.metrics.pixels import Frames, psnr
+from dqc.tools.sampling import Sampling
+
+
+def pictures(pipe: Any) -> list[Frames]:
+    sampling = Sampling.of(Source.open(TOY_FLUX), TOY_PROMPTS, seeds=2, steps=TOY_STEPS, arguments=TOY_ARGUMENTS)
+    generator = Generator(pipe, sampling, pipe.device, torch.bfloat16)
+    return [generator.generate(sample).frames for sample in sampling.samples]
+
+
+def main() -> None:
+    for method in ("none", "int8"):
+        eager = pictures(dqc.load(TOY_FLUX, method))
+        for emulate in (False, True):
+            pipe = dqc.load(TOY_FLUX, method)
+            dqc.compile_blocks(pipe, options={"emulate_precision_casts": emulate})
+            score = fmean(psnr(a, b)[0] for a, b in zip(eager, pictures(pipe), strict=True))
+            print(f"{method}, emulate_precision_casts={emulate}: PSNR {score:.1f} dB against eager", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -17,6 +18,8 @@ from dqc.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
 from dqc.quant_methods import Quantized, QuantSpec
 from dqc.selection import Selection, weighted_layers
 from dqc.streaming import WeightSource, quantize_weight, require_finite
+
+logger = logging.getLogger(__name__)
 
 
 def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
@@ -37,10 +40,14 @@ def install(model: nn.Module, name: str, spec: QuantSpec, weight: Quantized | No
 
 def prepare(model: nn.Module, pin: tuple[str, ...], device: torch.device | None = None) -> None:
     """Choose each layer's backend, for `device` or else for where the layer is."""
-    for layer in quant_layers(model).values():
-        if isinstance(layer, QuantLinear):
-            layer.pin = pin
+    linears = [layer for layer in model.modules() if isinstance(layer, QuantLinear)]
+    for layer in linears:
+        layer.pin = pin
         layer.prepare(device or layer.weight_codes.device, layer.compute_dtype)
+    # On a CPU, emulation is the usual case; on a card, people expect speed.
+    if linears and (device := device or _device_of(linears[0])).type != "cpu":
+        for note in _emulation_notes(linears, device):
+            logger.warning(note)
 
 
 def quantize_in_place(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:
@@ -97,13 +104,16 @@ def _kernel(layer: nn.Module) -> str:
     return layer.kernel if isinstance(layer, QuantLayer) else "dense"
 
 
+def _emulation_notes(linears: list[QuantLinear], device: torch.device) -> Iterator[str]:
+    if emulated := {layer.spec.method for layer in linears if layer.spec.activations and "emulated" in _kernel(layer)}:
+        faster = [method for method in native_methods(device) if method not in emulated]
+        cure = f"{' or '.join(faster)} would be faster." if faster else "No other method runs natively on it."
+        yield f"{', '.join(sorted(emulated))}: emulated on this device, which saves memory but not time. {cure}"
+
+
 def _notes(models: Mapping[str, nn.Module], rows: list[LayerPlan]) -> Iterator[str]:
-    emulated = sorted({row.method for row in rows if row.spec and row.spec.activations and "emulated" in row.kernel})
-    if emulated:
-        linears = (layer for model in models.values() for layer in model.modules() if isinstance(layer, QuantLinear))
-        faster = native_methods(_device_of(next(linears)))
-        cure = f"{' or '.join(faster)} would be faster." if faster else "No method runs natively on it."
-        yield f"{', '.join(emulated)}: emulated on this device, which saves memory but not time. {cure}"
+    if linears := [layer for model in models.values() for layer in model.modules() if isinstance(layer, QuantLinear)]:
+        yield from _emulation_notes(linears, _device_of(linears[0]))
     if any(row.spec and row.source_bytes == 4 * torch.Size(row.shape).numel() for row in rows):
         yield "The model computes in FP32. For a GPU, pass --dtype bfloat16 (dtype=torch.bfloat16)."
 

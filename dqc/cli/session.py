@@ -99,7 +99,8 @@ def _quieten_libraries() -> None:
     """By their environment variables, since none of them is imported yet."""
     for name in ("DIFFUSERS_VERBOSITY", "TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):
         os.environ.setdefault(name, "error")
+    os.environ.setdefault("TQDM_DISABLE", "1")
     if not sys.stderr.isatty():  # On a terminal, a download's progress is worth seeing.
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    for name in ("torchao", "torch.utils._pytree", "matplotlib"):
+    for name in ("torchao", "torch.utils._pytree", "torch.utils.cpp_extension", "matplotlib"):
         logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)

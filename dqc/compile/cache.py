@@ -19,7 +19,7 @@ import psutil
 import torch
 
 logger = logging.getLogger(__name__)
-GRAPHS = "graphs.bin"
+GRAPHS = "graphs/"
 
 
 class ArtefactCache:
@@ -29,6 +29,8 @@ class ArtefactCache:
         key = hashlib.sha256(f"{torch.__version__} {description}".encode()).hexdigest()[:32]
         self.path = folder / f"compiled-{key}.zip"
         self._since = time.time()
+        # One for each compile: loading a bundle of torch's yields only what was added since the bundle before it.
+        self._bundles: list[bytes] = []
         self._stored: set[str] = set()
 
     def restore(self) -> bool:
@@ -38,13 +40,14 @@ class ArtefactCache:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 members = {name: archive.read(name) for name in archive.namelist()}  # Reading checks each CRC.
-            loaded = torch.compiler.load_cache_artifacts(members.pop(GRAPHS))
+            bundles = [members.pop(name) for name in list(members) if name.startswith(GRAPHS)]
+            stored = {key for bundle in bundles for key in _keys(torch.compiler.load_cache_artifacts(bundle))}
             root = _inductor_folder()
             for name, content in members.items():
                 if (path := (root / name).resolve()).is_relative_to(root) and not path.exists():
                     with _replacing(path) as new:
                         new.write_bytes(content)
-            self._stored = _keys(loaded)
+            self._bundles, self._stored = bundles, stored
         except Exception as error:  # Whatever is wrong with a cache, the cure is to compile.
             logger.warning("Ignoring the damaged compile cache %s (%r). The blocks will be compiled.", self.path, error)
             return False
@@ -52,14 +55,16 @@ class ArtefactCache:
 
     def save(self) -> None:
         saved = torch.compiler.save_cache_artifacts()
-        if saved is None or _keys(saved[1]) <= self._stored:
+        if saved is None or not _keys(saved[1]) - self._stored:
             return
+        self._bundles.append(saved[0])
+        self._stored |= _keys(saved[1])
         try:
             with _replacing(self.path) as new, zipfile.ZipFile(new, "w") as archive:
-                archive.writestr(GRAPHS, saved[0])
+                for number, bundle in enumerate(self._bundles):
+                    archive.writestr(f"{GRAPHS}{number}", bundle)
                 for path in self._cpu_kernels():
                     archive.write(path, path.relative_to(_inductor_folder()))
-            self._stored = _keys(saved[1])
         except OSError as error:
             logger.warning("Could not write the compile cache %s (%s).", self.path, error)
 

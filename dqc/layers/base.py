@@ -55,9 +55,6 @@ class QuantLayer(nn.Module):
         """What runs this layer on the device that it was last prepared for."""
         raise NotImplementedError
 
-    def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
-        """Make every choice that depends on where the layer will run."""
-
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         return self.quantized.dequantize(dtype or self.compute_dtype).reshape(self.weight_shape)
 

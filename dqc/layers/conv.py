@@ -14,7 +14,7 @@ KERNEL = "dense convolution (emulated)"
 _FAST_CPU_DTYPES = (torch.float32, torch.float64, *([torch.bfloat16] if cpu_has_bf16() else []))
 
 
-class QuantConv2d(QuantLayer, nn.Conv2d):  # type: ignore[override]
+class QuantConv2d(QuantLayer, nn.Conv2d):  # type: ignore[override, misc]
     """The weight is stored as the matrix [output channels, input channels × height × width]."""
 
     @property

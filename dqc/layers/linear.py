@@ -12,7 +12,7 @@ from dqc.backends import BACKENDS, Problem, choose
 from dqc.layers.base import QuantLayer
 
 
-class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override]
+class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
     """It subclasses `nn.Linear` because peft and leaf-level offload test for that."""
 
     few_rows: bool = False
@@ -28,6 +28,7 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override]
         return Problem(self.spec, self.out_features, self.in_features, dtype, device, self.few_rows)
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
+        """Choose the backend for where the layer will run."""
         if device.type != "meta" and self._prepared_for != (device, dtype):
             self.backend = choose(self.problem(device, dtype), self.pin).name
             self._prepared_for = device, dtype

@@ -6,6 +6,7 @@ import torch
 import dqc
 from dqc.backends import Problem, expected, hardware, native_methods
 from dqc.checkpoint.write import quantize_files
+from dqc.convert import prepare
 from tests.support.models import SPECS
 
 pytest.importorskip("triton")
@@ -24,7 +25,9 @@ FIRST_CHOICES = {
 @pytest.fixture
 def card(monkeypatch):
     monkeypatch.setattr("dqc.convert.best_device", lambda: CUDA)
-    return lambda capability: monkeypatch.setattr(hardware, "cuda_capability", lambda device: capability)
+    return lambda capability: monkeypatch.setattr(
+        hardware, "cuda_capability", lambda device: capability if device == CUDA else (0, 0)
+    )
 
 
 def first_choice(name):
@@ -45,9 +48,12 @@ def test_without_triton_torchs_kernels_take_over(card, monkeypatch):
     assert list(map(first_choice, names)) == ["int_mm", "scaled_mm", "block_scaled_mm", "dequantized"]
 
 
-def test_a_card_without_fp8_is_told_that_int8_would_be_faster(card, flux_folder):
+def test_a_card_without_fp8_is_told_that_int8_would_be_faster(card, flux_folder, monkeypatch, caplog):
     card((8, 0))
     assert native_methods(CUDA) == ["int8"]
     assert "int8 would be faster" in quantize_files(flux_folder, dqc.Recipe.of("fp8"), None).notes[0]
+    monkeypatch.setattr("dqc.layers.linear.choose", lambda problem, pin: expected(problem))
+    prepare(dqc.load(flux_folder, "fp8"), (), CUDA)
+    assert "int8 would be faster" in caplog.text
     card((9, 0))
     assert quantize_files(flux_folder, dqc.Recipe.of("fp8"), None).notes == ()

@@ -75,7 +75,7 @@ torch.set_grad_enabled(False)
 model = nn.Sequential(Block(), Block())
 dqc.quantize(model, "int8")
 stats = dqc.compile_blocks(model, cache=sys.argv[1])
-total = model(torch.randn(9, 32)).sum().item()
+total = sum(model(torch.randn(rows, 32)).sum().item() for rows in (9, 1))  # A graph each.
 print(json.dumps({"sum": total, "restored": stats.from_cache, "misses": counters["inductor"]["fxgraph_cache_miss"]}))
 """
 

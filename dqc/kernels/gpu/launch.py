@@ -36,8 +36,8 @@ A100, LARGE_CARD = 163 << 10, 227 << 10
 def tilings_for(tilings: tuple[Tiling, ...], device: torch.device) -> tuple[Tiling, ...]:
     if device.type != "cuda":  # The interpreter cannot time anything.
         return tilings[:1]
-    offered = torch.cuda.get_device_properties(device).shared_memory_per_block_optin
-    return tuple(tiling for tiling in tilings if tiling.needs <= offered)
+    card: Any = torch.cuda.get_device_properties(device)
+    return tuple(tiling for tiling in tilings if tiling.needs <= card.shared_memory_per_block_optin)
 
 
 def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:

@@ -61,7 +61,7 @@ def method(report: Report) -> str:
     count = len(report.candidates[0].samples)
     text = f"{count} pair{'s' * (count != 1)} for each candidate"
     if report.dtype:
-        text += f", against {report.dtype} eager"
+        text += f"{', compiled' * bool(report.reference.compiled)}, against {report.dtype} eager"
     if report.lpips:
         text += f". LPIPS ({report.lpips.network}) at {f'{report.lpips.size} px' if report.lpips.size else 'full size'}"
         text += "; lower is closer"

@@ -9,10 +9,10 @@ import torch
 
 import dqc
 from dqc.checkpoint.source import Source
+from dqc.generation.generator import Generator
+from dqc.generation.sampling import Sampling
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS, TOY_STEPS
-from dqc.tools.generation import Generator
 from dqc.tools.metrics.pixels import Frames, psnr
-from dqc.tools.sampling import Sampling
 
 
 def pictures(pipe: Any) -> list[Frames]:

@@ -23,7 +23,7 @@ from diffusers import FluxTransformer2DModel, TorchAoConfig
 
 import dqc
 from dqc.checkpoint.classes import default_dtype
-from dqc.checkpoint.write import quantize_files
+from dqc.file_to_file import quantize_files
 from dqc.kernels.cpu import library
 from dqc.tools.memory import PeakMemory
 

@@ -10,9 +10,11 @@ from dqc.errors import DqcError
 if TYPE_CHECKING:
     from dqc.api import compile_blocks, load, plan_of, quantize, save
     from dqc.integrations.pretrained import DqcConfig, register
+    from dqc.layers.steps import denoising_step
     from dqc.recipe import Recipe
     from dqc.serving import warm_up
     from dqc.tools.compare import compare, compare_folders
+    from dqc.tools.tune import tune
 
 __version__ = "0.1.0"
 __all__ = [
@@ -22,11 +24,13 @@ __all__ = [
     "compare",
     "compare_folders",
     "compile_blocks",
+    "denoising_step",
     "load",
     "plan_of",
     "quantize",
     "register",
     "save",
+    "tune",
     "warm_up",
 ]
 
@@ -34,6 +38,8 @@ __all__ = [
 _HOMES = {
     "DqcConfig": "dqc.integrations.pretrained",
     "register": "dqc.integrations.pretrained",
+    "denoising_step": "dqc.layers.steps",
+    "tune": "dqc.tools.tune",
     "warm_up": "dqc.serving",
     "Recipe": "dqc.recipe",
     "compare": "dqc.tools.compare",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from dqc import convert, structure
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
+from dqc.calibration import calibrated, calibrated_live
 from dqc.checkpoint import classes
 from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import parse_dtype
@@ -54,14 +56,25 @@ def load(
     device, pin = parse_device(device), parse_pin(backend)
     dtype = None if dtype is None else parse_dtype(dtype)
     source = open_source(model, HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config))
-    return load_blueprint(Blueprint.draw(source, recipe, dtype, lora), device, pin)
+    return load_blueprint(calibrated(Blueprint.draw(source, recipe, dtype, lora), device), device, pin)
 
 
-def quantize(pipe_or_module: Any, recipe: RecipeLike, *, backend: str | None = None) -> Plan:
-    """Quantize in place, and return the plan. After an error the model is as it was."""
+def quantize(
+    pipe_or_module: Any,
+    recipe: RecipeLike,
+    *,
+    backend: str | None = None,
+    inputs: Sequence[Mapping[str, Any]] | None = None,
+) -> Plan:
+    """Quantize in place, and return the plan. After an error the model is as it was.
+
+    A pipeline makes its own samples to calibrate on. A lone model needs `inputs`: the keywords of two or more calls.
+    """
     recipe, models = Recipe.of(recipe), structure.models_of(pipe_or_module)
     selection = select(recipe, recipes_by_component(recipe, models), models)
-    convert.quantize_in_place(models, selection, parse_pin(backend))
+    convert.require_convertible(models, selection, pin := parse_pin(backend))
+    with calibrated_live(pipe_or_module, selection, recipe.calibration, inputs) as (selection, fitted):
+        convert.quantize_in_place(models, selection, pin, fitted)
     for component in selection:
         classes.mark_quantized(models[component])
     return convert.describe(models, selection)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,8 +15,9 @@ from dqc.backends.hardware import best_device
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS, QuantLayer, QuantLinear
 from dqc.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
-from dqc.quant_methods import Quantized, QuantSpec
-from dqc.selection import Selection, weighted_layers
+from dqc.quant_methods import Fields, QuantSpec
+from dqc.quant_methods.weight import empty_fields, fields_of
+from dqc.selection import Selection, chosen_layers, weighted_layers
 from dqc.streaming import WeightSource, quantize_weight, require_finite
 
 logger = logging.getLogger(__name__)
@@ -26,12 +27,11 @@ def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
 
 
-def install(model: nn.Module, name: str, spec: QuantSpec, weight: Quantized | None = None) -> QuantLayer:
-    """Replace a dense layer. Without a weight, the new layer's storage is on `meta`."""
+def install(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
+    """Replace a dense layer. Without `fields`, the new layer's storage is on `meta`."""
     dense: Any = model.get_submodule(name)
-    if weight is None:
-        weight = spec.weights.empty(dense.weight.shape[0], dense.weight.shape[1:].numel(), "meta")
-    layer = REPLACEMENTS[type(dense)](dense, spec, weight)
+    fields = fields or empty_fields(spec, dense.weight.shape[0], dense.weight.shape[1:].numel(), "meta")
+    layer = REPLACEMENTS[type(dense)](dense, spec, fields)
     if isinstance(layer, QuantLinear):
         layer.few_rows = structure.is_modulation(name)
     model.set_submodule(name, layer)
@@ -50,21 +50,35 @@ def prepare(model: nn.Module, pin: tuple[str, ...], device: torch.device | None 
             logger.warning(note)
 
 
-def quantize_in_place(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:
-    """Everything that can be refused is checked first, so that an error leaves the models as they were."""
-    chosen = [(c, name, d.spec) for c, layers in selection.items() for name, d in layers.items() if d.spec]
+def require_convertible(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:
+    """Refuse all that can be refused, so that an error leaves the models as they were."""
     for component in selection:
         _require_not_offloaded(component, models[component])
-    for component, name, spec in chosen:
+    for component, name, spec in chosen_layers(selection):
         dense: Any = models[component].get_submodule(name)
         require_finite(qualified(component, f"{name}.weight"), dense.weight.detach())
         if pin and isinstance(dense, nn.Linear):
-            choose(Problem(spec, dense.out_features, dense.in_features, dense.weight.dtype, dense.weight.device), pin)
+            for matmul in {spec.matmul(), spec.matmul(wide=bool(spec.wide_steps))}:
+                choose(Problem(matmul, *dense.weight.shape, dense.weight.dtype, dense.weight.device), pin)
+
+
+def quantize_in_place(
+    models: Mapping[str, nn.Module],
+    selection: Selection,
+    pin: tuple[str, ...],
+    fitted: Callable[[str, str], Fields | None],
+) -> None:
+    """`fitted(component, layer)` has the tensors of the layers that calibration quantized."""
+    chosen = chosen_layers(selection)
     with progress.task("Quantizing", len(chosen)) as advance, torch.inference_mode(False):
         for component, name, spec in chosen:
             weight = models[component].get_parameter(f"{name}.weight")
-            quantized = quantize_weight(WeightSource.of(name, weight), spec.weights, weight.device)
-            install(models[component], name, spec, quantized)
+            fields = fitted(component, name) or fields_of(
+                quantize_weight(WeightSource.of(name, weight), spec.weights, weight.device)
+            )
+            install(
+                models[component], name, spec, {field: values.to(weight.device) for field, values in fields.items()}
+            )
             advance(1)
     for component in selection:
         prepare(models[component], pin)

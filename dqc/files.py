@@ -8,7 +8,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from dqc.errors import DqcError, RunError
 
 StrPath = str | os.PathLike[str]
 MAX_JSON_BYTES = 64 << 20
+CACHE_LIMIT_BYTES = 20 * 10**9
 _BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -30,6 +31,24 @@ _BOMS = (
 
 def cache_folder() -> Path:
     return Path(os.environ.get("DQC_CACHE") or platformdirs.user_cache_dir("dqc")).expanduser()
+
+
+def pruned_cache(name: str, keep: Collection[str] = (), limit: int = CACHE_LIMIT_BYTES) -> Path:
+    """A folder in the cache, less the files that were used longest ago, until the rest fit. `keep` always stays."""
+    folder = cache_folder() / name
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DqcError(
+            f"Cannot make {folder}: {error.strerror}. Set DQC_CACHE to a folder that you can write."
+        ) from error
+    with suppress(OSError):  # Another run may be pruning too.
+        used = 0
+        for path in sorted(folder.glob("*.safetensors"), key=lambda path: -path.stat().st_mtime):
+            used += 0 if path.name in keep else path.stat().st_size
+            if used > limit and path.name not in keep:
+                path.unlink()
+    return folder
 
 
 def read_text(path: Path, max_bytes: int) -> str:

@@ -29,6 +29,10 @@ class LayerPlan:
         return self.spec.method if self.spec else "none"
 
     @property
+    def label(self) -> str:
+        return self.spec.label if self.spec else "none"
+
+    @property
     def full_name(self) -> str:
         return qualified(self.component, self.name)
 

@@ -4,38 +4,45 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from dqc.documents import read_document
 from dqc.errors import DqcError, suggest
 from dqc.files import StrPath
 from dqc.quant_methods import METHODS, QuantSpec, spec_for
+from dqc.quant_methods.rotation import GROUPS
 
 METHOD_NAMES = (*METHODS, "none")
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
+MAX_RANK, MAX_STEP = 512, 10_000
 Granularity = Literal["channel", "tensor", "block"]
-ScaleRounding = Literal["up", "floor"]
+ScaleRounding = Literal["best", "up", "floor"]
 _CHOICES = {
     "method": METHOD_NAMES,
     "activations": METHOD_NAMES,
+    "wide_activations": METHOD_NAMES,
     "granularity": get_args(Granularity),
     "scale_rounding": get_args(ScaleRounding),
 }
 
 
-class Setting(BaseModel):
-    """How to quantize a layer: a method and its options."""
+class _Section(BaseModel):
+    """A part of a recipe. Its keys are read as people type them, and its errors are DqcErrors."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
-
-    method: str
-    # None: as the method. "none": weight-only.
-    activations: str | None = None
-    granularity: Granularity = "channel"
-    scale_rounding: ScaleRounding = "up"
 
     def __init__(self, /, **fields: Any) -> None:
         try:
@@ -46,12 +53,6 @@ class Setting(BaseModel):
             if problem["type"] == "missing":
                 raise DqcError(f"The recipe has no {key}. Add one of: {', '.join(METHOD_NAMES)}.") from None
             raise DqcError(f"The recipe's {key} cannot be {problem['input']!r:.80}. {problem['msg']}.") from None
-
-    @property
-    def spec(self) -> QuantSpec | None:
-        if self.method == "none":
-            return None
-        return spec_for(self.method, self.activations, self.granularity, self.scale_rounding)
 
     @model_validator(mode="before")
     @classmethod
@@ -69,7 +70,59 @@ class Setting(BaseModel):
             fields[name] = value
         return {name: value for name, value in fields.items() if value is not None}
 
-    @field_validator(*_CHOICES, mode="before")
+
+class Calibration(_Section):
+    """What the pipeline generates to calibrate on. The keys mean what they do for `compare`."""
+
+    prompts: tuple[str, ...] | None = None
+    seeds: int | None = None
+    steps: int | None = None
+    scheduler: str | None = None
+    arguments: dict[str, JsonValue] = {}
+
+    @field_validator("prompts", mode="before")
+    @classmethod
+    def _one_prompt_is_a_list(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+
+class Setting(_Section):
+    """How to quantize a layer: a method and its options."""
+
+    method: str
+    # None: as the method. "none": weight-only.
+    activations: str | None = None
+    granularity: Granularity = "channel"
+    scale_rounding: ScaleRounding = "best"
+    dual_scale: bool = False
+    # The widest group, or 0 for none. None: as the method.
+    rotation: int | None = None
+    # These four need calibration, which keeps each for the layers that it helps.
+    smoothing: bool = False
+    low_rank: int = Field(default=0, ge=0, le=MAX_RANK)
+    gptq: bool = False
+    static_activations: bool = False
+
+    @property
+    def spec(self) -> QuantSpec | None:
+        if self.method == "none":
+            return None
+        options = self.activations, self.granularity, self.scale_rounding, self.dual_scale, self.rotation
+        spec = spec_for(self.method, *options)
+        static = self.static_activations and spec.activations is not None
+        return replace(
+            spec, smoothing=self.smoothing, low_rank=self.low_rank, gptq=self.gptq, static_activations=static
+        )
+
+    @field_validator("rotation", mode="before")
+    @classmethod
+    def _true_is_the_widest_group(cls, given: Any) -> int:
+        groups = {"true": GROUPS[0], "false": 0, "0": 0, **{str(group): group for group in GROUPS}}
+        if (word := str(given).strip().lower()) not in groups:
+            raise DqcError(f"rotation cannot be {given!r:.80}. Write true, false, or a group of 4, 16, 64 or 256.")
+        return groups[word]
+
+    @field_validator(*_CHOICES, mode="before", check_fields=False)
     @classmethod
     def _known_word(cls, given: Any, info: ValidationInfo) -> str:
         word, choices = str(given).strip().lower(), _CHOICES[str(info.field_name)]
@@ -84,8 +137,12 @@ class Setting(BaseModel):
         is_mx = self.method.startswith("mx")
         if self.granularity != "channel" and self.method != "fp8":
             raise DqcError(f"granularity is an option of fp8, not of {self.method}. Remove it.")
-        if self.scale_rounding != "up" and not is_mx:
+        if self.scale_rounding != "best" and not is_mx:
             raise DqcError(f"scale_rounding is an option of the MX methods, not of {self.method}. Remove it.")
+        if self.dual_scale and self.method != "mxfp4":
+            raise DqcError(f"dual_scale is an option of mxfp4, not of {self.method}. Remove it.")
+        if self.static_activations and (is_mx or self.activations == "none"):
+            raise DqcError("static_activations needs fp8, int8 or nvfp4 activations. Remove it.")
         partners = ["none", *(name for name in METHODS if name == self.method or (is_mx and name.startswith("mx")))]
         if self.activations not in (None, *partners):
             raise DqcError(f"{self.method} cannot take {self.activations} activations. Use: {', '.join(partners)}.")
@@ -100,6 +157,10 @@ class Recipe(Setting):
     ignore: tuple[str, ...] = ()
     overrides: dict[str, Setting] = {}
     components: dict[str, Recipe] = {}
+    # Steps, counted from the end if negative, on which the denoiser's activations are `wide_activations`.
+    wide_steps: tuple[int, ...] = ()
+    wide_activations: str = "none"
+    calibration: Calibration = Calibration()
 
     @classmethod
     def of(cls, recipe: RecipeLike) -> Recipe:
@@ -129,6 +190,25 @@ class Recipe(Setting):
     def _one_pattern_is_a_list(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
 
+    @field_validator("calibration", mode="before")
+    @classmethod
+    def _keys_are_text(cls, given: Any) -> Any:
+        return {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else given
+
+    @field_validator("wide_steps", mode="before")
+    @classmethod
+    def _first_and_last_are_a_list(cls, given: Any) -> list[int]:
+        ends = {str(key).strip().lower(): count for key, count in given.items()} if isinstance(given, Mapping) else {}
+        numbers = list(given) if isinstance(given, list | tuple) else list(ends.values())
+        is_sound = all(type(number) is int and abs(number) <= MAX_STEP for number in numbers)
+        if isinstance(given, list | tuple) and is_sound:
+            return numbers
+        if not (ends and is_sound and ends.keys() <= {"first", "last"} and min(numbers) >= 0):
+            raise DqcError(
+                f"wide_steps cannot be {given!r:.80}. Write {{first: 2, last: 1}}, or a list such as [0, 1, -1]."
+            )
+        return [*range(ends.get("first", 0)), *range(-ends.get("last", 0), 0)]
+
     @field_validator("overrides", "components", mode="before")
     @classmethod
     def _a_name_is_a_method(cls, given: Any) -> Any:
@@ -146,6 +226,19 @@ class Recipe(Setting):
     def _components_are_flat(self) -> Self:
         if any(recipe.components for recipe in self.components.values()):
             raise DqcError("A component's recipe cannot have components of its own. Move them to the top.")
+        if any(recipe.calibration != Calibration() for recipe in self.components.values()):
+            raise DqcError("One calibration serves the whole pipeline. Move `calibration` to the top.")
+        return self
+
+    @model_validator(mode="after")
+    def _wide_steps_are_wider(self) -> Self:
+        inputs = self.activations or self.method
+        if self.wide_steps and self.activations == "none":
+            raise DqcError("wide_steps has nothing to widen in a weight-only recipe. Remove it.")
+        if self.wide_activations != "none" and (
+            not self.wide_steps or (inputs, self.wide_activations) != ("mxfp4", "mxfp8")
+        ):
+            raise DqcError("wide_activations goes with wide_steps, and can be none, or mxfp8 beside mxfp4 activations.")
         return self
 
 

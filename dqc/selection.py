@@ -14,6 +14,7 @@ from dqc.errors import DqcError, suggest
 from dqc.layers import REPLACEMENTS, QuantLayer
 from dqc.plan import qualified
 from dqc.quant_methods import QuantSpec
+from dqc.quant_methods.methods import spec_with_wide_steps
 from dqc.recipe import Recipe, Setting
 
 
@@ -63,6 +64,11 @@ def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, n
     if recipe.method != "none":
         _require_effect(selection)
     return selection
+
+
+def chosen_layers(selection: Selection) -> list[tuple[str, str, QuantSpec]]:
+    """(component, layer, spec) for each layer that gets quantized."""
+    return [(c, name, d.spec) for c, layers in selection.items() for name, d in layers.items() if d.spec]
 
 
 def weighted_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
@@ -123,15 +129,17 @@ class _Rules:
         return None
 
     def _fit(self, setting: Setting, name: str, layer: nn.Module, why: str) -> Decision:
+        if setting.method != "none" and setting.activations != "none":
+            kind = "a convolution" if isinstance(layer, nn.Conv2d) else structure.is_modulation(name) and "modulation"
+            inherits = setting.activations is None and "none" in (self.recipe.activations, self.top.activations)
+            if kind or inherits:
+                setting, why = setting.model_copy(update={"activations": "none"}), f"{why}; {kind}" if kind else why
         spec = setting.spec
-        if spec is None or spec.activations is None:
-            return Decision(spec, why)
-        if isinstance(layer, nn.Conv2d):
-            return Decision(spec.weight_only(), f"{why}; a convolution")
-        if structure.is_modulation(name):
-            return Decision(spec.weight_only(), f"{why}; modulation")
-        inherits = setting.activations is None and "none" in (self.recipe.activations, self.top.activations)
-        return Decision(spec.weight_only() if inherits else spec, why)
+        if spec and spec.activations and self.recipe.wide_steps:
+            if not structure.is_denoiser(self.component):
+                raise DqcError(f"wide_steps is for denoisers, and {self.component} has no steps. Remove it there.")
+            spec = spec_with_wide_steps(spec, self.recipe.wide_steps, self.recipe.wide_activations)
+        return Decision(spec, why)
 
     def _last_match(self, name: str, patterns: tuple[str, ...]) -> str | None:
         return next((pattern for pattern in reversed(patterns) if _matches(pattern, self.component, name)), None)

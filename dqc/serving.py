@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from dqc.errors import DqcError
+from dqc.layers import steps
 
 # Dynamo treats a size of 1 as a case of its own, and every larger size alike.
 BATCH_SIZES = (1, 2)
@@ -24,8 +26,8 @@ def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments:
     if isinstance(pipe, torch.nn.Module):
         raise DqcError("warm_up needs a pipeline. For a lone model, call it once with a batch of 1 and once with 2.")
     parameters = inspect.signature(pipe.__call__).parameters
-    for shape in shapes:
-        for batch in BATCH_SIZES:
+    for shape, batch, wide in itertools.product(shapes, BATCH_SIZES, steps.kinds_in(pipe.components.values())):
+        with steps.forced(wide):
             defaults = {"prompt": ["warm-up"] * batch, "class_labels": [0] * batch, "batch_size": batch}
             defaults |= {"num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}
             pipe(**{**{key: value for key, value in defaults.items() if key in parameters}, **arguments, **shape})

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from dqc.errors import DqcError
-from dqc.kernels.cpu import library
-from dqc.kernels.cpu.int8_rows import quantize_int8_rows
-from dqc.quant_methods import METHODS, Quantized, Scheme
+from dqc.kernels.cpu import int8_rows
+from dqc.quant_methods import Quantized, Scheme
+from dqc.quant_methods.rotation import rotate
+from dqc.quant_methods.weight import fields_of
 
 # Values in a piece. On a CPU the FP32 temporaries then stay in cache; a GPU wants fewer launches.
 CPU_PIECE = 1 << 19
@@ -35,24 +36,24 @@ class WeightSource:
 def quantize_pieces(source: WeightSource, scheme: Scheme, device: torch.device) -> Iterator[tuple[int, Quantized]]:
     """Yield (first row, quantized rows). Together they are, bit for bit, the weight quantized at once."""
     amax = None
-    if scheme.is_per_tensor:
-        maxima = [piece.abs().amax().float() for _, piece in _pieces(source, scheme, device)]
+    if scheme.has_tensor_scale:
+        maxima = [rotate(piece, scheme.rotation).abs().amax() for _, piece in _pieces(source, scheme, device)]
         amax = torch.stack(maxima).amax().reshape(1, 1)
     for start, piece in _pieces(source, scheme, device):
-        if scheme == METHODS["int8"] and piece.is_cpu and not library.obstacle():  # The same bits, in one pass.
-            quantized = Quantized(scheme, *quantize_int8_rows(piece), source.columns)
+        if piece.is_cpu and int8_rows.covers(scheme):  # The same bits, in one pass.
+            quantized = Quantized(scheme, *int8_rows.quantize_int8_rows(piece, scheme.rotation), source.columns)
         else:
             quantized = scheme.quantize(piece, amax)
-        require_finite(source.name, scheme.multipliers(quantized.scales))
+        require_finite(source.name, quantized.multipliers)
         yield start, quantized
 
 
 def quantize_weight(source: WeightSource, scheme: Scheme, device: torch.device) -> Quantized:
     whole = scheme.empty(source.rows, source.columns, device)
     for start, piece in quantize_pieces(source, scheme, device):
-        place = whole.row_slice(start, start + piece.rows)
-        place.codes.copy_(piece.codes)
-        place.scales.copy_(piece.scales)
+        places = fields_of(whole.row_slice(start, start + piece.rows))
+        for field, values in fields_of(piece).items():
+            places[field].copy_(values)
     return whole
 
 

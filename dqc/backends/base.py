@@ -37,7 +37,7 @@ class Backend(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        """[rows, in] -> [rows, out] in `x`'s dtype, with `x` first quantized as `activations` says."""
+        """[rows, in] -> [rows, out] in `x`'s dtype, with `x` first rotated and quantized as `activations` says."""
 
     def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
         """In plain torch, unless the backend has a kernel for it."""
@@ -60,9 +60,20 @@ def rowwise_refusal(problem: Problem, element: str) -> str | None:
 
 def mx_refusal(problem: Problem) -> str | None:
     schemes = (problem.spec.weights, problem.spec.activations)
-    if all(s and s.scale.startswith("e8m0") and (s.block_rows, s.block_columns) == (1, MX_BLOCK) for s in schemes):
+    blocks = (1, MX_BLOCK, None)
+    if all(
+        s and s.scale.startswith("e8m0") and (s.block_rows, s.block_columns, s.outer_block) == blocks for s in schemes
+    ):
         return None
-    return "needs MX weights and activations"
+    return "needs MX weights and activations, with single scales"
+
+
+def is_nvfp4(problem: Problem) -> bool:
+    schemes = (problem.spec.weights, problem.spec.activations)
+    return all(
+        s and (s.element, s.scale[:4], s.block_columns) == ("e2m1", "e4m3", 16) and s.outer_block in ((0, 0), (1, 0))
+        for s in schemes
+    )
 
 
 def rescale(

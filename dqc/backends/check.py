@@ -53,7 +53,7 @@ class Trial:
         weight[1:2], weight[2:3] = 0, 1 / columns
         awkward = normal(CHECK_ROWS, columns) * normal(CHECK_ROWS, 1).exp()
         huge, tiny = (1e3, 1e-3) if problem.dtype == torch.float16 else (1e30, 1e-30)
-        if problem.spec.activations and problem.spec.activations.is_per_tensor:
+        if problem.spec.activations and problem.spec.activations.has_tensor_scale:
             huge = 30.0  # One scale serves every row, so a larger outlier would leave nothing else to check.
         awkward[0], awkward[1], awkward[2], awkward[3, 0] = 0, 1, awkward[2] * tiny, huge
         rows = 1 if problem.few_rows else 256 if problem.device.type == "cpu" else 4096

@@ -7,10 +7,9 @@ from torch import Tensor
 
 from dqc.backends import hardware
 from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
-from dqc.kernels.cpu import library
-from dqc.kernels.cpu.int8_rows import quantize_int8_rows, rescale_in_place
+from dqc.kernels.cpu import int8_rows, library
 from dqc.kernels.cpu.matmul import BLOCK_MULTIPLE, cpu_float_matmul, cpu_int8_matmul
-from dqc.quant_methods import METHODS, Quantized, Scheme
+from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.scheme import narrow_to
 
 # Weights that the plain-torch backend widens at a time: few enough to be multiplied while still in cache.
@@ -24,13 +23,18 @@ class _CpuInt8(Backend):
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
+        if int8_rows.covers(scheme) and (scheme.rotation or not torch.compiler.is_compiling()):
+            return Quantized(scheme, *int8_rows.quantize_int8_rows(x, scheme.rotation), x.shape[1])
+        return scheme.quantize(x)
+
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        if torch.compiler.is_compiling() or library.obstacle() or not activations == weight.scheme == METHODS["int8"]:
-            inputs = activations.quantize(x)
-            return rescale(self.sums(inputs.codes, weight.codes), inputs.scales, weight.scales, bias, x.dtype)
-        codes, scales = quantize_int8_rows(x)
-        return narrow_to(rescale_in_place(self.sums(codes, weight.codes), scales, weight.scales, bias), x.dtype)
+        inputs = self.quantize(x, activations)
+        sums = self.sums(inputs.codes, weight.codes)
+        if torch.compiler.is_compiling() or not (int8_rows.covers(activations) and int8_rows.covers(weight.scheme)):
+            return rescale(sums, inputs.scales, weight.scales, bias, x.dtype)
+        return narrow_to(int8_rows.rescale_in_place(sums, inputs.scales, weight.scales, bias), x.dtype)
 
 
 class CpuVnni(_CpuInt8):
@@ -74,7 +78,7 @@ class CpuFloat(Backend):
 
     def product(self, inputs: Tensor, weight: Quantized) -> Tensor:
         scheme = weight.scheme
-        return cpu_float_matmul(inputs, weight.codes, weight.scales, scheme.block_rows, scheme.block_columns)
+        return cpu_float_matmul(inputs, weight.codes, weight.single_scales, scheme.block_rows, scheme.block_columns)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         result = self.product(x.float() if activations is None else activations.round_trip(x), weight)

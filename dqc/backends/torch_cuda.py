@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.backends.base import Backend, Problem, mx_refusal, rescale, rowwise_refusal
+from dqc.backends.base import Backend, Problem, is_nvfp4, mx_refusal, rescale, rowwise_refusal
 from dqc.backends.hardware import card_refusal
 from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.scheme import narrow_to
@@ -40,14 +40,14 @@ class ScaledMm(Backend):
 
 
 class BlockScaledMm(Backend):
-    """MX on block-scaled tensor cores, through torch's `scaled_mm`."""
+    """MX and NVFP4 on block-scaled tensor cores, through torch's `scaled_mm`."""
 
     name = "block_scaled_mm"
     native = True
 
     def refusal(self, problem: Problem) -> str | None:
         spec = problem.spec
-        if refusal := mx_refusal(problem) or card_refusal(problem.device, (10, 0)):
+        if refusal := (None if is_nvfp4(problem) else mx_refusal(problem)) or card_refusal(problem.device, (10, 0)):
             return refusal
         if problem.dtype != torch.bfloat16 or not spec.activations or spec.activations.element != spec.weights.element:
             return "needs BF16 outputs, and one element format on both sides"
@@ -57,14 +57,18 @@ class BlockScaledMm(Backend):
         assert activations is not None
         inputs = self.quantize(x, activations)
         is_fp4 = weight.codes.dtype == torch.uint8
-        dtype, block_bytes = (torch.float4_e2m1fn_x2, 16) if is_fp4 else (torch.float8_e4m3fn, 32)
+        dtype = torch.float4_e2m1fn_x2 if is_fp4 else torch.float8_e4m3fn
+        block_bytes = activations.block_columns // (2 if is_fp4 else 1)
         # Four blocks wide, as the scales' tiles are.
         left, right = (
             _pad(codes, rows, 4 * block_bytes).view(dtype) for codes, rows in ((inputs.codes, 1), (weight.codes, 16))
         )
-        blocks, tiles = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
+        blocks = F.ScalingType.BlockWise1x32 if weight.outer_scales is None else F.ScalingType.BlockWise1x16
+        tiles = F.SwizzleType.SWIZZLE_32_4_4
         scales = _swizzle(inputs.scales), blocks, _swizzle(weight.scales), blocks
         result = F.scaled_mm(left, right.T, *scales, tiles, tiles, output_dtype=x.dtype)[:, : weight.rows]
+        if inputs.outer_scales is not None and weight.outer_scales is not None:
+            return rescale(result, inputs.outer_scales, weight.outer_scales, bias, x.dtype)
         return result if bias is None else result.add_(bias)
 
 
@@ -104,9 +108,10 @@ class Dequantized(Backend):
 
 def _swizzle(scales: Tensor) -> Tensor:
     """cuBLAS reads scales in tiles of 128 rows × 4 blocks, each stored as [32 rows, 4 groups of rows, 4 blocks]."""
-    padded = F.pad(scales, (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
+    padded = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
     tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4)
-    return tiles.permute(0, 3, 2, 1, 4).reshape(-1).view(torch.float8_e8m0fnu)
+    dtype = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
+    return tiles.permute(0, 3, 2, 1, 4).reshape(-1).view(dtype)
 
 
 def _pad(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:

@@ -22,10 +22,13 @@ def _triton_refusal(problem: Problem, capability: tuple[int, int]) -> str | None
 
 
 def _has_kernel(x: Tensor, scheme: Scheme) -> bool:
-    """Under the compiler the torch twin is better, since Inductor fuses it into whatever made `x`."""
+    """Under the compiler the torch twin is better, since Inductor fuses it into whatever made `x`.
+
+    Not so with a rotation, whose stages Inductor would each write to memory.
+    """
     from dqc.kernels.gpu import quantize
 
-    return not torch.compiler.is_compiling() and quantize.covers(scheme, x.shape[1])
+    return (scheme.rotation > 0 or not torch.compiler.is_compiling()) and quantize.covers(scheme, x.shape[1])
 
 
 class _OnePass(Backend):
@@ -111,4 +114,4 @@ class TritonUnpacking(Backend):
             has_kernel = _has_kernel(x, activations)
             x = quantize.round_trip(x, activations) if has_kernel else narrow_to(activations.round_trip(x), x.dtype)
         blocks = weight.scheme.block_rows, weight.scheme.block_columns
-        return triton_unpacking_matmul(x, weight.codes, weight.scales, bias, *blocks)
+        return triton_unpacking_matmul(x, weight.codes, weight.single_scales, bias, *blocks)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import nn
@@ -16,7 +18,18 @@ from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
 from dqc.plan import ComponentSize, Plan
 from dqc.recipe import Recipe
-from dqc.selection import Selection, recipes_by_component, select
+from dqc.selection import Decision, Selection, chosen_layers, recipes_by_component, select
+
+
+class FittedLayer(NamedTuple):
+    """What calibration made of a layer's decision, and the file that holds its fields."""
+
+    decision: Decision
+    path: Path
+
+
+# Component -> layer -> result.
+Fitted = dict[str, dict[str, FittedLayer]]
 
 
 @dataclass(frozen=True)
@@ -26,11 +39,19 @@ class Blueprint:
     selection: Selection
     # The denoisers, and whatever else changes or has no folder. Other components are left to their own library.
     streams: dict[str, Stream]
+    recipe: Recipe
+    lora: Loras | None
 
     @classmethod
     def draw(
-        cls, source: Source, recipe: Recipe | None, dtype: torch.dtype | None = None, lora: Loras | None = None
+        cls,
+        source: Source,
+        recipe: Recipe | None,
+        dtype: torch.dtype | None = None,
+        lora: Loras | None = None,
+        fitted: Fitted | None = None,
     ) -> Blueprint:
+        """A recipe that needs calibration can be planned without `fitted`, but not streamed."""
         dtype, recipe = dtype or source.dtype, recipe or Recipe(method="none")
         recipes = recipes_by_component(recipe, source.models)
         changes = read_changes(lora, source)
@@ -43,22 +64,30 @@ class Blueprint:
             or structure.is_denoiser(name)
         }
         selection = select(recipe, recipes, models)
-        for component, decisions in selection.items():
-            for name, decision in decisions.items():
-                if decision.spec:
-                    convert.install(models[component], name, decision.spec)
-        return cls(
-            source,
-            dtype,
-            selection,
-            {name: Stream.match(models[name], source.models[name], changes.get(name)) for name in models},
+        files: dict[str, dict[str, Path]] = {}
+        for component, layers in (fitted or {}).items():
+            selection[component] |= {name: layer.decision for name, layer in layers.items()}
+            files[component] = {name: layer.path for name, layer in layers.items()}
+        for component, name, spec in chosen_layers(selection):
+            convert.install(models[component], name, spec)
+        streams = {
+            name: Stream.match(models[name], source.models[name], changes.get(name), files.get(name)) for name in models
+        }
+        return cls(source, dtype, selection, streams, recipe, lora)
+
+    @property
+    def awaits_calibration(self) -> bool:
+        return any(
+            layer.spec.is_calibrated for stream in self.streams.values() for layer in stream.to_quantize.values()
         )
 
     @property
     def plan(self) -> Plan:
         others = [(name, stored.nbytes) for name, stored in self.source.models.items() if name not in self.streams]
         models = {name: stream.model for name, stream in self.streams.items()}
-        return convert.describe(models, self.selection, tuple(ComponentSize(name, n, n) for name, n in others))
+        plan = convert.describe(models, self.selection, tuple(ComponentSize(name, n, n) for name, n in others))
+        note = "Calibration keeps each technique only where it helps, so the sizes may come out smaller."
+        return replace(plan, notes=(*plan.notes, note)) if self.awaits_calibration else plan
 
 
 def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:

@@ -15,6 +15,7 @@ from dqc import structure
 from dqc.checkpoint.layout import CONFIG_KEY, QuantizationConfig
 from dqc.errors import DqcError, first_line
 from dqc.layers.state import answer_for_weights
+from dqc.layers.steps import follow_steps
 
 T = TypeVar("T")
 
@@ -102,6 +103,8 @@ def mark_quantized(model: Any) -> None:
     """Fit a quantized model to its library. The config entry makes a plain `from_pretrained` refuse what it saves."""
     if quantization := QuantizationConfig.of(model):
         answer_for_weights(model)
+        if wide_steps := next((spec.wide_steps for spec in quantization.layers.values() if spec.wide_steps), None):
+            follow_steps(model, wide_steps)
         if hasattr(model, "register_to_config"):
             model.register_to_config(**{CONFIG_KEY: quantization.to_dict()})
         elif library_of(type(model)) == "transformers":

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from dqc.convert import quant_layers
 from dqc.errors import DqcError
-from dqc.quant_methods import QuantSpec, Scheme
+from dqc.quant_methods import Fields, QuantSpec
 
 FORMAT_VERSION = 1
 CONFIG_KEY = "quantization_config"
@@ -57,7 +57,7 @@ class QuantizationConfig:
             "quant_method": "dqc",
             "format_version": FORMAT_VERSION,
             "dtype": dtype_name(self.dtype),
-            "layers": {name: asdict(spec) for name, spec in self.layers.items()},
+            "layers": _SPECS.dump_python(self.layers, mode="json", exclude_defaults=True),
         }
 
 
@@ -78,9 +78,18 @@ def parse_dtype(dtype: torch.dtype | str) -> torch.dtype:
     return COMPUTE_DTYPES[name]
 
 
-def scale_name(layer: str, scheme: Scheme) -> str:
+def disk_name(field: str, spec: QuantSpec) -> str:
     """Other tools call 128×128 block scales `weight_scale_inv`, although they multiply like the rest."""
-    return f"{layer}.weight_scale_inv" if scheme.block_rows > 1 else f"{layer}.weight_scale"
+    if field == "weight_scale" and spec.weights.block_rows > 1:
+        return "weight_scale_inv"
+    return "weight" if field == "weight_codes" else field
+
+
+def disk_fields(layer: str, spec: QuantSpec, fields: Fields) -> dict[str, Tensor]:
+    """Views of a layer's tensors under the names and in the shapes that they have on disk."""
+    tensor_scale = "weight_scale" if spec.weights.is_per_tensor else spec.weights.has_tensor_scale and "weight_scale_2"
+    shapes = {tensor_scale: (), "input_scale": (), "mul_scale": (-1,)}
+    return {f"{layer}.{disk_name(field, spec)}": t.view(shapes.get(field, t.shape)) for field, t in fields.items()}
 
 
 def disk_tensors(model: nn.Module) -> dict[str, Tensor]:
@@ -88,10 +97,9 @@ def disk_tensors(model: nn.Module) -> dict[str, Tensor]:
     state = model.state_dict(keep_vars=True)
     tensors: dict[str, Tensor] = {names[0]: state[names[0]].detach() for names in tied_names(model)}
     for name, layer in quant_layers(model).items():
-        del tensors[f"{name}.weight_codes"], tensors[f"{name}.weight_scale"]
-        weight = layer.quantized
-        scales = weight.scales.view(()) if weight.scheme.is_per_tensor else weight.scales
-        tensors |= {f"{name}.weight": weight.codes, scale_name(name, weight.scheme): scales}
+        for field in layer.fields:
+            del tensors[f"{name}.{field}"]
+        tensors |= disk_fields(name, layer.spec, layer.fields)
     return tensors
 
 

@@ -16,26 +16,25 @@ from dqc.errors import DqcError, first_line
 
 
 def load_blueprint(blueprint: Blueprint, device: torch.device, pin: tuple[str, ...], round_first: bool = True) -> Any:
-    models: dict[str, nn.Module] = {}
     with torch.inference_mode(False):  # Tensors made in that mode can never be updated outside it.
         for stream in blueprint.streams.values():
             convert.prepare(stream.model, pin, device)  # First, so that its trials do not add to the peak.
-        for name, stream in blueprint.streams.items():
-            _fill(name, stream, device, round_first)
-            classes.mark_quantized(stream.model)
-            models[name] = stream.model
+        models = {name: fill(name, stream, device, round_first) for name, stream in blueprint.streams.items()}
         if blueprint.source.pipeline_index is None:
             return models[structure.ALONE]
         return _pipeline(blueprint, models).to(device)
 
 
-def _fill(component: str, stream: Stream, device: torch.device, round_first: bool) -> None:
+def fill(component: str, stream: Stream, device: torch.device, round_first: bool) -> nn.Module:
+    """The stream's model, with its tensors in place."""
     _allocate(stream.model, device)
     targets = disk_tensors(stream.model)
     with progress.task(f"Loading {component}", stream.nbytes) as advance:
         for name, start, values in stream.pieces(device, round_first):
             targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
             advance(values.nbytes)
+    classes.mark_quantized(stream.model)
+    return stream.model
 
 
 def _allocate(model: nn.Module, device: torch.device) -> None:

@@ -45,7 +45,7 @@ class MergedTensor(ReadableTensor):
 
 def read_changes(loras: Loras | None, source: Source) -> Changes:
     changes: Changes = {}
-    for path, scale in _files_and_scales(loras):
+    for path, scale in files_and_scales(loras):
         for component, name, up, down in _factors(path, source):
             if source.models[component].quantization:
                 raise DqcError(
@@ -56,7 +56,7 @@ def read_changes(loras: Loras | None, source: Source) -> Changes:
     return changes
 
 
-def _files_and_scales(loras: Loras | None) -> Iterator[tuple[Path, float]]:
+def files_and_scales(loras: Loras | None) -> Iterator[tuple[Path, float]]:
     for given in [loras] if isinstance(loras, str | os.PathLike) else loras or ():
         file, text = str(given), str(loras[given]) if isinstance(loras, Mapping) else "1"
         if ":" in file and not os.path.exists(file):

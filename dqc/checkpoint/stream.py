@@ -10,20 +10,21 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from dqc.checkpoint import classes
-from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_tensors, scale_name, tied_names
+from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_fields, disk_name, disk_tensors, tied_names
 from dqc.checkpoint.lora import Factors, MergedTensor
 from dqc.checkpoint.source import StoredModel
-from dqc.checkpoint.tensor_files import ReadableTensor
+from dqc.checkpoint.tensor_files import ReadableTensor, read_header
 from dqc.convert import quant_layers
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
-from dqc.quant_methods import QuantSpec
+from dqc.quant_methods.weight import fields_of
 from dqc.streaming import WeightSource, quantize_pieces, require_finite
 
 logger = logging.getLogger(__name__)
@@ -51,27 +52,43 @@ class Stream:
     to_quantize: dict[str, QuantLayer]
 
     @classmethod
-    def match(cls, model: nn.Module, source: StoredModel, changes: Mapping[str, Factors] | None = None) -> Stream:
-        """Pair each tensor of the model with one in the files, or say why they do not belong together."""
-        to_quantize = {} if source.quantization else quant_layers(model)
+    def match(
+        cls,
+        model: nn.Module,
+        source: StoredModel,
+        changes: Mapping[str, Factors] | None = None,
+        fitted: Mapping[str, Path] | None = None,
+    ) -> Stream:
+        """Pair each tensor of the model with one in the files, or say why they do not belong together.
+
+        `fitted` names a file for each layer that calibration has quantized already.
+        """
+        layers = quant_layers(model)
+        to_quantize = {} if source.quantization else layers
         wanted = disk_tensors(model)
         for name, layer in to_quantize.items():
-            del wanted[scale_name(name, layer.spec.weights)]
+            for key in disk_fields(name, layer.spec, layer.fields):
+                del wanted[key]
             wanted[f"{name}.weight"] = layer.weight
         found = dict(source.tensors) if source.quantization else classes.with_current_names(model, source.tensors)
         for first, *others in tied_names(model):
             for alias in found.keys() & others:
                 found.setdefault(first, found.pop(alias))
         if source.quantization:
-            _undo_disguises(found, wanted, source.quantization.layers)
-        _require_agreement(wanted, found, source)
+            _undo_disguises(found, wanted, layers)
+        exact = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
+        _require_agreement(wanted, found, source, exact if source.quantization else set())
         for name, pairs in (changes or {}).items():
             if name not in wanted:
                 raise DqcError(
                     f"The LoRA changes {name}, which the model lacks. Load it with load_lora_weights instead."
                 )
             found[name] = MergedTensor(found[name].path, torch.float32, found[name].shape, found[name], pairs)
-        return cls(model, {name: found[name] for name in wanted}, to_quantize)
+        stored = {name: found[name] for name in wanted}
+        for name, path in (fitted or {}).items():
+            spec = to_quantize.pop(name).spec
+            stored |= {f"{name}.{disk_name(field, spec)}": tensor for field, tensor in read_header(path).items()}
+        return cls(model, stored, to_quantize)
 
     @property
     def nbytes(self) -> int:
@@ -94,6 +111,7 @@ class Stream:
 
     def _quantized(self, name: str, stored: ReadableTensor, device: torch.device, round_first: bool) -> Iterator[Piece]:
         layer = self.to_quantize[name]
+        assert not layer.spec.is_calibrated, "calibration comes before streaming"
         scheme, rows = layer.spec.weights, stored.shape[0]
         columns = stored.numel // rows
         dtype = layer.compute_dtype if round_first and not isinstance(stored, MergedTensor) else stored.dtype
@@ -102,15 +120,16 @@ class Stream:
             return stored.read(start * columns, stop * columns).view(-1, columns).to(dtype)
 
         for row, piece in quantize_pieces(WeightSource(f"{name}.weight", rows, columns, read), scheme, device):
-            scale_row = row // scheme.block_rows if scheme.block_rows else 0
-            yield Piece(f"{name}.weight", row * piece.codes.shape[1], piece.codes)
-            yield Piece(scale_name(name, scheme), scale_row * piece.scales.shape[1], piece.scales)
+            heights = {"weight_scale": scheme.block_rows, "weight_scale_2": (scheme.outer_block or (1,))[0]}
+            for field, values in fields_of(piece).items():
+                first = row // height if (height := heights.get(field, 1)) else 0
+                yield Piece(f"{name}.{disk_name(field, layer.spec)}", first * values.shape[1], values)
 
 
-def _undo_disguises(found: dict[str, ReadableTensor], wanted: dict[str, Tensor], layers: dict[str, QuantSpec]) -> None:
+def _undo_disguises(found: dict[str, ReadableTensor], wanted: dict[str, Tensor], layers: dict[str, QuantLayer]) -> None:
     """Without `dqc.register`, `save_pretrained` writes the layers' parameters as they are in memory."""
-    for layer, spec in layers.items():
-        names = {f"{layer}.weight_codes": f"{layer}.weight", f"{layer}.weight_scale": scale_name(layer, spec.weights)}
+    for prefix, layer in layers.items():
+        names = {f"{prefix}.{field}": f"{prefix}.{disk_name(field, layer.spec)}" for field in layer.fields}
         if names.keys() <= found.keys():
             for held, name in names.items():
                 tensor, true = found.pop(held), wanted[name]
@@ -123,7 +142,10 @@ def _is_buffer(model: nn.Module, name: str) -> bool:
     return field in model.get_submodule(owner)._buffers
 
 
-def _require_agreement(wanted: dict[str, Tensor], found: dict[str, ReadableTensor], source: StoredModel) -> None:
+def _require_agreement(
+    wanted: dict[str, Tensor], found: dict[str, ReadableTensor], source: StoredModel, exact: set[str]
+) -> None:
+    """Floats may be stored in another dtype, except those in `exact`."""
     cure = "The weights and config.json do not belong together: copy or download the model again."
     surplus = sorted(found.keys() - wanted.keys())
     if not source.quantization and any(_FOREIGN_SCALE.search(name) for name in surplus):
@@ -136,11 +158,9 @@ def _require_agreement(wanted: dict[str, Tensor], found: dict[str, ReadableTenso
         raise DqcError(f"{source.origin} holds {_some(surplus)}, which its config does not explain. {cure}")
     if surplus and classes.library_of(source.model_class) == "diffusers":  # A text encoder is often half a model.
         logger.warning("%s holds %s, which the model does not use.", source.origin, _some(surplus))
-    codes = {name for layer, spec in (source.quantization.layers if source.quantization else {}).items()
-             for name in (f"{layer}.weight", scale_name(layer, spec.weights))}  # fmt: skip
     for name, tensor in wanted.items():
         stored = found[name]
-        castable = name not in codes and tensor.dtype in _DENSE and stored.dtype in _DENSE
+        castable = name not in exact and tensor.dtype in _DENSE and stored.dtype in _DENSE
         if stored.shape != tensor.shape or (stored.dtype != tensor.dtype and not castable):
             raise DqcError(
                 f"{name} in {source.origin} is {stored.dtype} {list(stored.shape)}, but should be "

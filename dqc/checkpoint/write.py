@@ -14,56 +14,31 @@ import torch
 from torch import Tensor, nn
 
 from dqc import convert, progress, structure
-from dqc.backends.hardware import best_device, parse_device
 from dqc.checkpoint import classes, manifest
 from dqc.checkpoint.blueprint import Blueprint
-from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, parse_dtype, weight_file_names
-from dqc.checkpoint.location import NOT_SMALL_FILES, HubOptions
-from dqc.checkpoint.lora import Loras
-from dqc.checkpoint.single_file import open_source
+from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
+from dqc.checkpoint.location import NOT_SMALL_FILES
 from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, Source, StoredModel
 from dqc.checkpoint.stream import COPY_PIECE, Piece
 from dqc.checkpoint.tensor_files import StoredTensor, create_file
 from dqc.errors import DqcError
-from dqc.files import StrPath, format_bytes, json_text, staged_folder
-from dqc.plan import Plan, weight_bytes
-from dqc.recipe import Recipe
+from dqc.files import format_bytes, json_text, staged_folder
+from dqc.plan import weight_bytes
 
 SHARD_BYTES = 5 * 10**9
 
 
-def quantize_files(
-    model: StrPath,
-    recipe: Recipe,
-    out: Path | None,
-    options: HubOptions | None = None,
-    *,
-    dtype: torch.dtype | str | None = None,
-    device: torch.device | str | None = None,
-    lora: Loras | None = None,
-    force: bool = False,
-    shard_bytes: int = SHARD_BYTES,
-) -> Plan:
-    """Without `out`, a dry run. Either way, all that can be refused is refused before weights are downloaded."""
-    dtype, device = None if dtype is None else parse_dtype(dtype), parse_device(device or best_device())
-    blueprint = Blueprint.draw(open_source(model, options, headers_only=True), recipe, dtype, lora)
-    plan = blueprint.plan
-    if out is None:
-        return plan
-    inputs = blueprint.source.location.folder, *(stored.origin for stored in blueprint.source.models.values())
-    with _checkpoint(out.expanduser(), plan.bytes, force, inputs) as folder:
-        if blueprint.source.location.is_hub:
-            blueprint = Blueprint.draw(open_source(model, options), recipe, dtype, lora)
-        source = blueprint.source
-        for name, stored in source.models.items():
-            if stream := blueprint.streams.get(name):
-                _write_model(folder, name, stream.model, stream.pieces(device), shard_bytes)
-            else:
-                _copy_model(folder, name, stored, shard_bytes)
-        _copy_small_files(source, folder)
-        if source.pipeline_index is not None:
-            _write_index(folder, source.pipeline_index)
-    return plan
+def write_blueprint(blueprint: Blueprint, folder: Path, device: torch.device, shard_bytes: int) -> None:
+    """From file to file, into the folder of a `new_checkpoint`."""
+    source = blueprint.source
+    for name, stored in source.models.items():
+        if stream := blueprint.streams.get(name):
+            _write_model(folder, name, stream.model, stream.pieces(device), shard_bytes)
+        else:
+            _copy_model(folder, name, stored, shard_bytes)
+    _copy_small_files(source, folder)
+    if source.pipeline_index is not None:
+        _write_index(folder, source.pipeline_index)
 
 
 def write_live(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) -> None:
@@ -71,7 +46,7 @@ def write_live(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) ->
     ours = {name: model for name, model in models.items() if structure.is_denoiser(name) or convert.quant_layers(model)}
     for name, model in models.items():
         _require_rebuildable(name or "The model", model, compare_tensors=name in ours)
-    with _checkpoint(out, sum(map(weight_bytes, models.values())), force) as folder:
+    with new_checkpoint(out, sum(map(weight_bytes, models.values())), force) as folder:
         for name, model in ours.items():
             _write_model(folder, name, model, _whole_tensors(model), shard_bytes)
         if structure.ALONE not in models:
@@ -102,7 +77,7 @@ def _whole_tensors(model: nn.Module) -> Iterator[Piece]:
 
 
 @contextmanager
-def _checkpoint(out: Path, size: int, force: bool, sources: tuple[Path, ...] = ()) -> Iterator[Path]:
+def new_checkpoint(out: Path, size: int, force: bool, sources: tuple[Path, ...] = ()) -> Iterator[Path]:
     with staged_folder(out, manifest.MANIFEST, force, sources) as folder:
         if size > (free := shutil.disk_usage(folder).free):
             raise DqcError(f"{out} needs {format_bytes(size)}, but its disk has {format_bytes(free)} free. Make room.")
@@ -199,8 +174,9 @@ def _require_rebuildable(label: str, model: nn.Module, compare_tensors: bool) ->
         return
     config = classes.config_of(model)
     fresh = classes.build_on_meta(classes.find_class(classes.library_of(type(model)), type(model).__name__), config)
-    ours = {name.replace(".weight_codes", ".weight") for name in model.state_dict()}
-    if odd := sorted(name for name in ours ^ fresh.state_dict().keys() if ".weight_" not in name):
+    layers = convert.quant_layers(model)
+    ours = model.state_dict().keys() - {f"{name}.{field}" for name, layer in layers.items() for field in layer.fields}
+    if odd := sorted((ours | {f"{name}.weight" for name in layers}) ^ fresh.state_dict().keys()):
         raise DqcError(
             f"{label} differs from what its config builds (at {odd[0]}), so it could not be loaded again. "
             "Save it before changing its structure, as fuse_qkv_projections() does."

@@ -24,7 +24,7 @@ def bench(
     method: Annotated[
         list[str] | None, Option("--method", "-m", help="A method or a recipe file; repeatable. Default: all.")
     ] = None,
-    weight_only: Annotated[bool, Option("--weight-only", help="Leave activations as they are.")] = False,
+    weight_only: options.WeightOnly = False,
     compile: Annotated[bool, Option("--compile", help="Also time everything compiled.")] = False,
     peers: Annotated[bool, Option(help="Include torchao and SDNQ, if they are installed.")] = True,
     dtype: Annotated[str | None, Option(help="Of activations. Default: float32 on a CPU, else bfloat16.")] = None,

@@ -14,10 +14,12 @@ from dqc.cli.demo import demo
 from dqc.cli.doctor import doctor
 from dqc.cli.inspect import inspect
 from dqc.cli.quantize import quantize
+from dqc.cli.tune import tune
 
 EXAMPLES: dict[Callable[..., None], str] = {
     quantize: "dqc quantize black-forest-labs/FLUX.1-dev -m fp8 -o out/flux-fp8",
     compare: "dqc compare black-forest-labs/FLUX.1-dev out/flux-fp8 int8 --max-lpips 0.1 -o out/report",
+    tune: "dqc tune black-forest-labs/FLUX.1-dev -m mxfp4 --max-lpips 0.1 -o recipe.yaml",
     bench: "dqc bench flux -m fp8 -m int8 --blocks 6 --compile",
     inspect: "dqc inspect out/flux-fp8 --verify",
     doctor: "dqc doctor",

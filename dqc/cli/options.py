@@ -4,15 +4,20 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from dqc.errors import DqcError
 
+if TYPE_CHECKING:
+    from dqc.recipe import Recipe
+
 SAMPLING, GATES, LOADING = "Sampling", "Scores and gates", "Loading"
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+Method = Annotated[str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4, nvfp4 or none.")]
+WeightOnly = Annotated[bool, Option("--weight-only", help="Leave activations as they are.")]
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and other libraries' warnings.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of dqc.")]
@@ -70,6 +75,17 @@ def pipeline_arguments(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
 
 
 def all_prompts(file: Path | None, texts: list[str] | None) -> list[str] | None:
-    from dqc.tools.prompts import read_prompts
+    from dqc.generation.prompts import read_prompts
 
     return [*(read_prompts(file) if file else ()), *(texts or ())] or None
+
+
+def recipe_from_flags(method: str | None, file: Path | None, ignore: list[str] | None, **flags: Any) -> Recipe:
+    """Flags replace the file's values, except --ignore, which adds to them."""
+    from dqc.recipe import Recipe
+
+    if (method is None) == (file is None):
+        raise DqcError("Pass either -m METHOD or --recipe FILE.")
+    fields: dict[str, Any] = Recipe.of(file).to_dict() if file else {"method": method}
+    fields |= {name: value for name, value in flags.items() if value not in (None, [])}
+    return Recipe.of(fields | {"ignore": [*fields.get("ignore", ()), *(ignore or ())]})

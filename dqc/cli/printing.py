@@ -29,7 +29,7 @@ def print_table(console: Console, header: Sequence[str], rows: Iterable[Sequence
 def print_plan(console: Console, plan: Plan, every_layer: bool) -> None:
     groups: dict[tuple[str, ...], list[LayerPlan]] = {}
     for row in plan:
-        key = (row.spec.label if row.spec else "none", row.kernel, row.why)
+        key = (row.label, row.kernel, row.why)
         groups.setdefault((*key, row.full_name if every_layer else row.component), []).append(row)
     print_table(
         console,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 from rich.console import Console
 from typer import Option
@@ -14,21 +14,19 @@ from dqc.cli.session import session
 from dqc.errors import DqcError
 from dqc.files import parse_bytes
 
-if TYPE_CHECKING:
-    from dqc.recipe import Recipe
-
 Patterns = list[str] | None
 
 
 def quantize(
     model: options.Model,
-    method: Annotated[str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4 or none.")] = None,
+    method: options.Method = None,
     recipe: Annotated[Path | None, Option(metavar="FILE", help="A YAML or JSON recipe.")] = None,
     out: Annotated[Path | None, Option("--out", "-o", help="The checkpoint's folder.")] = None,
-    weight_only: Annotated[bool, Option("--weight-only", help="Leave activations as they are.")] = False,
+    weight_only: options.WeightOnly = False,
     activations: Annotated[str | None, Option(help="Their method, such as mxfp8 beside mxfp4.")] = None,
     granularity: Annotated[str | None, Option(help="fp8's scales: channel, tensor or block.")] = None,
-    scale_rounding: Annotated[str | None, Option(help="MX scales: up or floor.")] = None,
+    scale_rounding: Annotated[str | None, Option(help="MX scales: best, up or floor.")] = None,
+    rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8 activations.")] = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
     ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
     lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="Merge it first; repeatable.")] = None,
@@ -57,17 +55,18 @@ def quantize(
             raise DqcError(f"dqc cannot write the format {layout!r}. It writes: dqc.")
         if weight_only and activations:
             raise DqcError("--weight-only and --activations contradict each other. Keep one.")
-        chosen = recipe_from_flags(
+        chosen = options.recipe_from_flags(
             method,
             recipe,
             ignore,
             activations="none" if weight_only else activations,
             granularity=granularity,
             scale_rounding=scale_rounding,
+            rotation=rotation,
             include=include,
         )
         from dqc.checkpoint.location import HubOptions
-        from dqc.checkpoint.write import quantize_files
+        from dqc.file_to_file import quantize_files
 
         plan = quantize_files(
             model,
@@ -86,14 +85,3 @@ def quantize(
             console.print("Dry run: nothing was written." if dry_run else f"Wrote {out}", soft_wrap=True)
 
         current.show({"out": None if dry_run else str(out), **plan.to_dict()}, for_people)
-
-
-def recipe_from_flags(method: str | None, file: Path | None, ignore: Patterns, **flags: Any) -> Recipe:
-    """Flags replace the file's values, except --ignore, which adds to them."""
-    from dqc.recipe import Recipe
-
-    if (method is None) == (file is None):
-        raise DqcError("Pass either -m METHOD or --recipe FILE.")
-    fields: dict[str, Any] = Recipe.of(file).to_dict() if file else {"method": method}
-    fields |= {name: value for name, value in flags.items() if value}
-    return Recipe.of(fields | {"ignore": [*fields.get("ignore", ()), *(ignore or ())]})

@@ -8,6 +8,8 @@ import torch
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_files
 
+PURE_NAMESPACES = ("aten", "prims", "dqc")
+
 
 class ShareRepeatedWork(CustomGraphPass):
     """It runs on the functional graph, where equal calls on equal arguments give equal results."""
@@ -28,7 +30,7 @@ class ShareRepeatedWork(CustomGraphPass):
 
 def _is_pure(node: fx.Node) -> bool:
     op = node.target
-    if node.op != "call_function" or not isinstance(op, torch._ops.OpOverload) or op.namespace not in ("aten", "prims"):
+    if node.op != "call_function" or not isinstance(op, torch._ops.OpOverload) or op.namespace not in PURE_NAMESPACES:
         return False
     is_random = torch.Tag.nondeterministic_seeded in op.tags or "inductor_" in op.name()
     # Fresh memory must stay separate, and so must two outputs, which the caller may change in place.

@@ -24,6 +24,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin as Tr
 from dqc import convert
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
+from dqc.calibration import calibrated
 from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.load import load_blueprint
@@ -105,7 +106,8 @@ def _load(model_class: type, name: Any, given: dict[str, Any]) -> nn.Module:
     blueprint = Blueprint.draw(
         source, config and Recipe.of(config.recipe), None if dtype == "auto" else parse_dtype(dtype)
     )
-    return load_blueprint(blueprint, parse_device(devices.pop()), parse_pin(config and config.backend))
+    device = parse_device(devices.pop())
+    return load_blueprint(calibrated(blueprint, device), device, parse_pin(config and config.backend))
 
 
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:

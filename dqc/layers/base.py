@@ -10,11 +10,11 @@ import torch
 from torch import Tensor, nn
 
 from dqc.layers.weight_view import WeightView, refuse_write
-from dqc.quant_methods import Quantized, QuantSpec
-from dqc.quant_methods.scheme import ELEMENTS, SCALES
+from dqc.quant_methods import Fields, QuantSpec
+from dqc.quant_methods.weight import dense_weight
 
 # Floats are held as integers of the same width, because `.to(dtype)` and diffusers' loader round every float.
-DISGUISES = {torch.float8_e4m3fn: torch.uint8, torch.float32: torch.int32}
+DISGUISES = {torch.float8_e4m3fn: torch.uint8, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 
 
 def freeze(tensor: Tensor) -> nn.Parameter:
@@ -28,27 +28,24 @@ class QuantLayer(nn.Module):
     compute_dtype: torch.dtype
     weight_shape: tuple[int, ...]
     weight_codes: nn.Parameter
-    weight_scale: nn.Parameter
     bias: nn.Parameter | None
 
-    def __init__(self, dense: nn.Linear | nn.Conv2d, spec: QuantSpec, weight: Quantized) -> None:
+    def __init__(self, dense: nn.Linear | nn.Conv2d, spec: QuantSpec, fields: Fields) -> None:
         """Take over `dense`'s settings, bias and hooks, but not its weight."""
         nn.Module.__init__(self)
         vars(self).update({name: value for name, value in vars(dense).items() if name != "_parameters"})
         self.spec = spec
         self.compute_dtype = dense.weight.dtype
         self.weight_shape = tuple(dense.weight.shape)
-        self.weight_codes = freeze(weight.codes)
-        self.weight_scale = freeze(weight.scales)
+        self._true_dtypes = {field: tensor.dtype for field, tensor in fields.items()}
+        for field, tensor in fields.items():
+            self.register_parameter(field, freeze(tensor))
         self.register_parameter("bias", dense.bias)  # type: ignore[arg-type]
 
     @property
-    def quantized(self) -> Quantized:
-        """The stored weight in its true dtypes."""
-        scheme = self.spec.weights
-        codes = self.weight_codes.view(ELEMENTS[scheme.element].dtype)
-        scales = self.weight_scale.view(SCALES[scheme.scale].dtype)
-        return Quantized(scheme, codes, scales, math.prod(self.weight_shape[1:]))
+    def fields(self) -> Fields:
+        """Views of the stored tensors in their true dtypes."""
+        return {field: getattr(self, field).view(dtype) for field, dtype in self._true_dtypes.items()}
 
     @property
     def kernel(self) -> str:
@@ -56,7 +53,8 @@ class QuantLayer(nn.Module):
         raise NotImplementedError
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        return self.quantized.dequantize(dtype or self.compute_dtype).reshape(self.weight_shape)
+        columns = math.prod(self.weight_shape[1:])
+        return dense_weight(self.spec, self.fields, columns, dtype or self.compute_dtype).reshape(self.weight_shape)
 
     @property
     def weight(self) -> Tensor:

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from dqc.backends import BACKENDS, Problem, choose
+from dqc.layers import steps
 from dqc.layers.base import QuantLayer
+from dqc.layers.product import multiply
 
 
 class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
@@ -18,19 +20,23 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
     few_rows: bool = False
     pin: tuple[str, ...] = ()
     backend: str | None = None
+    # For the step policy's wide steps.
+    wide_backend: str | None = None
     _prepared_for: tuple[torch.device, torch.dtype] | None = None
 
     @property
     def kernel(self) -> str:
         return BACKENDS[self.backend].label if self.backend else "not chosen yet"
 
-    def problem(self, device: torch.device, dtype: torch.dtype) -> Problem:
-        return Problem(self.spec, self.out_features, self.in_features, dtype, device, self.few_rows)
+    def problem(self, device: torch.device, dtype: torch.dtype, wide: bool = False) -> Problem:
+        return Problem(self.spec.matmul(wide), self.out_features, self.in_features, dtype, device, self.few_rows)
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
         """Choose the backend for where the layer will run."""
         if device.type != "meta" and self._prepared_for != (device, dtype):
             self.backend = choose(self.problem(device, dtype), self.pin).name
+            if self.spec.wide_steps:
+                self.wide_backend = choose(self.problem(device, dtype, wide=True), self.pin).name
             self._prepared_for = device, dtype
 
     def forward(self, input: Tensor) -> Tensor:
@@ -52,12 +58,13 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
         return result.reshape(*x.shape[:-1], self.out_features)
 
     def _multiply(self, rows: Tensor) -> Tensor:
-        backend = self.backend
+        wide = bool(self.spec.wide_steps) and steps.current.wide
+        backend = self.wide_backend if wide else self.backend
         # Offload hooks and autocast bring inputs of another device or dtype without telling the layer.
         if backend is None or self._prepared_for != (rows.device, rows.dtype):
-            backend = _choose_late(self, rows.device, rows.dtype)
+            backend = _choose_late(self, rows.device, rows.dtype, wide)
         bias = None if self.bias is None else self.bias.detach()
-        return BACKENDS[backend].linear(rows, self.spec.activations, self.quantized, bias).contiguous()
+        return multiply(BACKENDS[backend], self.spec, self.fields, rows, bias, wide)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         before = self.weight_codes.device
@@ -70,10 +77,10 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
 
 
 @torch.compiler.assume_constant_result
-def _choose_late(layer: QuantLinear, device: torch.device, dtype: torch.dtype) -> str:
+def _choose_late(layer: QuantLinear, device: torch.device, dtype: torch.dtype, wide: bool) -> str:
     if not torch.compiler.is_compiling():  # A change to the layer would invalidate the graph being built.
         layer.prepare(device, dtype)
-    return choose(layer.problem(device, dtype), layer.pin).name
+    return choose(layer.problem(device, dtype, wide), layer.pin).name
 
 
 class _StraightThrough(torch.autograd.Function):

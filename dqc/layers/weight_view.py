@@ -16,7 +16,7 @@ def refuse_write() -> NoReturn:
     raise DqcError(
         "The weight of a quantized layer is read-only: a change would be lost, or rounded away. Merge a permanent "
         "LoRA before quantizing, with dqc.load(..., lora=FILE) or --lora, or keep "
-        " it as an adapter (load_lora_weights without fuse_lora)."
+        "it as an adapter (load_lora_weights without fuse_lora)."
     )
 
 

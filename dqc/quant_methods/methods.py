@@ -1,61 +1,57 @@
-"""The methods that users name, and the full description of one quantized layer."""
+"""The methods that users name, and the options that vary them."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+from dqc.quant_methods.rotation import GROUPS
 from dqc.quant_methods.scheme import WHOLE, Scheme
+from dqc.quant_methods.spec import QuantSpec
 
 MX_BLOCK = 32
+# As activations get them: a token never shares a scale with another, so a picture does not depend on its batch.
 METHODS = {
     "fp8": Scheme("e4m3", "fp32", 1, WHOLE),
     "int8": Scheme("int8", "fp32", 1, WHOLE),
     "mxfp8": Scheme("e4m3", "e8m0_up", 1, MX_BLOCK),
     "mxfp4": Scheme("e2m1", "e8m0_up", 1, MX_BLOCK),
+    "nvfp4": Scheme("e2m1", "e4m3", 1, 16, outer_block=(1, WHOLE)),
 }
 # FP8's other scale layouts: (weight block, activation block).
 GRANULARITIES = {"tensor": ((WHOLE, WHOLE), (WHOLE, WHOLE)), "block": ((128, 128), (1, 128))}
-
-
-@dataclass(frozen=True)
-class QuantSpec:
-    """Everything that decides a layer's numbers. Checkpoints store it whole, so defaults can change safely."""
-
-    method: str
-    weights: Scheme
-    activations: Scheme | None
-
-    def weight_only(self) -> QuantSpec:
-        return replace(self, activations=None)
-
-    @property
-    def label(self) -> str:
-        """The method, with whatever departs from its defaults."""
-        words = [self.method]
-        if self.weights.is_per_tensor:
-            words.append("per-tensor")
-        elif self.weights.block_rows > 1:
-            words.append(f"{self.weights.block_rows}×{self.weights.block_columns}")
-        if self.weights.scale == "e8m0_floor":
-            words.append("floor")
-        if self.activations is None:
-            words.append("weight-only")
-        elif self.activations.element != self.weights.element:
-            words.append(f"{self.activations.element}-activations")
-        return " ".join(words)
+DUAL_SCALE_BLOCK = (1, 512)
 
 
 def spec_for(
-    method: str, activations: str | None = None, granularity: str = "channel", scale_rounding: str = "up"
+    method: str,
+    activations: str | None = None,
+    granularity: str = "channel",
+    scale_rounding: str = "best",
+    dual_scale: bool = False,
+    rotation: int | None = None,
 ) -> QuantSpec:
-    """`activations` is a method, "none", or None for the same as the weights."""
+    """`activations` is a method, "none", or None for the same as the weights. `rotation` is None for the default."""
+    if rotation is None:
+        rotation = GROUPS[0] if method == "int8" and activations != "none" else 0
 
     def scheme(name: str, is_activation: bool) -> Scheme:
-        result = METHODS[name]
+        result = replace(METHODS[name], rotation=rotation)
         if granularity in GRANULARITIES:
             rows, columns = GRANULARITIES[granularity][is_activation]
             result = replace(result, block_rows=rows, block_columns=columns)
-        return replace(result, scale="e8m0_floor") if scale_rounding == "floor" else result
+        # Only weights have the time to search for a scale.
+        if name.startswith("mx") and not (is_activation and scale_rounding == "best"):
+            result = replace(result, scale=f"e8m0_{scale_rounding}")
+        if name == "nvfp4" and not is_activation:
+            result = replace(result, scale="e4m3_best", outer_block=(WHOLE, WHOLE))
+        return replace(result, outer_block=DUAL_SCALE_BLOCK) if dual_scale and name == "mxfp4" else result
 
     inputs = None if activations == "none" else scheme(activations or method, is_activation=True)
     return QuantSpec(method, scheme(method, is_activation=False), inputs)
+
+
+def spec_with_wide_steps(spec: QuantSpec, steps: tuple[int, ...], activations: str) -> QuantSpec:
+    """Only MXFP4 activations can widen to another format. All others stay unquantized on those steps."""
+    is_mxfp4 = spec.activations and spec.activations.element == "e2m1" and spec.activations.scale.startswith("e8m0")
+    wide = replace(METHODS[activations], rotation=spec.weights.rotation) if activations != "none" and is_mxfp4 else None
+    return replace(spec, wide_steps=steps, wide_activations=wide)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from dqc.quant_methods import fp8
 from dqc.quant_methods.element import FP32_MANTISSA_BITS
 
 E8M0_NAN = 255
@@ -20,6 +21,14 @@ class ScaleFormat:
     # (block maxima in FP32, the element's largest value) -> stored scales.
     encode: Callable[[Tensor, float], Tensor]
     decode: Callable[[Tensor], Tensor]
+    # Under an outer scale, the value that the largest block's scale is brought to.
+    top: float = 1.0
+    # Steps from the encoded scale, in codes, that are tried as well. The one with the least error is kept.
+    neighbours: tuple[int, ...] = ()
+
+    def neighbour(self, scales: Tensor, step: int) -> Tensor:
+        lowest, highest = (1, 0x7E) if self.dtype == torch.float8_e4m3fn else (0, E8M0_NAN - 1)
+        return (scales.view(torch.uint8).int() + step).clamp_(lowest, highest).to(torch.uint8).view(self.dtype)
 
 
 def fp32_scale_range(largest: float) -> tuple[float, float]:
@@ -63,6 +72,15 @@ def _e8m0_decode(codes: Tensor) -> Tensor:
     return bits.add_(special, alpha=1 << (FP32_MANTISSA_BITS - 1)).view(torch.float32)
 
 
+def _e4m3_encode(amax: Tensor, largest: float) -> Tensor:
+    scales = amax / torch.full_like(amax, largest)
+    return fp8.E4M3.encode(scales.clamp_min_(2.0**-9).add_(amax * 0))
+
+
 FP32 = ScaleFormat(torch.float32, _fp32_encode, Tensor.float)
 E8M0_UP = ScaleFormat(torch.uint8, _e8m0_up, _e8m0_decode)
 E8M0_FLOOR = ScaleFormat(torch.uint8, _e8m0_floor, _e8m0_decode)
+E8M0_BEST = replace(E8M0_UP, neighbours=(-1,))
+E4M3 = ScaleFormat(torch.float8_e4m3fn, _e4m3_encode, fp8.E4M3.decode, top=fp8.LARGEST)
+# Five steps up put a block's largest value on 4 instead of 6, where FP4's grid is finer.
+E4M3_BEST = replace(E4M3, neighbours=(-2, -1, 1, 2, 3, 4, 5))

@@ -9,9 +9,17 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.quant_methods import fp4, fp8, int8, scales
+from dqc.quant_methods.rotation import GROUPS, rotate
 
 ELEMENTS = {"int8": int8.INT8, "e4m3": fp8.E4M3, "e2m1": fp4.E2M1}
-SCALES = {"fp32": scales.FP32, "e8m0_up": scales.E8M0_UP, "e8m0_floor": scales.E8M0_FLOOR}
+SCALES = {
+    "fp32": scales.FP32,
+    "e8m0_up": scales.E8M0_UP,
+    "e8m0_floor": scales.E8M0_FLOOR,
+    "e8m0_best": scales.E8M0_BEST,
+    "e4m3": scales.E4M3,
+    "e4m3_best": scales.E4M3_BEST,
+}
 # As a block's height or width: the matrix's whole height or width.
 WHOLE = 0
 
@@ -24,14 +32,29 @@ class Scheme:
     scale: str
     block_rows: int
     block_columns: int
+    # The height and width of a larger block, whose FP32 scale multiplies those of the blocks in it.
+    outer_block: tuple[int, int] | None = None
+    # The matrix is first rotated, in groups of up to this many columns, and stays so when dequantized.
+    rotation: int = 0
 
     def __post_init__(self) -> None:
-        if self.element not in ELEMENTS or self.scale not in SCALES or min(self.block_rows, self.block_columns) < 0:
+        is_sound = self.element in ELEMENTS and self.scale in SCALES and self.rotation in (0, *GROUPS)
+        if not is_sound or not 0 <= self.block_rows < 1 << 16 or not 0 <= self.block_columns < 1 << 16:
             raise ValueError(f"unknown scheme {self}")
+        if self.outer_block is not None:
+            height, width = self.outer_block
+            nests = self.block_rows == 1 and self.block_columns and 0 <= width < 1 << 16
+            if not nests or height not in (WHOLE, 1) or width % self.block_columns:
+                raise ValueError(f"the blocks of {self} do not nest")
 
     @property
     def is_per_tensor(self) -> bool:
         return self.block_rows == WHOLE and self.block_columns == WHOLE
+
+    @property
+    def has_tensor_scale(self) -> bool:
+        """Whether one FP32 scale, the only one or the outer one, covers the whole matrix."""
+        return self.is_per_tensor or self.outer_block == (WHOLE, WHOLE)
 
     @property
     def scales_factor_out(self) -> bool:
@@ -39,69 +62,134 @@ class Scheme:
         return self.block_columns == WHOLE and self.block_rows in (WHOLE, 1)
 
     def quantize(self, matrix: Tensor, amax: Tensor | None = None) -> Quantized:
-        """`amax`, if given, stands in for the blocks' own largest magnitudes."""
-        normalized, stored_scales = self._normalize(matrix, amax)
+        """`amax` is the largest magnitude of the whole, once rotated, if `matrix` is only a part of it."""
+        normalized, stored_scales, outer_scales = self._normalize(matrix, amax)
         codes = ELEMENTS[self.element].encode(_join(normalized, *matrix.shape))
-        return Quantized(self, _materialized(codes), stored_scales, matrix.shape[1])
+        return Quantized(self, _materialized(codes), stored_scales, matrix.shape[1], outer_scales)
 
     def round_trip(self, matrix: Tensor) -> Tensor:
         """The values of `quantize(matrix).dequantize()`, without making the codes."""
-        normalized, stored_scales = self._normalize(matrix, None)
+        normalized, stored_scales, outer_scales = self._normalize(matrix, None)
         rounded = ELEMENTS[self.element].round_(normalized)
-        return _materialized(_join(rounded.mul_(self.multipliers(stored_scales)), *matrix.shape))
+        return _materialized(_join(rounded.mul_(self.multipliers(stored_scales, outer_scales)), *matrix.shape))
 
     def empty(self, rows: int, columns: int, device: torch.device | str) -> Quantized:
+        def grid(height: int, width: int, dtype: torch.dtype) -> Tensor:
+            return torch.empty(_count(rows, height), _count(columns, width), dtype=dtype, device=device)
+
         element = ELEMENTS[self.element]
-        codes = torch.empty(rows, _count(columns, element.values_per_byte), dtype=element.dtype, device=device)
-        grid = _count(rows, self.block_rows), _count(columns, self.block_columns)
-        return Quantized(self, codes, torch.empty(grid, dtype=SCALES[self.scale].dtype, device=device), columns)
+        codes = grid(1, element.values_per_byte, element.dtype)
+        stored_scales = grid(self.block_rows, self.block_columns, SCALES[self.scale].dtype)
+        outer_scales = None if self.outer_block is None else grid(*self.outer_block, torch.float32)
+        return Quantized(self, codes, stored_scales, columns, outer_scales)
 
     def split(self, matrix: Tensor) -> Tensor:
-        """[rows, columns] -> [blocks down, block rows, blocks across, block columns], padded with zeros."""
-        rows, columns = matrix.shape
-        height, width = self.block_rows or rows, self.block_columns or columns
-        down, across = _count(rows, self.block_rows), _count(columns, self.block_columns)
-        if self.block_rows > 1 or across * width != columns:
-            matrix = F.pad(matrix, (0, across * width - columns, 0, down * height - rows))
-        return matrix.reshape(down, height, across, width)
+        return _split(matrix, self.block_rows, self.block_columns)
 
-    def multipliers(self, stored_scales: Tensor) -> Tensor:
+    def multipliers(self, stored_scales: Tensor, outer_scales: Tensor | None = None) -> Tensor:
         """The scales as FP32, shaped to multiply the result of `split`."""
-        return SCALES[self.scale].decode(stored_scales)[:, None, :, None]
+        values = SCALES[self.scale].decode(stored_scales)
+        if outer_scales is not None:
+            values = values * self._spread(outer_scales, values.shape[1])
+        return values[:, None, :, None]
 
-    def _normalize(self, matrix: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor]:
-        blocks = self.split(matrix.float())
+    def fp32_scales(self, maxima: Tensor) -> Tensor:
+        """From the largest magnitudes that they cover: the only scales, or the outer ones."""
+        return scales.FP32.encode(maxima, ELEMENTS[self.element].largest * SCALES[self.scale].top)
+
+    def _normalize(self, matrix: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        blocks = self.split(rotate(matrix, self.rotation))
+        stored_scales, outer_scales = self._scales(blocks.abs().amax(dim=(1, 3)), amax)
+        if SCALES[self.scale].neighbours:
+            stored_scales = self._least_error(blocks, stored_scales, outer_scales)
+        return blocks / _nonzero(self.multipliers(stored_scales, outer_scales)), stored_scales, outer_scales
+
+    def _scales(self, maxima: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        scale, largest = SCALES[self.scale], ELEMENTS[self.element].largest
+        if self.outer_block is None:
+            if scale.dtype == torch.float32:
+                return self.fp32_scales(maxima if amax is None else amax), None
+            return scale.encode(maxima, largest), None
         if amax is None:
-            amax = blocks.abs().amax(dim=(1, 3))
-        stored_scales = SCALES[self.scale].encode(amax, ELEMENTS[self.element].largest)
-        # Where subnormals are flushed, the E8M0 scale of a zero block reads as 0.
-        divisors = self.multipliers(stored_scales)
-        return blocks / divisors.masked_fill(divisors == 0, 1), stored_scales
+            amax = _split(maxima, self.outer_block[0], self.outer_block[1] // self.block_columns).amax(dim=(1, 3))
+        outer_scales = self.fp32_scales(amax)
+        # Without the clamp, a last bit of rounding could double the largest block's scale.
+        relative = (maxima / self._spread(outer_scales, maxima.shape[1])).clamp_max_(largest * scale.top)
+        return scale.encode(relative.add_(maxima * 0), largest), outer_scales
+
+    def _least_error(self, blocks: Tensor, first: Tensor, outer_scales: Tensor | None) -> Tensor:
+        scale, unit = SCALES[self.scale], _nonzero(self.multipliers(first, outer_scales))
+        normalized = blocks / unit  # So that the squares neither overflow nor vanish.
+
+        def error(candidate: Tensor) -> Tensor:
+            ratio = self.multipliers(candidate, outer_scales) / unit
+            rounded = ELEMENTS[self.element].round_(normalized / ratio).mul_(ratio)
+            return rounded.sub_(normalized).square_().sum(dim=(1, 3))
+
+        best, least = first.view(torch.uint8), error(first)
+        for step in scale.neighbours:
+            candidate = scale.neighbour(first, step)
+            is_better = (own := error(candidate)) < least
+            best, least = torch.where(is_better, candidate.view(torch.uint8), best), torch.where(is_better, own, least)
+        return best.view(scale.dtype)
+
+    def _spread(self, outer_scales: Tensor, across: int) -> Tensor:
+        assert self.outer_block is not None
+        if self.outer_block[1] == WHOLE:
+            return outer_scales
+        block = torch.arange(across, device=outer_scales.device)
+        return outer_scales[:, block // (self.outer_block[1] // self.block_columns)]
+
+
+@dataclass(frozen=True, eq=False)
+class StaticScheme(Scheme):
+    """A scheme whose tensor scale was calibrated, and does not follow the values. Larger ones saturate."""
+
+    tensor_scale: Tensor | None = None
+
+    def fp32_scales(self, maxima: Tensor) -> Tensor:
+        assert self.tensor_scale is not None
+        # INT8 has no code for NaN, so there the scale must carry it.
+        return self.tensor_scale + maxima * 0 if self.element == "int8" else self.tensor_scale
 
 
 @dataclass(frozen=True)
 class Quantized:
-    """A quantized matrix in its true dtypes: each value is its decoded code times its block's decoded scale."""
+    """A quantized matrix in its true dtypes: each value is its decoded code times its blocks' decoded scales."""
 
     scheme: Scheme
     codes: Tensor  # [rows, columns / values per byte]
     scales: Tensor  # [blocks down, blocks across]
     columns: int
+    outer_scales: Tensor | None = None
 
     @property
     def rows(self) -> int:
         return self.codes.shape[0]
 
+    @property
+    def multipliers(self) -> Tensor:
+        return self.scheme.multipliers(self.scales, self.outer_scales)
+
+    @property
+    def single_scales(self) -> Tensor:
+        """One FP32 or E8M0 scale for each block, for kernels that know no other kind."""
+        return self.scales if self.outer_scales is None else self.multipliers[:, 0, :, 0]
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         values = ELEMENTS[self.scheme.element].decode(self.codes)[:, : self.columns]
-        blocks = self.scheme.split(values).mul_(self.scheme.multipliers(self.scales))
+        blocks = self.scheme.split(values).mul_(self.multipliers)
         return narrow_to(_join(blocks, self.rows, self.columns), dtype)
 
     def row_slice(self, start: int, stop: int) -> Quantized:
         """A view of some rows. `start` must be the first row of a block."""
-        height = self.scheme.block_rows
-        stored_scales = self.scales[start // height : _count(stop, height)] if height else self.scales
-        return Quantized(self.scheme, self.codes[start:stop], stored_scales, self.columns)
+
+        def rows_of(grid: Tensor, height: int) -> Tensor:
+            return grid[start // height : _count(stop, height)] if height else grid
+
+        scheme, outer = self.scheme, self.outer_scales
+        outer = None if outer is None or scheme.outer_block is None else rows_of(outer, scheme.outer_block[0])
+        return Quantized(scheme, self.codes[start:stop], rows_of(self.scales, scheme.block_rows), self.columns, outer)
 
 
 def narrow_to(values: Tensor, dtype: torch.dtype) -> Tensor:
@@ -113,6 +201,21 @@ def narrow_to(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 def _count(length: int, block: int) -> int:
     return 1 if block == WHOLE else (length + block - 1) // block
+
+
+def _nonzero(divisors: Tensor) -> Tensor:
+    """Where subnormals are flushed, the scale of a zero block can read as 0."""
+    return divisors.masked_fill(divisors == 0, 1)
+
+
+def _split(matrix: Tensor, block_rows: int, block_columns: int) -> Tensor:
+    """[rows, columns] -> [blocks down, block rows, blocks across, block columns], padded with zeros."""
+    rows, columns = matrix.shape
+    height, width = block_rows or rows, block_columns or columns
+    down, across = _count(rows, block_rows), _count(columns, block_columns)
+    if block_rows > 1 or across * width != columns:
+        matrix = F.pad(matrix, (0, across * width - columns, 0, down * height - rows))
+    return matrix.reshape(down, height, across, width)
 
 
 def _join(blocks: Tensor, rows: int, columns: int) -> Tensor:

@@ -40,6 +40,10 @@ class Ranks:
         distributed.gather_object(value, values or None, group=self.group, group_dst=0)
         return values
 
+    def everyones(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        return self.from_first(self.collect(value))
+
     def from_first(self, value: T) -> T:
         box = [value]
         if self.size > 1:

@@ -5,8 +5,8 @@ import torch
 
 import dqc
 from dqc.backends import Problem, expected, hardware, native_methods
-from dqc.checkpoint.write import quantize_files
 from dqc.convert import prepare
+from dqc.file_to_file import quantize_files
 from tests.support.models import SPECS
 
 pytest.importorskip("triton")

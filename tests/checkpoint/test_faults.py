@@ -11,8 +11,8 @@ from safetensors.torch import load_file, save_file
 import dqc
 from dqc.checkpoint import manifest
 from dqc.checkpoint.tensor_files import StoredTensor
-from dqc.checkpoint.write import quantize_files
 from dqc.errors import RunError
+from dqc.file_to_file import quantize_files
 from dqc.files import only_writer
 from tests.support.models import flux
 

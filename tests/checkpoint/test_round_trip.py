@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import dqc
 from dqc.checkpoint.tensor_files import StoredTensor
-from dqc.checkpoint.write import quantize_files
+from dqc.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.models import RECIPES, flux, paint, run_flux, toy, unet
 

@@ -15,6 +15,8 @@ RECIPES = {
     "int8-weight-only": {"method": "int8", "activations": "none"},
     "mxfp8": "mxfp8",
     "mxfp4": "mxfp4",
+    "nvfp4": "nvfp4",
+    "mxfp4-dual-rotated": {"method": "mxfp4", "dual_scale": True, "rotation": True},
     "mxfp4-floor-mxfp8": {"method": "mxfp4", "activations": "mxfp8", "scale_rounding": "floor"},
 }
 SPECS = {name: dqc.Recipe.of(recipe).spec for name, recipe in RECIPES.items()}

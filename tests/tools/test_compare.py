@@ -11,10 +11,10 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import dqc
-from dqc.checkpoint.write import quantize_files
+from dqc.file_to_file import quantize_files
+from dqc.generation.generator import Generator
 from dqc.tools.compare import arms, store
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
-from dqc.tools.generation import Generator
 from dqc.tools.report.schema import Report
 from tests.support import pipelines
 from tests.support.models import QUICK, toy

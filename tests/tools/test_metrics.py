@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dqc
-from dqc.tools.bf16 import WidenedProducts
+from dqc.generation.bf16 import WidenedProducts
 from dqc.tools.metrics import backbone, pixels
 from dqc.tools.metrics.perceptual import Lpips
 from dqc.tools.metrics.statistics import sign_of, summarize

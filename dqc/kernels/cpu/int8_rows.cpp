@@ -1,16 +1,25 @@
 // What comes before and after an INT8 matmul, each in one pass. Both give the bits of their torch twins.
+#include <immintrin.h>
+#include <omp.h>
+
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <memory>
+#include <new>
 
 using std::int64_t;
 
 constexpr int64_t WORTH_THREADS = 1 << 15;
 
-// FP32 and BF16 values both arrive as their bits.
-inline int32_t fp32_bits(uint32_t fp32) { return fp32; }
+inline int32_t fp32_bits(float value) {
+  int32_t bits;
+  std::memcpy(&bits, &value, 4);
+  return bits;
+}
+
 inline int32_t fp32_bits(uint16_t bf16) { return uint32_t(bf16) << 16; }
 
 inline float from_bits(int32_t bits) {
@@ -19,33 +28,63 @@ inline float from_bits(int32_t bits) {
   return value;
 }
 
-template <class Bits>
-int quantize_rows(const Bits* x, int64_t rows, int64_t columns, int8_t* codes, float* scales, int64_t threads) {
+// The sums of quant_methods/rotation.py, in its order. `group` divides `count`.
+inline void rotate(float* values, int64_t count, int64_t group) {
+  for (int64_t k = 0; k < count; k += 4) {
+    const __m128 four = _mm_loadu_ps(values + k), pairs = four + _mm_permute_ps(four, 0b10110001);
+    _mm_storeu_ps(values + k, (pairs + _mm_permute_ps(pairs, 0b01001110)) * 0.5f - _mm_permute_ps(four, 0b00011011));
+  }
+  for (int64_t stride = 4; stride < group; stride *= 4)
+    for (int64_t first = 0; first < count; first += 4 * stride)
+      for (float* at = values + first; at < values + first + stride; at += 4) {
+        const __m128 a = _mm_loadu_ps(at), b = _mm_loadu_ps(at + stride);
+        const __m128 c = _mm_loadu_ps(at + 2 * stride), d = _mm_loadu_ps(at + 3 * stride);
+        const __m128 half = ((a + b) + (c + d)) * 0.5f;
+        _mm_storeu_ps(at, half - d), _mm_storeu_ps(at + stride, half - c);
+        _mm_storeu_ps(at + 2 * stride, half - b), _mm_storeu_ps(at + 3 * stride, half - a);
+      }
+}
+
+// Returns the row's scale.
+template <class Value>
+float quantize_row(const Value* __restrict row, int64_t columns, int8_t* __restrict out) {
+  int32_t top = 0;  // Magnitudes order as their bits do, with NaN above everything.
+  for (int64_t k = 0; k < columns; ++k) top = std::max(top, fp32_bits(row[k]) & 0x7FFFFFFF);
+  const float amax = from_bits(top);
+  if (!(amax <= FLT_MAX)) return std::fill_n(out, columns, 0), NAN;
+  const float scale = std::clamp(amax / 127, FLT_MIN, float(FLT_MAX / 127.0 * (1 - double(FLT_EPSILON))));
+  for (int64_t k = 0; k < columns; ++k) out[k] = int8_t(int32_t(std::nearbyint(from_bits(fp32_bits(row[k])) / scale)));
+  return scale;
+}
+
+template <class Value>
+int quantize_rows(const Value* x, int64_t rows, int64_t columns, int64_t group, int8_t* codes, float* scales,
+                  int64_t threads) {
+  const std::unique_ptr<float[]> scratch(new (std::nothrow) float[group ? threads * columns : 0]);
+  if (!scratch) return 1;
 #pragma omp parallel for num_threads(threads) if (rows * columns > WORTH_THREADS)
   for (int64_t m = 0; m < rows; ++m) {
-    const Bits* __restrict row = x + m * columns;
-    int8_t* __restrict out = codes + m * columns;
-    int32_t top = 0;  // Magnitudes order as their bits do, with NaN above everything.
-    for (int64_t k = 0; k < columns; ++k) top = std::max(top, fp32_bits(row[k]) & 0x7FFFFFFF);
-    const float amax = from_bits(top);
-    const float scale = std::clamp(amax / 127, FLT_MIN, float(FLT_MAX / 127.0 * (1 - double(FLT_EPSILON))));
-    const bool finite = amax <= FLT_MAX;
-    scales[m] = finite ? scale : NAN;
-    if (!finite) std::fill_n(out, columns, 0);
-    const int64_t count = finite ? columns : 0;
-    for (int64_t k = 0; k < count; ++k) out[k] = int8_t(int32_t(std::nearbyint(from_bits(fp32_bits(row[k])) / scale)));
+    const Value* row = x + m * columns;
+    if (group) {
+      float* rotated = scratch.get() + omp_get_thread_num() * columns;
+      std::transform(row, row + columns, rotated, [](Value value) { return from_bits(fp32_bits(value)); });
+      rotate(rotated, columns, group);
+      scales[m] = quantize_row(rotated, columns, codes + m * columns);
+    } else {
+      scales[m] = quantize_row(row, columns, codes + m * columns);
+    }
   }
   return 0;
 }
 
-extern "C" int quantize_fp32_rows(const uint32_t* x, int64_t rows, int64_t columns, int8_t* codes, float* scales,
-                                  int64_t threads) {
-  return quantize_rows(x, rows, columns, codes, scales, threads);
+extern "C" int quantize_fp32_rows(const float* x, int64_t rows, int64_t columns, int64_t group, int8_t* codes,
+                                  float* scales, int64_t threads) {
+  return quantize_rows(x, rows, columns, group, codes, scales, threads);
 }
 
-extern "C" int quantize_bf16_rows(const uint16_t* x, int64_t rows, int64_t columns, int8_t* codes, float* scales,
-                                  int64_t threads) {
-  return quantize_rows(x, rows, columns, codes, scales, threads);
+extern "C" int quantize_bf16_rows(const uint16_t* x, int64_t rows, int64_t columns, int64_t group, int8_t* codes,
+                                  float* scales, int64_t threads) {
+  return quantize_rows(x, rows, columns, group, codes, scales, threads);
 }
 
 // In place: `sums` comes in as INT32 and leaves as FP32.

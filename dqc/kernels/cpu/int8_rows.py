@@ -1,4 +1,4 @@
-"""Launchers for int8_rows.cpp, for eager mode. Under the compiler their torch twins fuse with their neighbours."""
+"""Launchers for int8_rows.cpp. Under the compiler their torch twins fuse with their neighbours, unless they rotate."""
 
 from __future__ import annotations
 
@@ -6,13 +6,31 @@ import torch
 from torch import Tensor
 
 from dqc.kernels.cpu import library
+from dqc.kernels.operator import operator
+from dqc.quant_methods import WHOLE, Scheme
+from dqc.quant_methods.rotation import group_for
 
 
-def quantize_int8_rows(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The codes and scales of `METHODS["int8"].quantize(x)`."""
+def covers(scheme: Scheme) -> bool:
+    is_int8_rows = (scheme.element, scheme.scale, scheme.block_rows, scheme.block_columns) == ("int8", "fp32", 1, WHOLE)
+    return is_int8_rows and _is_built()
+
+
+@torch.compiler.assume_constant_result
+def _is_built() -> bool:
+    return library.obstacle() is None
+
+
+def _empty(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], 1, dtype=torch.float32)
+
+
+@operator(_empty)
+def quantize_int8_rows(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
+    """The codes and scales of `Scheme.quantize`, for a scheme that this file `covers`."""
     name, x = ("quantize_bf16_rows", x) if x.dtype == torch.bfloat16 else ("quantize_fp32_rows", x.float())
-    codes, scales = x.new_empty(x.shape, dtype=torch.int8), x.new_empty(len(x), 1, dtype=torch.float32)
-    library.call(name, x.contiguous(), *x.shape, codes, scales)
+    codes, scales = _empty(x, rotation)
+    library.call(name, x.contiguous(), *x.shape, group_for(rotation, x.shape[1]), codes, scales)
     return codes, scales
 
 

@@ -73,6 +73,17 @@ def decode_scale(stored):
 
 
 @triton.jit
+def rotate_stage(values, STRIDE: tl.constexpr):
+    """One pass of `rotation.rotate`. Sums over axes of two keep its order, and need no change of layout."""
+    fours = tl.reshape(values, (values.numel // (4 * STRIDE), 2, 2, STRIDE))
+    half = tl.sum(tl.sum(fours, 2, keep_dims=True), 1, keep_dims=True) * 0.5
+    bits = fours.to(tl.int32, bitcast=True)
+    bits ^= tl.xor_sum(bits, 1, keep_dims=True)  # Each swaps places with its partner.
+    bits ^= tl.xor_sum(bits, 2, keep_dims=True)
+    return tl.reshape(half - bits.to(tl.float32, bitcast=True), values.shape)
+
+
+@triton.jit
 def narrow(values, dtype: tl.constexpr):
     """As `narrow_to`: FP16 saturates, and NaN stays NaN."""
     if dtype == tl.float16:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
+from typing import Any
 
 from torch import nn
 
@@ -28,17 +29,17 @@ def _torchao(model: nn.Module, plan: Plan, method: str) -> nn.Module:
     return model
 
 
-def _sdnq(model: nn.Module, plan: Plan, method: str) -> nn.Module:
+def sdnq(model: nn.Module, plan: Plan, method: str, **options: Any) -> nn.Module:
     from sdnq import sdnq_post_load_quant
 
     return sdnq_post_load_quant(
         model,
-        weights_dtype={"int8": "int8", "fp8": "float8_e4m3fn"}[method],
-        use_quantized_matmul=bool(_names(plan, activations=True)),
+        weights_dtype={"fp8": "float8_e4m3fn"}.get(method, method),
         quant_conv=True,
         add_skip_keys=False,
         modules_to_not_convert=[f"{row.name}.weight" for row in plan if not row.spec],
         modules_to_not_use_matmul=[f"{name}.weight" for name in _names(plan, activations=False)],
+        **{"use_quantized_matmul": bool(_names(plan, activations=True)), **options},
     )
 
 
@@ -49,9 +50,9 @@ def _names(plan: Plan, activations: bool) -> set[str]:
 @dataclass(frozen=True)
 class Peer:
     package: str
-    quantize: Callable[[nn.Module, Plan, str], nn.Module]
+    quantize: Callable[..., nn.Module]
     methods: tuple[str, ...] = ("int8", "fp8")
 
 
 def installed_peers() -> list[Peer]:
-    return [peer for peer in (Peer("torchao", _torchao), Peer("sdnq", _sdnq)) if find_spec(peer.package)]
+    return [peer for peer in (Peer("torchao", _torchao), Peer("sdnq", sdnq)) if find_spec(peer.package)]

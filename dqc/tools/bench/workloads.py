@@ -15,8 +15,8 @@ from dqc import api, structure
 from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
-from dqc.tools.generation import Generator
-from dqc.tools.sampling import Sampling
+from dqc.generation.generator import Generator
+from dqc.generation.sampling import Sampling
 
 Inputs = dict[str, Any]
 

@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 from dqc import api, progress
+from dqc.checkpoint.fingerprint import key_of, source_key
 from dqc.checkpoint.load import load_blueprint
 from dqc.compile.compiler import CompileStats
 from dqc.errors import DqcError
+from dqc.generation.generator import Generator
+from dqc.generation.sampling import Sample, Sampling
 from dqc.plan import Plan
 from dqc.tools.compare.candidates import Candidate
-from dqc.tools.compare.fingerprint import key_of, source_key
 from dqc.tools.compare.layer_errors import LayerProbe
 from dqc.tools.compare.store import Facts, Record
 from dqc.tools.environment import describe_environment
-from dqc.tools.generation import Generator
 from dqc.tools.memory import PeakMemory
 from dqc.tools.metrics.tensors import TensorError, tensor_error
-from dqc.tools.sampling import Sample, Sampling
 
 # Far from any seed that a run uses itself.
 OTHER_SEED = 1 << 30
@@ -73,11 +73,12 @@ class Arm:
 
     def __post_init__(self) -> None:
         conditions, sampling = self.conditions, self.conditions.sampling
-        self.plan = self.candidate.blueprint(conditions.dtype).plan
-        self._key: str = key_of(
+        self.plan = self.candidate.blueprint(conditions.dtype, conditions.device).plan
+        self.key: str = key_of(
             source_key(self.candidate.source),
             [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
-            self.reference and (self.reference._key, conditions.pin),
+            self.candidate.recipe and self.candidate.recipe.calibration.model_dump(),
+            self.reference and (self.reference.key, conditions.pin),
             (conditions.dtype, sampling.scheduler, sampling.arguments, describe_environment(conditions.device)),
         )
 
@@ -94,7 +95,7 @@ class Arm:
             job == Job.FORCED and sample.index == 0,
             job == Job.COMPILED and self.conditions.compile_fallback,
         )
-        return Record(self.folder / f"{key_of(self._key, job, sample.prompt, sample.seed, extras)}.safetensors")
+        return Record(self.folder / f"{key_of(self.key, job, sample.prompt, sample.seed, extras)}.safetensors")
 
     def run(self, samples: Sequence[Sample]) -> None:
         jobs = [(job, sample) for sample in samples for job in self.jobs(sample)]
@@ -109,7 +110,7 @@ class Arm:
     def _load_and_run(self, pending: list[tuple[Job, Sample]]) -> None:
         conditions = self.conditions
         # From the stored weights, as `dqc quantize` does, so that a method scores the same as its checkpoint.
-        blueprint = self.candidate.blueprint(conditions.dtype)
+        blueprint = self.candidate.blueprint(conditions.dtype, conditions.device)
         pipe = load_blueprint(blueprint, conditions.device, conditions.pin, round_first=False)
         generator = Generator(pipe, conditions.sampling, conditions.device, conditions.dtype)
         with progress.task(f"Generating {self.candidate.name}", len(pending)) as advance:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 
 from dqc import structure
+from dqc.calibration import calibrated
 from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
@@ -26,8 +27,8 @@ class Candidate:
     source: Source
     recipe: Recipe | None
 
-    def blueprint(self, dtype: torch.dtype) -> Blueprint:
-        return Blueprint.draw(self.source, self.recipe, dtype)
+    def blueprint(self, dtype: torch.dtype, device: torch.device) -> Blueprint:
+        return calibrated(Blueprint.draw(self.source, self.recipe, dtype), device)
 
 
 def resolve(candidates: Candidates, reference: Source) -> list[Candidate]:

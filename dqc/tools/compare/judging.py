@@ -18,14 +18,14 @@ def summarize_scores(pairs: Sequence[PairScore], prompts: Sequence[str | None]) 
     return Scores.model_validate({metric: summary(metric) for metric in Scores.model_fields})
 
 
-def faults(samples: Sequence[SampleReport], whose: str = "") -> list[str]:
+def faults(samples: Sequence[PairScore], whose: str = "") -> list[str]:
     counts = Counter(sample.fault for sample in samples if sample.fault)
     return [f"{count} of {whose}{len(samples)} outputs: {fault}" for fault, count in counts.items()]
 
 
 def judge(name: str, samples: list[SampleReport], gates: Gates, reference_faults: list[str]) -> CandidateReport:
     scores = summarize_scores(samples, [sample.prompt for sample in samples])
-    failures = [*reference_faults, *faults(samples), *_missed(gates, scores)]
+    failures = [*reference_faults, *faults(samples), *missed(gates, scores)]
     return CandidateReport(name=name, passed=not failures, failures=failures, samples=samples, **dict(scores))
 
 
@@ -40,7 +40,7 @@ def duels(candidates: Sequence[CandidateReport]) -> Iterator[Duel]:
         yield Duel(first=first.name, second=second.name, metric=metric, difference=difference, winner=winner)
 
 
-def _missed(gates: Gates, scores: Scores) -> Iterator[str]:
+def missed(gates: Gates, scores: Scores) -> Iterator[str]:
     if gates.max_lpips is not None and scores.lpips and scores.lpips.mean > gates.max_lpips:
         yield f"mean LPIPS {scores.lpips.mean:.4g} is above {gates.max_lpips:g}"
     for label, summary, least in (("SSIM", scores.ssim, gates.min_ssim), ("PSNR", scores.psnr, gates.min_psnr)):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
+from dqc.generation.sampling import Sample
 from dqc.tools.compare import judging
 from dqc.tools.compare.arms import Arm, Job
 from dqc.tools.compare.candidates import REFERENCE
@@ -23,7 +24,6 @@ from dqc.tools.report.schema import (
     Scores,
     Trajectory,
 )
-from dqc.tools.sampling import Sample
 
 
 @dataclass
@@ -40,13 +40,15 @@ class Scored:
 
 def score_sample(arms: Sequence[Arm], sample: Sample, scorer: Scorer) -> list[Scored]:
     """The first arm is the reference."""
-    baseline = _output(arms[0], Job.EAGER, sample)
+    baseline = arms[0].record(Job.EAGER, sample).output()
     return [_score_arm(number, arm, sample, baseline, scorer) for number, arm in enumerate(arms)]
 
 
 def _score_arm(number: int, arm: Arm, sample: Sample, baseline: Output, scorer: Scorer) -> Scored:
     name = arm.candidate.name
-    outputs: dict[Job, Output] = {job: _output(arm, job, sample) for job in arm.jobs(sample) if job != Job.FORCED}
+    outputs: dict[Job, Output] = {
+        job: arm.record(job, sample).output() for job in arm.jobs(sample) if job != Job.FORCED
+    }
     eager = outputs[Job.EAGER]
     scores = {
         job: scorer.score(name, baseline if output is eager else eager, output) for job, output in outputs.items()
@@ -95,12 +97,6 @@ def candidate_report(arm: Arm, scored: list[Scored], reference: ReferenceReport,
         report.trajectory = Trajectory(free_running=free, forced=forced)
         report.layers = probes[0][Job.FORCED].layers
     return report
-
-
-def _output(arm: Arm, job: Job, sample: Sample) -> Output:
-    record = arm.record(job, sample)
-    facts = record.facts()
-    return Output(record.frames(), facts.is_video, facts.finite)
 
 
 def _scores(scored: list[Scored], job: Job) -> Scores | None:

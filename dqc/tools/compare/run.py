@@ -18,9 +18,10 @@ from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
 from dqc.errors import DqcError
-from dqc.files import StrPath, cache_folder
-from dqc.tools import bf16
-from dqc.tools.compare import judging, results, store
+from dqc.files import StrPath, pruned_cache
+from dqc.generation import bf16
+from dqc.generation.sampling import Sampling
+from dqc.tools.compare import judging, results
 from dqc.tools.compare.arms import Arm, Conditions
 from dqc.tools.compare.candidates import REFERENCE, Candidate, Candidates, resolve
 from dqc.tools.compare.command import python_call
@@ -29,7 +30,6 @@ from dqc.tools.environment import describe_environment
 from dqc.tools.ranks import Ranks, joined
 from dqc.tools.report.output import ReportFolder, report_folder
 from dqc.tools.report.schema import Gates, Report
-from dqc.tools.sampling import Sampling
 
 
 def compare(
@@ -89,7 +89,7 @@ def compare(
         inputs = tuple(candidate.source.location.folder for candidate in others)
         folder = stack.enter_context(report_folder(out, (source.location.folder, *inputs), ranks.is_first))
 
-        kept = _reference_cache() if cache else folder.work
+        kept = pruned_cache("references") if cache else folder.work
         reference = Arm(Candidate(REFERENCE, source, None), conditions, kept)
         arms = [reference, *(Arm(candidate, conditions, folder.work, reference) for candidate in others)]
         for arm in arms:
@@ -119,16 +119,6 @@ def compare(
         report = ranks.from_first(report)
         assert report is not None
         return report
-
-
-def _reference_cache() -> Path:
-    folder = cache_folder() / "references"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise DqcError(f"Cannot make {folder}: {error.strerror}. Set DQC_CACHE, or pass --no-cache.") from error
-    store.prune(folder)
-    return folder
 
 
 def _score(arms: list[Arm], scorer: Scorer, ranks: Ranks, folder: ReportFolder) -> list[list[results.Scored]]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,11 +13,10 @@ from safetensors.torch import save
 from torch import Tensor
 
 from dqc.files import write_atomically
+from dqc.tools.compare.scoring import Output
 from dqc.tools.metrics.pixels import Frames
 from dqc.tools.metrics.tensors import TensorError
 from dqc.tools.report.schema import LayerError
-
-CACHE_LIMIT_BYTES = 20 * 10**9
 
 
 class Facts(BaseModel):
@@ -45,7 +43,7 @@ class Record:
         """A damaged record is simply made again."""
         try:
             self.facts()
-            os.utime(self.path)  # For `prune`.
+            os.utime(self.path)  # For `pruned_cache`.
         except (OSError, SafetensorError, ValueError, TypeError, KeyError):
             return False
         return True
@@ -60,8 +58,9 @@ class Record:
         with safe_open(self.path, "pt") as file:
             return Facts.model_validate_json(file.metadata()["facts"])
 
-    def frames(self) -> Frames:
-        return self._tensor("frames").numpy()
+    def output(self) -> Output:
+        facts = self.facts()
+        return Output(self._tensor("frames").numpy(), facts.is_video, facts.finite)
 
     def latents(self, step: int) -> Tensor:
         return self._tensor(f"latents.{step}")
@@ -69,13 +68,3 @@ class Record:
     def _tensor(self, name: str) -> Tensor:
         with safe_open(self.path, "pt") as file:
             return file.get_tensor(name).clone()
-
-
-def prune(cache: Path, limit: int = CACHE_LIMIT_BYTES) -> None:
-    """Drop the records that were used longest ago until the rest fit."""
-    with suppress(OSError):  # Another run may be pruning too.
-        used = 0
-        for path in sorted(cache.glob("*.safetensors"), key=lambda path: -path.stat().st_mtime):
-            used += path.stat().st_size
-            if used > limit:
-                path.unlink()

@@ -73,7 +73,7 @@ def summary_table(report: Report) -> Table:
     columns = {
         "Candidate": lambda c: c.name,
         "Result": lambda c: "pass" if c.passed else "FAIL",
-        name: lambda c: _with_interval(headline_metric(c)),
+        name: lambda c: with_interval(headline_metric(c)),
         f"Worst {name}": lambda c: score_text(c.lpips.max if c.lpips else c.ssim.min),
         **({"SSIM": lambda c: f"{c.ssim.mean:.4f}"} if report.lpips else {}),
         "PSNR": lambda c: f"{c.psnr.mean:.1f}",
@@ -111,7 +111,7 @@ def _sources_table(report: Report) -> Table:
                 yield f"{candidate.name}: compile drift", candidate.compile_drift
                 yield f"{candidate.name}: total", candidate
 
-    rows = [[label, _with_interval(headline_metric(s)), f"{s.psnr.mean:.1f}"] for label, s in entries() if s]
+    rows = [[label, with_interval(headline_metric(s)), f"{s.psnr.mean:.1f}"] for label, s in entries() if s]
     caption = "The yardsticks show the scale: no change at all, and a different picture of the same prompt."
     return Table("Where the difference comes from", ["Cause", metric_name(report), "PSNR"], rows, caption)
 
@@ -123,7 +123,7 @@ def _duels_table(report: Report) -> Table:
         enough = len(report.candidates[0].samples) >= MIN_INDEPENDENT
         return "no clear difference" if enough else f"needs {MIN_INDEPENDENT} samples"
 
-    rows = [[f"{duel.first} − {duel.second}", _with_interval(duel.difference), outcome(duel)] for duel in report.duels]
+    rows = [[f"{duel.first} − {duel.second}", with_interval(duel.difference), outcome(duel)] for duel in report.duels]
     header = ["Pair", f"{metric_name(report)} difference", "Verdict"]
     return Table("Head to head", header, rows, "Paired sample by sample.")
 
@@ -159,7 +159,7 @@ def _latents_table(report: Report) -> Table:
     return Table("Latents after the last step", ["Candidate", "Relative L2", "Cosine", "MAE", "RMSE", "Max"], rows)
 
 
-def _with_interval(summary: Summary) -> str:
+def with_interval(summary: Summary) -> str:
     return score_text(summary.mean) + (f" [{', '.join(map(score_text, summary.interval))}]" if summary.interval else "")
 
 

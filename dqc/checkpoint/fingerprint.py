@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from dqc.checkpoint.lora import Loras, files_and_scales
 from dqc.checkpoint.source import Source
 
 
@@ -25,6 +26,10 @@ def source_key(source: Source) -> str:
     small = [path for name in source.accessories for path in sorted(source.folder_of(name).iterdir()) if path.is_file()]
     configs = {name: model.config for name, model in source.models.items()}
     return key_of(source.pipeline_index, configs, [_identity(path) for path in (*weights, *small)])
+
+
+def lora_key(loras: Loras | None) -> str:
+    return key_of([(_identity(path), scale) for path, scale in files_and_scales(loras)])
 
 
 def _identity(path: Path) -> tuple[str, int, int, int]:

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from dqc.backends.check import synchronize
 from dqc.errors import DqcError, RunError, first_line
-from dqc.tools.bf16 import fast_bf16
-from dqc.tools.metrics.pixels import Frames
-from dqc.tools.sampling import Sample, Sampling
+from dqc.generation.bf16 import fast_bf16
+from dqc.generation.sampling import Sample, Sampling
+from dqc.layers import steps
 
 # Sees each denoising step's latents, and returns those that the pipeline should go on with.
 StepHook = Callable[[int, Tensor], Tensor]
@@ -25,7 +26,8 @@ StepHook = Callable[[int, Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Generation:
-    frames: Frames
+    # [frames, height, width, 3]
+    frames: NDArray[np.uint8]
     is_video: bool
     # False if the denoiser, the decoder or the pixels held NaN or Inf. Such pixels are black in `frames`.
     finite: bool
@@ -64,7 +66,9 @@ class Generator:
         """Two steps meet every shape, unless the arguments tie the pipeline to its own number of steps."""
         tied = {"sigmas", "timesteps", "strength", "image"} & self.sampling.arguments.keys()
         shorten = not tied and self.sampling.arguments.get("num_inference_steps", 0) > 2
-        self.generate(sample, None, **({"num_inference_steps": 2} if shorten else {}))
+        for wide in steps.kinds_in(self.pipe.components.values()):
+            with steps.forced(wide):
+                self.generate(sample, None, **({"num_inference_steps": 2} if shorten else {}))
 
     def _call(self, **arguments: Any) -> Any:
         name = type(self.pipe).__name__

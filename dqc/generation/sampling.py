@@ -14,13 +14,15 @@ from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
 from dqc.files import StrPath, read_json_object
-from dqc.tools.prompts import builtin_prompts, checked, read_prompts
+from dqc.generation.prompts import builtin_prompts, checked, read_prompts
 
 # dqc sets these itself, so that both sides get the same and their outputs can be read.
 RESERVED = ("prompt", "class_labels", "generator", "output_type", "return_dict")
 DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8
 MAX_SAMPLES = 1_000_000
+# Its class and its config.
+Scheduler = tuple[Any, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,8 @@ class Sampling:
     condition: str | None
     class_ids: Mapping[str, int]
     arguments: Mapping[str, Any]
-    # (class, config), or None if the pipeline has no scheduler.
-    scheduler: tuple[Any, dict[str, Any]] | None
+    # None if the pipeline has none.
+    scheduler: Scheduler | None
 
     @classmethod
     def of(
@@ -59,6 +61,29 @@ class Sampling:
                 "Name the folder that holds model_index.json."
             )
         pipeline_class = classes.find_class("diffusers", source.pipeline_index["_class_name"])
+        own = None
+        if kind := source.accessories.get("scheduler"):
+            own = kind, read_json_object(source.folder_of("scheduler") / kind.config_name)
+        return cls._of(pipeline_class, source.pipeline_index, own, prompts, seeds, steps, scheduler, arguments)
+
+    @classmethod
+    def of_live(cls, pipe: Any, **options: Any) -> Sampling:
+        """Takes what `of` takes."""
+        scheduler = getattr(pipe, "scheduler", None)
+        return cls._of(type(pipe), pipe.config, scheduler and (type(scheduler), dict(scheduler.config)), **options)
+
+    @classmethod
+    def _of(
+        cls,
+        pipeline_class: Any,
+        index: Mapping[str, Any],
+        own_scheduler: Scheduler | None,
+        prompts: Sequence[str] | StrPath | None,
+        seeds: int | None,
+        steps: int | None,
+        scheduler: str | None,
+        arguments: Mapping[str, Any] | None,
+    ) -> Sampling:
         parameters = inspect.signature(pipeline_class.__call__).parameters
         condition = next((name for name in ("prompt", "class_labels") if name in parameters), None)
         texts = _texts(prompts, condition, pipeline_class.__name__)
@@ -73,9 +98,9 @@ class Sampling:
         return cls(
             tuple(Sample(index, text, seed) for index, (text, seed) in enumerate(pairs)),
             condition,
-            _class_ids(texts, source.pipeline_index) if condition == "class_labels" else {},
+            _class_ids(texts, index) if condition == "class_labels" else {},
             _checked_arguments(given, parameters, pipeline_class.__name__),
-            _scheduler(source, scheduler),
+            _scheduler(own_scheduler, scheduler),
         )
 
     def call_arguments(self, sample: Sample) -> dict[str, Any]:
@@ -142,18 +167,14 @@ def open_picture(path: StrPath) -> Image.Image:
         raise DqcError(f"Cannot read {path} as a picture ({error}). Name a PNG, JPEG or WebP file.") from error
 
 
-def _scheduler(source: Source, name: str | None) -> tuple[Any, dict[str, Any]] | None:
+def _scheduler(own: Scheduler | None, name: str | None) -> Scheduler | None:
     import diffusers
 
-    if "scheduler" not in source.accessories:
-        if name:
-            raise DqcError("This pipeline has no scheduler to replace. Leave --scheduler out.")
-        return None
-    kind = source.accessories["scheduler"]
-    config = read_json_object(source.folder_of("scheduler") / kind.config_name)
     if name is None:
-        return kind, config
+        return own
+    if own is None:
+        raise DqcError("This pipeline has no scheduler to replace. Leave --scheduler out.")
     known = {known.lower(): known for known in dir(diffusers) if known.endswith("Scheduler")}
     if name.lower() not in known:
         raise DqcError(f"diffusers has no scheduler {name!r}.{suggest(name, known.values())}")
-    return getattr(diffusers, known[name.lower()]), config
+    return getattr(diffusers, known[name.lower()]), own[1]

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dqc import DqcError
-from dqc.tools.prompts import read_prompts
+from dqc.generation.prompts import read_prompts
 
 PROMPTS = ["a cat, asleep", 'the sign "café; bar"']
 QUOTED = ['"a cat, asleep"', '"the sign ""café; bar"""']

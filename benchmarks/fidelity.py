@@ -1,0 +1,203 @@
+"""Fidelity on trained models, beside torchao and SDNQ (if installed) with the same layers quantized.
+
+Every score is on samples that neither calibration nor tuning saw. It downloads flan-t5-base and ddpm-cifar10-32.
+"""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import math
+import random
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.util import find_spec
+from statistics import fmean
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import dqc
+from dqc.backends.hardware import best_device
+from dqc.calibration.run import PROMPTS as CALIBRATION_PROMPTS
+from dqc.generation.generator import Generator
+from dqc.generation.prompts import builtin_prompts, read_prompts
+from dqc.generation.sampling import Sampling
+from dqc.tools.bench import peers
+from dqc.tools.compare.scoring import Output, Scorer
+from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_STEPS
+from dqc.tools.report.schema import Gates
+from training.scenes import COLORS, GROUNDS, POSITIONS, SHAPES, TEXTURES
+
+T5, DDPM = "google/flan-t5-base", "google/ddpm-cifar10-32"
+CALIBRATED = {"rotation": True, "smoothing": True, "low_rank": 32, "gptq": True}
+TEXT_RECIPES: list[dict[str, Any]] = [
+    {"method": "int8"},
+    {"method": "int8", "rotation": False},
+    {"method": "fp8"},
+    {"method": "fp8", "static_activations": True},
+    {"method": "mxfp8"},
+    {"method": "mxfp4", "scale_rounding": "up"},
+    {"method": "mxfp4"},
+    {"method": "mxfp4", "dual_scale": True},
+    *({"method": "mxfp4", key: value} for key, value in CALIBRATED.items()),
+    {"method": "mxfp4", **CALIBRATED},
+    {"method": "nvfp4"},
+    {"method": "nvfp4", **CALIBRATED},
+]
+CPU = torch.device("cpu")
+
+
+def decibels(expected: Tensor, actual: Tensor) -> float:
+    return 10 * math.log10(expected.double().square().sum() / (actual - expected).double().square().sum())
+
+
+def calibration_texts(count: int) -> list[str]:
+    """Halves of the calibration prompts, joined at random."""
+    words, draw = [prompt.split() for prompt in read_prompts(CALIBRATION_PROMPTS)], random.Random(0)
+
+    def half() -> list[str]:
+        return draw.choice(words)[draw.randint(0, 5) :][: draw.randint(4, 12)]
+
+    return [" ".join(half() + half()).capitalize() for _ in range(count)]
+
+
+def text() -> Iterator[str]:
+    """Signal-to-noise of the last hidden state, with the weights and activations of every linear quantized."""
+    model, tokenizer = transformers.T5EncoderModel.from_pretrained(T5), transformers.AutoTokenizer.from_pretrained(T5)
+    every = {"include": [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]}
+    held_out = [tokenizer(prompt, return_tensors="pt") for prompt in builtin_prompts()]
+    inputs = [dict(tokenizer(one, return_tensors="pt")) for one in calibration_texts(320)]
+
+    def encode(encoder: nn.Module) -> Tensor:
+        return torch.cat([encoder(**tokens)[0][0] for tokens in held_out])
+
+    expected, plans = encode(model), []
+    for keys in TEXT_RECIPES:
+        recipe, ours = dqc.Recipe.of(keys | every), copy.deepcopy(model)
+        assert recipe.spec is not None
+        plans.append(plan := dqc.quantize(ours, recipe, inputs=inputs if recipe.spec.is_calibrated else None))
+        bits = 8 * sum(row.bytes for row in plan) / sum(math.prod(row.shape) for row in plan)
+        yield f"dqc {recipe.spec.label:40} {decibels(expected, encode(ours)):5.2f} dB  {bits:.2f} bits a weight"
+    for peer in peers.installed_peers():
+        for options in ({}, {"use_hadamard": True}) if peer.package == "sdnq" else ({},):
+            theirs = peer.quantize(copy.deepcopy(model), plans[0], "int8", **options)
+            yield f"{peer.package + ' int8' + ' rotated' * bool(options):44} {decibels(expected, encode(theirs)):5.2f} dB"
+
+
+def weights() -> Iterator[str]:
+    """Signal-to-noise of the same linears' weights."""
+    model = transformers.T5EncoderModel.from_pretrained(T5)
+    matrices = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)]
+
+    def score(round_trip: Callable[[Tensor], Tensor]) -> str:
+        return f"{fmean(decibels(matrix, round_trip(matrix)) for matrix in matrices):.3f} dB"
+
+    for method in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
+        spec = dqc.Recipe.of(method).spec
+        assert spec is not None
+        theirs = (
+            [f"torchao {name} {score(run)}" for name, run in _torchao(method).items()] if find_spec("torchao") else []
+        )
+        yield ", ".join([f"{method}: dqc {score(spec.weights.round_trip)}", *theirs])
+
+
+def _torchao(method: str) -> dict[str, Callable[[Tensor], Tensor]]:
+    ao = import_module("torchao.quantization")
+    mx, nv = (import_module(f"torchao.prototype.mx_formats.{name}_tensor") for name in ("mx", "nvfp4"))
+    if method == "fp8":
+        return {"by row": lambda w: ao.Float8Tensor.from_hp(w, granularity=ao.PerRow()).dequantize()}
+    if method == "nvfp4":
+
+        def nvfp4(w: Tensor) -> Tensor:
+            scale = nv.per_tensor_amax_to_scale(w.abs().max())
+            return nv.NVFP4Tensor.to_nvfp4(w, per_tensor_scale=scale).dequantize(torch.float32)
+
+        return {"with a tensor scale": nvfp4}
+    element = torch.float8_e4m3fn if method == "mxfp8" else torch.float4_e2m1fn_x2
+
+    def under(mode: Any) -> Callable[[Tensor], Tensor]:
+        return lambda w: mx.MXTensor.to_mx(w, element, 32, mode).dequantize(torch.float32)
+
+    return {mode.name.lower(): under(mode) for mode in mx.ScaleCalculationMode}
+
+
+class Pictures:
+    """Scores pipelines against the FP32 one, on seeds from 0, which tuning and calibration never use."""
+
+    def __init__(self, model: Any, prompts: list[str] | None, seeds: int, **sampling: Any) -> None:
+        self.model, self.options = model, {"steps": None, "scheduler": None, "arguments": None} | sampling
+        self.scorer = Scorer.create(Gates(max_lpips=1), None, None, best_device())
+        self.sampling = Sampling.of_live(self.load(), prompts=prompts, seeds=seeds, **self.options)
+        self.expected = self._generate(self.load())
+
+    def load(self, recipe: Any = None) -> Any:
+        return dqc.load(self.model, recipe, dtype="float32")
+
+    def line(self, name: str, pipe: Any) -> str:
+        scores = [self.scorer.score(name, *pair) for pair in zip(self.expected, self._generate(pipe), strict=True)]
+        lpips, psnr = fmean(score.lpips or 0 for score in scores), fmean(score.psnr for score in scores)
+        return f"{name:44} {dqc.plan_of(pipe).bytes / 1e6:6.2f} MB  LPIPS {lpips:.4f}  PSNR {psnr:.1f}"
+
+    def tuned(self, name: str, base: Any, prompts: list[str] | None = None, **budget: Any) -> str:
+        tuning = dqc.tune(self.model, base, prompts, dtype="float32", **self.options, **budget)
+        facts = f"{len(tuning.raised)} layers raised in {tuning.seconds:.0f} s, passed: {tuning.passed}"
+        return f"{self.line(name, self.load(tuning.recipe))}  ({facts})"
+
+    def _generate(self, pipe: Any) -> list[Output]:
+        generator = Generator(pipe, self.sampling, CPU, torch.float32)
+        return [Output(generator.generate(sample).frames) for sample in self.sampling.samples]
+
+
+DDIM: dict[str, Any] = {"steps": 10, "scheduler": "DDIMScheduler"}
+
+
+def image() -> Iterator[str]:
+    pictures = Pictures(DDPM, None, 16, **DDIM)
+    for recipe in ("int8", {"method": "int8", "rotation": True}, "mxfp4", "nvfp4"):
+        yield pictures.line(f"dqc {recipe}", pictures.load(recipe))
+    for method in ("int8", "int4") if find_spec("sdnq") else ():
+        pipe = pictures.load()
+        peers.sdnq(pipe.unet, dqc.plan_of(pictures.load("int8")), method, use_quantized_matmul=False)
+        yield pictures.line(f"sdnq {method}", pipe)
+
+
+def image_8_bit() -> Iterator[str]:
+    yield Pictures(DDPM, None, 16, **DDIM).tuned("int8, tuned", "int8", max_lpips=0.005, max_size="40MB")
+
+
+def image_4_bit() -> Iterator[str]:
+    yield Pictures(DDPM, None, 16, **DDIM).tuned("mxfp4, tuned", "mxfp4", max_size="23MB")
+
+
+def toy() -> Iterator[str]:
+    draw = random.Random(0)
+    parts = [list(options) for options in (COLORS, TEXTURES, SHAPES, POSITIONS, GROUNDS)]
+    prompts = list(dict.fromkeys("a {} {} {} at the {} on {}".format(*map(draw.choice, parts)) for _ in range(120)))
+    sampling: dict[str, Any] = {"steps": TOY_STEPS, "arguments": TOY_ARGUMENTS}
+    pictures = Pictures(TOY_FLUX, prompts[:64], 1, **sampling)
+    calibration = {"prompts": prompts[64:80], **sampling}
+    yield pictures.line("mxfp4", plain := pictures.load("mxfp4"))
+    for name, keys in {
+        "mxfp4, first and last steps wide": {"wide_steps": {"first": 1, "last": 1}},
+        "mxfp4 gptq": {"gptq": True, "calibration": calibration},
+    }.items():
+        yield pictures.line(name, pictures.load({"method": "mxfp4", **keys}))
+    yield pictures.tuned("mxfp4, tuned", "mxfp4", prompts[80:112], max_size=int(1.15 * dqc.plan_of(plain).bytes))
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (text, weights, image, image_8_bit, image_4_bit, toy)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    with torch.no_grad():
+        for name in parser.parse_args().only:
+            print(f"# {name}")
+            for line in parts[name]():
+                print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Ask any diffusers pipeline for samples: what to generate, and generating it."""

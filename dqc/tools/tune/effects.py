@@ -1,0 +1,134 @@
+"""How much each layer's quantization moves the denoiser's output. One backward pass measures all layers at once.
+
+Each dense layer's output y becomes y + ε·(quantized − y), with ε = 0. For a random vector v, the gradient of v·output
+with respect to a layer's ε is v·(the change that the layer causes), whose mean square is that change's squared norm.
+"""
+
+from __future__ import annotations
+
+import gc
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from dqc import convert, progress, structure
+from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.fingerprint import key_of
+from dqc.checkpoint.load import fill, load_blueprint
+from dqc.errors import DqcError, RunError, first_line
+from dqc.files import write_atomically
+from dqc.generation import bf16
+from dqc.generation.calls import Call, record_calls
+from dqc.generation.generator import Generator
+from dqc.generation.sampling import Sample
+from dqc.plan import qualified
+from dqc.tools.compare.arms import Arm
+
+# Each call is one random probe of every layer, and this many bring a layer's figure to within about a fifth.
+CALLS = 64
+MOST_SAMPLES = 16
+# Layer -> effect.
+Effects = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Measures candidates against the reference arm's model, keeping each sample's result in `folder`."""
+
+    reference: Arm
+    candidates: Sequence[Arm]
+    folder: Path
+
+    def run(self, own: Sequence[Sample], total: int) -> list[Effects]:
+        """For each candidate, the sums over `own`, which is this rank's share of `total` samples."""
+        if pending := [s for s in own if any(self._recall(arm, s) is None for arm in self.candidates)]:
+            with tempfile.TemporaryDirectory() as recordings:
+                self._measure(pending, -(-CALLS // total), Path(recordings))
+            gc.collect()
+        sums: list[Counter[str]] = [Counter() for _ in self.candidates]
+        for arm, kept in zip(self.candidates, sums, strict=True):
+            for sample in own:
+                kept.update({name: effect / total for name, effect in (self._recall(arm, sample) or {}).items()})
+        return list(map(dict, sums))
+
+    def _measure(self, samples: Sequence[Sample], calls_each: int, recordings: Path) -> None:
+        conditions = self.reference.conditions
+        device = conditions.device
+        dtype = torch.float32 if bf16.is_emulated(device, conditions.dtype) else conditions.dtype
+        pipe = load_blueprint(Blueprint.draw(self.reference.candidate.source, None, dtype), device, ())
+        denoisers = {name: model for name, model in structure.models_of(pipe).items() if structure.is_denoiser(name)}
+        generator = Generator(pipe, conditions.sampling, device, dtype)
+        with progress.task("Ranking layers", len(samples) * (1 + len(self.candidates))) as advance:
+            calls = {}
+            for sample in samples:
+                calls[sample] = record_calls(generator, sample, denoisers, recordings, calls_each)
+                advance(1)
+            del pipe, generator  # The text encoders' room goes to the quantized denoiser.
+            for arm in self.candidates:
+                streams = arm.candidate.blueprint(conditions.dtype, device).streams
+                twins = {name: fill(name, streams[name], device, round_first=False) for name in denoisers}
+                for sample in samples:
+                    effects: Effects = {}
+                    for name, own in calls[sample].items():
+                        effects |= _effects(name, denoisers[name], twins[name], own, sample.seed + sample.index)
+                    write_atomically(self._path(arm, sample), json.dumps(effects))
+                    advance(1)
+                del twins, streams
+
+    def _path(self, arm: Arm, sample: Sample) -> Path:
+        return self.folder / f"{key_of(arm.key, sample.prompt, sample.seed)}.json"
+
+    def _recall(self, arm: Arm, sample: Sample) -> Effects | None:
+        with suppress(OSError, ValueError):
+            return json.loads(self._path(arm, sample).read_text())
+        return None
+
+
+def _effects(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Effects:
+    layers = convert.quant_layers(twin)
+    if not layers:
+        return {}
+    dense.requires_grad_(False)
+    if getattr(dense, "_supports_gradient_checkpointing", False):
+        dense.enable_gradient_checkpointing()  # Only one block's activations are then held at a time.
+    random, squares = torch.Generator().manual_seed(seed), torch.zeros(len(layers), dtype=torch.float64)
+    for call in calls:
+        squares += _projected_changes(dense, layers, call, random).double().square() / len(calls)
+    # A layer that breaks the output is worse than any other.
+    squares = squares.nan_to_num(1e6, 1e6)
+    return {qualified(component, name): float(square) for name, square in zip(layers, squares, strict=True)}
+
+
+def _projected_changes(dense: Any, layers: Mapping[str, nn.Module], call: Call, random: torch.Generator) -> Tensor:
+    dials = torch.zeros(len(layers), device=dense.device, requires_grad=True)
+
+    def blend(place: int, twin: nn.Module, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        with torch.no_grad():
+            change = twin(inputs[0]).float() - output
+        return output + (dials[place] * change).to(output.dtype)
+
+    with ExitStack() as stack, torch.enable_grad():
+        for place, (name, twin) in enumerate(layers.items()):
+            stack.enter_context(dense.get_submodule(name).register_forward_hook(partial(blend, place, twin)))
+        try:
+            output = next(leaf for leaf in tree_leaves(call.repeat(dense)) if isinstance(leaf, Tensor)).float()
+            if not output.isfinite().all():
+                raise DqcError("The unquantized denoiser's output holds NaN or Inf. Try --dtype bfloat16.")
+            direction = torch.randn(output.shape, generator=random).to(output.device)
+            (gradient,) = torch.autograd.grad(output, dials, direction)
+        except RuntimeError as error:
+            raise RunError(
+                f"Ranking needs a backward pass through {type(dense).__name__}, which failed: {first_line(error)}. "
+                "Try a smaller --height and --width, or diffusers' native attention."
+            ) from error
+    return (gradient / output.detach().norm()).cpu()

@@ -1,0 +1,88 @@
+"""The rungs that each layer can be raised to, and the order in which raising pays best."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from dqc import structure
+from dqc.plan import LayerPlan, Plan
+from dqc.recipe import Recipe, Setting
+
+# Unquantized activations cost time, not bytes. They are priced at this many bytes a weight, so they are not free.
+WEIGHT_ONLY_PRICE = 0.25
+# Above the base: 8 bits, weight-only, untouched.
+LEVELS = (1, 2, 3)
+
+
+@dataclass(frozen=True)
+class Rung:
+    # None: as the base recipe has it.
+    setting: Setting | None
+    row: LayerPlan
+    # The expected squared error that this layer alone causes in the denoiser's output, relative to that output.
+    effect: float
+
+    @property
+    def price(self) -> float:
+        is_slow = self.row.spec is None or self.row.spec.activations is None
+        return self.row.bytes + is_slow * WEIGHT_ONLY_PRICE * math.prod(self.row.shape)
+
+
+@dataclass(frozen=True)
+class Move:
+    lower: Rung
+    higher: Rung
+
+    @property
+    def layer(self) -> str:
+        return self.lower.row.full_name
+
+    @property
+    def bytes(self) -> int:
+        return self.higher.row.bytes - self.lower.row.bytes
+
+    @property
+    def worth(self) -> float:
+        return (self.lower.effect - self.higher.effect) / max(self.higher.price - self.lower.price, 1)
+
+
+def tunable_rows(plan: Plan, recipe: Recipe) -> list[LayerPlan]:
+    """A component with a recipe of its own keeps it."""
+    return [r for r in plan if r.spec and structure.is_denoiser(r.component) and r.component not in recipe.components]
+
+
+def setting_at(level: int, row: LayerPlan) -> Setting | None:
+    """None if that rung is no higher for this layer. Of the 8-bit methods, INT8 is the closest by far."""
+    assert row.spec is not None
+    is_4_bit = row.spec.weights.element == "e2m1"
+    if level == 1:
+        return Setting(method="int8") if is_4_bit else None
+    if level == 2:
+        return Setting(method="int8" if is_4_bit else row.method, activations="none") if row.spec.activations else None
+    return Setting(method="none")
+
+
+def best_moves(ladders: Mapping[str, Sequence[Rung]], room: float) -> list[Move]:
+    """The best value first, adding at most `room` bytes. One layer always stays quantized."""
+    moves = sorted((move for rungs in ladders.values() for move in _hull(rungs)), key=lambda move: -move.worth)
+    path: list[Move] = []
+    stuck: set[str] = set()
+    for move in moves[:-1]:
+        # Once the room has run out, only fill it: do not give up the speed of every layer for nothing.
+        if move.layer in stuck or move.bytes > room or (stuck and move.bytes <= 0):
+            stuck.add(move.layer)
+        else:
+            path.append(move)
+            room -= move.bytes
+    return path
+
+
+def _hull(rungs: Sequence[Rung]) -> Iterator[Move]:
+    """Skip a rung wherever a higher one is better value. Each move is then worth less than the one before."""
+    place = 0
+    while place < len(rungs) - 1:
+        moves = {higher: Move(rungs[place], rungs[higher]) for higher in range(place + 1, len(rungs))}
+        place = max(reversed(moves), key=lambda higher: moves[higher].worth)
+        yield moves[place]

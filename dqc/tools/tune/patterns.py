@@ -1,0 +1,44 @@
+"""Say a set of per-layer settings in as few overrides as can be found."""
+
+from __future__ import annotations
+
+import glob
+import itertools
+from collections.abc import Iterator, Mapping
+from fnmatch import fnmatchcase
+
+from dqc.plan import LayerPlan, Plan
+from dqc.recipe import Recipe, Setting
+
+
+def with_overrides(recipe: Recipe, overrides: Mapping[str, Setting]) -> Recipe:
+    """The new ones go last, where they win."""
+    kept = {pattern: setting for pattern, setting in recipe.overrides.items() if pattern not in overrides}
+    return recipe.model_copy(update={"overrides": kept | dict(overrides)})
+
+
+def short_overrides(plan: Plan, raised: Mapping[str, Setting]) -> dict[str, Setting]:
+    """`raised` is by full name. A pattern is used only if every layer that it matches has its setting."""
+    rows = [row for row in plan if row.full_name in raised]
+    is_alone = len({row.component for row in plan}) == 1
+    covers: dict[str, set[str]] = {}
+    for pattern in dict.fromkeys(pattern for row in rows for pattern in _patterns(row, is_alone)):
+        matched = {r.full_name for r in plan if fnmatchcase(r.name, pattern) or fnmatchcase(r.full_name, pattern)}
+        if matched <= raised.keys() and len({raised[name] for name in matched}) == 1:
+            covers[pattern] = matched
+    overrides, left = {}, set(raised)
+    while left:
+        # Of patterns that do as much, the one with fewer wildcards says more.
+        pattern = max(covers, key=lambda pattern: (len(covers[pattern] & left), -pattern.count("*"), len(pattern)))
+        overrides[pattern] = raised[min(covers[pattern])]
+        left -= covers.pop(pattern)
+    return dict(sorted(overrides.items()))
+
+
+def _patterns(row: LayerPlan, is_alone: bool) -> Iterator[str]:
+    """The name and each of its prefixes, with any of their numbers replaced by a wildcard."""
+    parts = glob.escape(row.name if is_alone else row.full_name).split(".")
+    for length in range(1, len(parts) + 1):
+        choices = [(part, "*") if part.isdigit() else (part,) for part in parts[:length]]
+        for chosen in itertools.product(*choices):
+            yield ".".join(chosen) + ".*" * (length < len(parts))

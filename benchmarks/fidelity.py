@@ -84,7 +84,8 @@ def text() -> Iterator[str]:
     for peer in peers.installed_peers():
         for options in ({}, {"use_hadamard": True}) if peer.package == "sdnq" else ({},):
             theirs = peer.quantize(copy.deepcopy(model), plans[0], "int8", **options)
-            yield f"{peer.package + ' int8' + ' rotated' * bool(options):44} {decibels(expected, encode(theirs)):5.2f} dB"
+            name = f"{peer.package} int8{' rotated' * bool(options)}"
+            yield f"{name:44} {decibels(expected, encode(theirs)):5.2f} dB"
 
 
 def weights() -> Iterator[str]:
@@ -125,16 +126,19 @@ def _torchao(method: str) -> dict[str, Callable[[Tensor], Tensor]]:
 
 
 class Pictures:
-    """Scores pipelines against the FP32 one, on seeds from 0, which tuning and calibration never use."""
+    """Scores pipelines against the unquantized one, on seeds from 0, which tuning and calibration never use."""
 
-    def __init__(self, model: Any, prompts: list[str] | None, seeds: int, **sampling: Any) -> None:
-        self.model, self.options = model, {"steps": None, "scheduler": None, "arguments": None} | sampling
+    def __init__(
+        self, model: Any, prompts: list[str] | None, seeds: int, dtype: torch.dtype = torch.float32, **sampling: Any
+    ) -> None:
+        self.model, self.dtype = model, dtype
+        self.options: dict[str, Any] = {"steps": None, "scheduler": None, "arguments": None} | sampling
         self.scorer = Scorer.create(Gates(max_lpips=1), None, None, best_device())
         self.sampling = Sampling.of_live(self.load(), prompts=prompts, seeds=seeds, **self.options)
         self.expected = self._generate(self.load())
 
     def load(self, recipe: Any = None) -> Any:
-        return dqc.load(self.model, recipe, dtype="float32")
+        return dqc.load(self.model, recipe, dtype=self.dtype)
 
     def line(self, name: str, pipe: Any) -> str:
         scores = [self.scorer.score(name, *pair) for pair in zip(self.expected, self._generate(pipe), strict=True)]
@@ -142,12 +146,12 @@ class Pictures:
         return f"{name:44} {dqc.plan_of(pipe).bytes / 1e6:6.2f} MB  LPIPS {lpips:.4f}  PSNR {psnr:.1f}"
 
     def tuned(self, name: str, base: Any, prompts: list[str] | None = None, **budget: Any) -> str:
-        tuning = dqc.tune(self.model, base, prompts, dtype="float32", **self.options, **budget)
+        tuning = dqc.tune(self.model, base, prompts, dtype=self.dtype, **self.options, **budget)
         facts = f"{len(tuning.raised)} layers raised in {tuning.seconds:.0f} s, passed: {tuning.passed}"
         return f"{self.line(name, self.load(tuning.recipe))}  ({facts})"
 
     def _generate(self, pipe: Any) -> list[Output]:
-        generator = Generator(pipe, self.sampling, CPU, torch.float32)
+        generator = Generator(pipe, self.sampling, CPU, self.dtype)
         return [Output(generator.generate(sample).frames) for sample in self.sampling.samples]
 
 
@@ -177,13 +181,14 @@ def toy() -> Iterator[str]:
     parts = [list(options) for options in (COLORS, TEXTURES, SHAPES, POSITIONS, GROUNDS)]
     prompts = list(dict.fromkeys("a {} {} {} at the {} on {}".format(*map(draw.choice, parts)) for _ in range(120)))
     sampling: dict[str, Any] = {"steps": TOY_STEPS, "arguments": TOY_ARGUMENTS}
-    pictures = Pictures(TOY_FLUX, prompts[:64], 1, **sampling)
+    pictures = Pictures(TOY_FLUX, prompts[:64], 1, torch.bfloat16, **sampling)
     calibration = {"prompts": prompts[64:80], **sampling}
     yield pictures.line("mxfp4", plain := pictures.load("mxfp4"))
-    for name, keys in {
+    variants: dict[str, dict[str, Any]] = {
         "mxfp4, first and last steps wide": {"wide_steps": {"first": 1, "last": 1}},
         "mxfp4 gptq": {"gptq": True, "calibration": calibration},
-    }.items():
+    }
+    for name, keys in variants.items():
         yield pictures.line(name, pictures.load({"method": "mxfp4", **keys}))
     yield pictures.tuned("mxfp4, tuned", "mxfp4", prompts[80:112], max_size=int(1.15 * dqc.plan_of(plain).bytes))
 

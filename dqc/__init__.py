@@ -9,6 +9,9 @@ from dqc.errors import DqcError
 
 if TYPE_CHECKING:
     from dqc.api import compile_blocks, load, plan_of, quantize, save
+    from dqc.fleet.replicas import send_weights
+    from dqc.fleet.updates import update_weights
+    from dqc.fleet.wire import Peer
     from dqc.integrations.pretrained import DqcConfig, register
     from dqc.layers.steps import denoising_step
     from dqc.recipe import Recipe
@@ -20,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "DqcConfig",
     "DqcError",
+    "Peer",
     "Recipe",
     "compare",
     "compare_folders",
@@ -30,7 +34,9 @@ __all__ = [
     "quantize",
     "register",
     "save",
+    "send_weights",
     "tune",
+    "update_weights",
     "warm_up",
 ]
 
@@ -40,6 +46,9 @@ _HOMES = {
     "register": "dqc.integrations.pretrained",
     "denoising_step": "dqc.layers.steps",
     "tune": "dqc.tools.tune",
+    "Peer": "dqc.fleet.wire",
+    "send_weights": "dqc.fleet.replicas",
+    "update_weights": "dqc.fleet.updates",
     "warm_up": "dqc.serving",
     "Recipe": "dqc.recipe",
     "compare": "dqc.tools.compare",

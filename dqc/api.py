@@ -11,11 +11,10 @@ import torch
 from dqc import convert, structure
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.calibration import calibrated, calibrated_live
+from dqc.calibration import calibrated_live
 from dqc.checkpoint import classes
 from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import parse_dtype
-from dqc.checkpoint.load import load_blueprint
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
 from dqc.checkpoint.single_file import open_source
@@ -24,6 +23,8 @@ from dqc.compile.compiler import CompileStats
 from dqc.compile.regional import compile_regions
 from dqc.errors import DqcError
 from dqc.files import StrPath
+from dqc.fleet.loading import load_from_anywhere
+from dqc.fleet.wire import Peer
 from dqc.plan import Plan
 from dqc.recipe import Recipe, RecipeLike
 from dqc.selection import recipes_by_component, select
@@ -37,6 +38,8 @@ def load(
     dtype: torch.dtype | str | None = None,
     backend: str | None = None,
     lora: Loras | None = None,
+    cache: StrPath | None = None,
+    peer: Peer | None = None,
     config: StrPath | None = None,
     revision: str | None = None,
     variant: str | None = None,
@@ -49,14 +52,17 @@ def load(
 
     A dqc checkpoint needs no recipe. `dtype` defaults to the one that the denoiser is stored in. `backend` pins
     the kernels. `lora` is merged before quantizing: "FILE", "FILE:SCALE", a list of those, or {file: scale}.
+    `cache` is a folder or an fsspec URL that keeps the quantized weights for the next load. `peer` is a running rank
+    that calls `send_weights`. If either fails, there is a warning, and the source is read.
     `config` names the diffusers model that a single-file checkpoint is a version of.
     The remaining arguments mean what they do in `from_pretrained`.
     """
     recipe = None if recipe is None else Recipe.of(recipe)
     device, pin = parse_device(device), parse_pin(backend)
     dtype = None if dtype is None else parse_dtype(dtype)
-    source = open_source(model, HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config))
-    return load_blueprint(calibrated(Blueprint.draw(source, recipe, dtype, lora), device), device, pin)
+    options = HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config)
+    blueprint = Blueprint.draw(open_source(model, options, headers_only=bool(cache or peer)), recipe, dtype, lora)
+    return load_from_anywhere(blueprint, device, pin, peer, cache)
 
 
 def quantize(

@@ -45,21 +45,23 @@ def prepare(model: nn.Module, pin: tuple[str, ...], device: torch.device | None 
         layer.pin = pin
         layer.prepare(device or layer.weight_codes.device, layer.compute_dtype)
     # On a CPU, emulation is the usual case; on a card, people expect speed.
-    if linears and (device := device or _device_of(linears[0])).type != "cpu":
-        for note in _emulation_notes(linears, device):
+    if linears and (runner := device or _device_of(linears[0])).type != "cpu":
+        for note in _emulation_notes(linears, runner):
             logger.warning(note)
 
 
 def require_convertible(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:
     """Refuse all that can be refused, so that an error leaves the models as they were."""
     for component in selection:
-        _require_not_offloaded(component, models[component])
+        require_not_offloaded(component, models[component], "Quantize first, or use dqc.load, and offload afterwards.")
     for component, name, spec in chosen_layers(selection):
         dense: Any = models[component].get_submodule(name)
         require_finite(qualified(component, f"{name}.weight"), dense.weight.detach())
         if pin and isinstance(dense, nn.Linear):
             for matmul in {spec.matmul(), spec.matmul(wide=bool(spec.wide_steps))}:
-                choose(Problem(matmul, *dense.weight.shape, dense.weight.dtype, dense.weight.device), pin)
+                choose(
+                    Problem(matmul, dense.out_features, dense.in_features, dense.weight.dtype, dense.weight.device), pin
+                )
 
 
 def quantize_in_place(
@@ -132,7 +134,7 @@ def _notes(models: Mapping[str, nn.Module], rows: list[LayerPlan]) -> Iterator[s
         yield "The model computes in FP32. For a GPU, pass --dtype bfloat16 (dtype=torch.bfloat16)."
 
 
-def _require_not_offloaded(component: str, model: nn.Module) -> None:
+def require_not_offloaded(component: str, model: nn.Module, cure: str) -> None:
     def offloaded(module: nn.Module) -> bool:
         hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", ())
         own_forward = isinstance(module, structure.WEIGHTED) and "forward" in vars(module)
@@ -141,5 +143,5 @@ def _require_not_offloaded(component: str, model: nn.Module) -> None:
     if any(map(offloaded, model.modules())) or any(parameter.is_meta for parameter in model.parameters()):
         raise DqcError(
             f"{component or 'The model'} is offloaded, wrapped by hooks or on the meta device, so its weights "
-            "cannot be replaced. Quantize first, or use dqc.load, and offload afterwards."
+            f"cannot be replaced. {cure}"
         )

@@ -9,6 +9,7 @@ import torch
 from dqc.backends.hardware import best_device, parse_device
 from dqc.calibration import calibrated
 from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.foreign.export_layouts import layout_named
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
@@ -28,18 +29,18 @@ def quantize_files(
     dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     lora: Loras | None = None,
+    layout: str = "dqc",
     force: bool = False,
     shard_bytes: int = SHARD_BYTES,
 ) -> Plan:
     """Without `out`, a dry run. Either way, all that can be refused is refused before weights are downloaded."""
     dtype, device = None if dtype is None else parse_dtype(dtype), parse_device(device or best_device())
-    blueprint = Blueprint.draw(open_source(model, options, headers_only=True), recipe, dtype, lora)
+    foreign = layout_named(layout, recipe)
+    blueprint = Blueprint.draw(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
     if out is None:
         return blueprint.plan
     inputs = blueprint.source.location.folder, *(stored.origin for stored in blueprint.source.models.values())
     with new_checkpoint(out.expanduser(), blueprint.plan.bytes, force, inputs) as folder:
-        if blueprint.source.location.is_hub:
-            blueprint = Blueprint.draw(open_source(model, options), recipe, dtype, lora)
-        blueprint = calibrated(blueprint, device)
+        blueprint = calibrated(blueprint.downloaded(), device)
         write_blueprint(blueprint, folder, device, shard_bytes)
     return blueprint.plan

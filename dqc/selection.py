@@ -66,6 +66,12 @@ def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, n
     return selection
 
 
+def decide_unseen(recipe: Recipe, name: str) -> Decision:
+    """For a linear layer of a server's own model, which is known by its name alone."""
+    rules, layer = _Rules("transformer", nn.Module(), recipe, recipe), nn.Linear(1, 1, device="meta")
+    return rules.decide_by_name(name, layer, not structure.looks_like_embedder_or_head(name))
+
+
 def chosen_layers(selection: Selection) -> list[tuple[str, str, QuantSpec]]:
     """(component, layer, spec) for each layer that gets quantized."""
     return [(c, name, d.spec) for c, layers in selection.items() for name, d in layers.items() if d.spec]
@@ -83,8 +89,11 @@ class _Rules:
 
     def decide(self, name: str, layer: nn.Module) -> Decision:
         """A fused projection follows its parts, so that a recipe means the same with and without fusing."""
-        own = self._decide_by_name(name, layer)
-        parts = {part: self._decide_by_name(part, layer) for part in structure.fused_parts(self.model, name)}
+        is_in_block = name.startswith(self.blocks) if self.blocks else None
+        own = self.decide_by_name(name, layer, is_in_block)
+        parts = {
+            part: self.decide_by_name(part, layer, is_in_block) for part in structure.fused_parts(self.model, name)
+        }
         patterns = (*self.top.ignore, *self.recipe.ignore, *self.recipe.overrides, *(self.recipe.include or ()))
         names_it = [p for p in patterns if _matches(p, self.component, name)]
         if not parts or any(not any(_matches(p, self.component, part) for part in parts) for p in names_it):
@@ -96,7 +105,8 @@ class _Rules:
             )
         return next(iter(parts.values()))
 
-    def _decide_by_name(self, name: str, layer: nn.Module) -> Decision:
+    def decide_by_name(self, name: str, layer: nn.Module, is_in_block: bool | None) -> Decision:
+        """`is_in_block` is None in a model with no repeated blocks."""
         if pattern := self._last_match(name, (*self.top.ignore, *self.recipe.ignore)):
             return Decision(None, f"ignored by {pattern!r}")
         if obstacle := self._obstacle(name, layer):
@@ -109,12 +119,12 @@ class _Rules:
             if pattern := self._last_match(name, self.recipe.include):
                 return self._fit(self.recipe, name, layer, f"included by {pattern!r}")
             return Decision(None, "not included")
-        if self.blocks and not name.startswith(self.blocks):
+        if is_in_block is False:
             return Decision(None, "outside the repeated blocks")
         # The usual hint, "norm", also catches the modulation layers, which are a quarter of FLUX.
         if structure.is_hinted_sensitive(self.model, name) and not structure.is_modulation(name):
             return Decision(None, "the model marks it as sensitive")
-        return self._fit(self.recipe, name, layer, "in a repeated block" if self.blocks else "no blocks repeat")
+        return self._fit(self.recipe, name, layer, "in a repeated block" if is_in_block else "no blocks repeat")
 
     def _obstacle(self, name: str, layer: nn.Module) -> str | None:
         if type(layer) not in REPLACEMENTS:

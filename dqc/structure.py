@@ -13,6 +13,9 @@ from dqc.errors import DqcError
 DENOISER = re.compile(r"(transformer|unet)(_\d+)?|.+_transformer|prior")
 # Layers that turn the timestep into shifts, scales and gates.
 MODULATION = re.compile(r"(norm[^.]*\.linear(_\d)?|(_mod|modulation[^.]*)(\.\d+|\.linear)?|time_emb_proj)$")
+# Where only a layer's name is known.
+NUMBERED_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
+EMBEDDER_OR_HEAD = re.compile(r"embed|norm_out|proj_out|proj_in|final_layer|lm_head|(img|txt)_in|caption_projection")
 # What `fuse_qkv_projections` makes, and the layers beside it that it stands for.
 FUSED = {
     "to_qkv": ("to_q", "to_k", "to_v"),
@@ -43,6 +46,10 @@ def is_denoiser(component: str) -> bool:
 
 def is_modulation(layer_name: str) -> bool:
     return MODULATION.search(layer_name) is not None
+
+
+def looks_like_embedder_or_head(layer_name: str) -> bool:
+    return not NUMBERED_BLOCK.search(layer_name) and EMBEDDER_OR_HEAD.search(layer_name) is not None
 
 
 def fused_parts(model: nn.Module, layer_name: str) -> list[str]:

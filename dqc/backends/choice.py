@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from filelock import FileLock
 
-from dqc.backends import cpu, hardware, torch_cuda, triton_cuda
+from dqc.backends import cpu, hardware, torch_cuda, triton_cuda, vllm_cutlass
 from dqc.backends.base import Backend, Problem
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.reference import Reference
@@ -26,6 +26,7 @@ logger = logging.getLogger(__name__)
 
 # In the order that they are expected to win.
 _KINDS: tuple[type[Backend], ...] = (
+    vllm_cutlass.VllmCutlass,
     triton_cuda.TritonScaledMm,
     triton_cuda.TritonFp8,
     torch_cuda.ScaledMm,

@@ -15,7 +15,7 @@ from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.scheme import narrow_to
 
 
-def _triton_refusal(problem: Problem, capability: tuple[int, int]) -> str | None:
+def triton_refusal(problem: Problem, capability: tuple[int, int]) -> str | None:
     if refusal := card_refusal(problem.device, capability):
         return refusal
     return None if find_spec("triton") else "needs Triton: pip install triton"
@@ -31,35 +31,35 @@ def _has_kernel(x: Tensor, scheme: Scheme) -> bool:
     return (scheme.rotation > 0 or not torch.compiler.is_compiling()) and quantize.covers(scheme, x.shape[1])
 
 
-class _OnePass(Backend):
+class OnePass(Backend):
     def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
         from dqc.kernels.gpu import quantize
 
         return quantize.quantize(x, scheme) if _has_kernel(x, scheme) else scheme.quantize(x)
 
 
-class TritonScaledMm(_OnePass, ScaledMm):
+class TritonScaledMm(OnePass, ScaledMm):
     """torch's FP8 matmul after the one-pass quantizer, without which eager FP8 is slower than BF16."""
 
     name = "triton_scaled_mm"
 
     def refusal(self, problem: Problem) -> str | None:
-        return super().refusal(problem) or _triton_refusal(problem, (8, 9))
+        return super().refusal(problem) or triton_refusal(problem, (8, 9))
 
 
-class TritonBlockScaledMm(_OnePass, BlockScaledMm):
+class TritonBlockScaledMm(OnePass, BlockScaledMm):
     name = "triton_block_scaled_mm"
 
     def refusal(self, problem: Problem) -> str | None:
-        return super().refusal(problem) or _triton_refusal(problem, (10, 0))
+        return super().refusal(problem) or triton_refusal(problem, (10, 0))
 
 
-class TritonInt8(_OnePass):
+class TritonInt8(OnePass):
     name = "triton_int8"
     native = True
 
     def refusal(self, problem: Problem) -> str | None:
-        return rowwise_refusal(problem, "int8") or _triton_refusal(problem, (8, 0))
+        return rowwise_refusal(problem, "int8") or triton_refusal(problem, (8, 0))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         from dqc.kernels.gpu.scaled_matmul import triton_scaled_matmul
@@ -73,10 +73,10 @@ class TritonFp8(TritonInt8):
     name = "triton_fp8"
 
     def refusal(self, problem: Problem) -> str | None:
-        return rowwise_refusal(problem, "e4m3") or _triton_refusal(problem, (8, 9))
+        return rowwise_refusal(problem, "e4m3") or triton_refusal(problem, (8, 9))
 
 
-class TritonMx(_OnePass):
+class TritonMx(OnePass):
     name = "triton_mx"
     native = True
 
@@ -85,7 +85,7 @@ class TritonMx(_OnePass):
         is_mixed = spec.activations is not None and spec.activations.element != spec.weights.element
         if is_mixed and hardware.cuda_capability(problem.device) >= (12, 0):
             return "needs one element format on both sides on this card, where Triton would widen a mix to BF16"
-        return mx_refusal(problem) or _triton_refusal(problem, (10, 0))
+        return mx_refusal(problem) or triton_refusal(problem, (10, 0))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         from dqc.kernels.gpu.mx_matmul import triton_mx_matmul
@@ -104,7 +104,7 @@ class TritonUnpacking(Backend):
             return "needs BF16 or FP16 inputs"
         if (width := problem.spec.weights.block_columns) & (width - 1):
             return "needs blocks whose width is a power of two"
-        return _triton_refusal(problem, (8, 0))
+        return triton_refusal(problem, (8, 0))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         from dqc.kernels.gpu import quantize

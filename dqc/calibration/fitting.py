@@ -33,7 +33,7 @@ class Fit:
     fields: Fields
 
 
-def fit_layer(weight: Tensor, wanted: QuantSpec, seen: Observation) -> tuple[Fit, str]:
+def fit_layer(weight: Tensor, wanted: QuantSpec, seen: Observation, must_be_static: bool) -> tuple[Fit, str]:
     """The fit, and a few words on how it went. `weight` is an FP32 matrix."""
     fitter = _Fitter(weight, seen)
     best = fitter.quantized(wanted.uncalibrated(), {})
@@ -44,9 +44,11 @@ def fit_layer(weight: Tensor, wanted: QuantSpec, seen: Observation) -> tuple[Fit
         (0 < 2 * wanted.low_rank < min(weight.shape), lambda fit: fitter.low_rank(fit, wanted.low_rank), CLEAR_GAIN),
         (wanted.smoothing, fitter.smoothed, CLEAR_GAIN),
         (wanted.gptq, fitter.compensated, CLEAR_GAIN),
-        (wanted.static_activations, fitter.static, STATIC_ALLOWANCE),
+        (wanted.static_activations, fitter.static, math.inf if must_be_static else STATIC_ALLOWANCE),
     ):
-        if is_wanted and (error := fitter.error(tried := technique(best), seen.held_out.rows)) < limit * least:
+        if is_wanted and (error := fitter.error(tried := technique(best), seen.held_out.rows)) < limit * max(
+            least, 1e-300
+        ):
             best, least = tried, error
     return best, "calibrated" if least != plain else "calibration gained nothing"
 

@@ -27,7 +27,7 @@ class _SeenEnoughError(Exception):
 
 
 def fit_model(
-    model: nn.Module, wanted: Mapping[str, QuantSpec], samples: Sequence[Sequence[Call]]
+    model: nn.Module, wanted: Mapping[str, QuantSpec], samples: Sequence[Sequence[Call]], must_be_static: bool
 ) -> Iterator[tuple[str, Fit, str]]:
     """Yield (layer, its fit, how it went). Every layer sees the dense model's inputs, so none depends on another."""
     order = _order_of_calls(model, wanted, next((calls[0] for calls in samples if calls), None))
@@ -37,7 +37,10 @@ def fit_model(
             if not seen[name].gram.isfinite().all():
                 raise DqcError(f"The inputs of {name} hold NaN or Inf before any quantizing. Try --dtype bfloat16.")
             weight = model.get_parameter(f"{name}.weight").detach().flatten(1).float()
-            yield name, *fit_layer(weight, wanted[name], seen.pop(name))
+            fit, outcome = fit_layer(weight, wanted[name], seen.pop(name), must_be_static)
+            if must_be_static and fit.spec.static_activations != wanted[name].static_activations:
+                raise DqcError(f"{name} needs a static scale, but calibration gave it no usable input. --ignore it.")
+            yield name, fit, outcome
 
 
 def _order_of_calls(model: nn.Module, names: Mapping[str, QuantSpec], call: Call | None) -> list[str]:

@@ -54,14 +54,19 @@ def calibrated(blueprint: Blueprint, device: torch.device) -> Blueprint:
             "or load the model and call dqc.quantize(model, recipe, inputs=[...])."
         )
     sampling = _for_calibration(lambda options: Sampling.of(source, **options), settings)
-    key = key_of(__version__, source_key(source), lora_key(blueprint.lora), blueprint.dtype, settings.model_dump())
+    is_foreign = blueprint.layout is not None  # Other tools' layouts have static scales for all layers or none.
+    key = key_of(
+        __version__, source_key(source), lora_key(blueprint.lora), blueprint.dtype, settings.model_dump(), is_foreign
+    )
     names = [path.name for _, path in _jobs(blueprint.selection, key, Path()).values()]
     jobs = _jobs(blueprint.selection, key, pruned_cache("calibration", keep=set(names)))
     if pending := {place: job for place, job in jobs.items() if _read_result(job[1]) is None}:
-        _fit_stored(Blueprint.draw(source, None, blueprint.dtype, blueprint.lora), sampling, pending, device)
+        _fit_stored(
+            Blueprint.draw(source, None, blueprint.dtype, blueprint.lora), sampling, pending, device, is_foreign
+        )
         gc.collect()  # The quantized model needs the room.
     fitted = _results(jobs, blueprint.selection)
-    return Blueprint.draw(source, blueprint.recipe, blueprint.dtype, blueprint.lora, fitted)
+    return Blueprint.draw(source, blueprint.recipe, blueprint.dtype, blueprint.lora, blueprint.layout, fitted)
 
 
 @contextmanager
@@ -85,7 +90,7 @@ def calibrated_live(
 
     with tempfile.TemporaryDirectory() as results:
         jobs = _jobs(selection, "", Path(results))
-        _fit(jobs, structure.models_of(target), record)
+        _fit(jobs, structure.models_of(target), record, must_be_static=False)
         fitted = _results(jobs, selection)
         yield (
             {c: own | {name: fit.decision for name, fit in fitted.get(c, {}).items()} for c, own in selection.items()},
@@ -111,7 +116,7 @@ def _jobs(selection: Selection, key: str, folder: Path) -> Jobs:
 
 
 def _generate(pipe: Any, sampling: Sampling, jobs: Jobs, folder: Path) -> Recording:
-    models = {component: structure.models_of(pipe)[component] for component, _ in jobs}
+    models: dict[str, Any] = {component: structure.models_of(pipe)[component] for component, _ in jobs}
     generator, recording = Generator(pipe, sampling, pipe.device, next(iter(models.values())).dtype), []
     with progress.task("Generating samples to calibrate on", len(sampling.samples)) as advance:
         for sample in sampling.samples:
@@ -120,12 +125,14 @@ def _generate(pipe: Any, sampling: Sampling, jobs: Jobs, folder: Path) -> Record
     return recording
 
 
-def _fit_stored(dense: Blueprint, sampling: Sampling, jobs: Jobs, device: torch.device) -> None:
+def _fit_stored(dense: Blueprint, sampling: Sampling, jobs: Jobs, device: torch.device, must_be_static: bool) -> None:
     pipe = load_blueprint(dense, device, ())
-    _fit(jobs, structure.models_of(pipe), lambda folder: _generate(pipe, sampling, jobs, folder))
+    _fit(jobs, structure.models_of(pipe), lambda folder: _generate(pipe, sampling, jobs, folder), must_be_static)
 
 
-def _fit(jobs: Jobs, models: Mapping[str, nn.Module], record: Callable[[Path], Recording]) -> None:
+def _fit(
+    jobs: Jobs, models: Mapping[str, nn.Module], record: Callable[[Path], Recording], must_be_static: bool
+) -> None:
     try:
         with tempfile.TemporaryDirectory() as folder, torch.no_grad():
             recording = record(Path(folder))
@@ -133,7 +140,7 @@ def _fit(jobs: Jobs, models: Mapping[str, nn.Module], record: Callable[[Path], R
                 for component in dict.fromkeys(component for component, _ in jobs):
                     wanted = {name: spec for (own, name), (spec, _) in jobs.items() if own == component}
                     samples = [calls.get(component, []) for calls in recording]
-                    for name, fit, outcome in fit_model(models[component], wanted, samples):
+                    for name, fit, outcome in fit_model(models[component], wanted, samples, must_be_static):
                         tensors = {field: values.cpu().contiguous() for field, values in fit.fields.items()}
                         facts = {"spec": _SPEC.dump_json(fit.spec).decode(), "outcome": outcome}
                         write_atomically(jobs[component, name][1], save(tensors, facts))

@@ -11,6 +11,7 @@ from torch import nn
 
 from dqc import convert, structure
 from dqc.checkpoint import classes
+from dqc.checkpoint.foreign.export import Layout
 from dqc.checkpoint.lora import Loras, read_changes
 from dqc.checkpoint.source import Source, StoredModel
 from dqc.checkpoint.stream import Stream
@@ -41,6 +42,8 @@ class Blueprint:
     streams: dict[str, Stream]
     recipe: Recipe
     lora: Loras | None
+    # None: dqc's own.
+    layout: Layout | None
 
     @classmethod
     def draw(
@@ -49,6 +52,7 @@ class Blueprint:
         recipe: Recipe | None,
         dtype: torch.dtype | None = None,
         lora: Loras | None = None,
+        layout: Layout | None = None,
         fitted: Fitted | None = None,
     ) -> Blueprint:
         """A recipe that needs calibration can be planned without `fitted`, but not streamed."""
@@ -64,6 +68,12 @@ class Blueprint:
             or structure.is_denoiser(name)
         }
         selection = select(recipe, recipes, models)
+        if layout:
+            if any(stored.quantization for stored in source.models.values()) or not selection:
+                raise DqcError(
+                    f"The format {layout.name} is written from unquantized weights, with a method. Name those."
+                )
+            selection = layout.amend(selection, models)
         files: dict[str, dict[str, Path]] = {}
         for component, layers in (fitted or {}).items():
             selection[component] |= {name: layer.decision for name, layer in layers.items()}
@@ -73,7 +83,13 @@ class Blueprint:
         streams = {
             name: Stream.match(models[name], source.models[name], changes.get(name), files.get(name)) for name in models
         }
-        return cls(source, dtype, selection, streams, recipe, lora)
+        return cls(source, dtype, selection, streams, recipe, lora, layout)
+
+    def downloaded(self) -> Blueprint:
+        """For one that was drawn from a hub model's headers: the same, with the weights here to be read."""
+        if self.source.is_here:
+            return self
+        return Blueprint.draw(self.source.downloaded(), self.recipe, self.dtype, self.lora, self.layout)
 
     @property
     def awaits_calibration(self) -> bool:

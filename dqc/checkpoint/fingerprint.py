@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import uuid
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,11 @@ import torch
 from PIL import Image
 
 from dqc.checkpoint.lora import Loras, files_and_scales
+from dqc.checkpoint.manifest import checksum
 from dqc.checkpoint.source import Source
+from dqc.files import cache_folder, write_atomically
+
+SAMPLES, SAMPLE_BYTES = 256, 256
 
 
 def key_of(*parts: Any) -> str:
@@ -22,14 +27,56 @@ def key_of(*parts: Any) -> str:
 
 def source_key(source: Source) -> str:
     """Hashing tens of gigabytes would take minutes, so a weight file counts by its place, size and times."""
-    weights = sorted({tensor.path for model in source.models.values() for tensor in model.tensors.values()})
-    small = [path for name in source.accessories for path in sorted(source.folder_of(name).iterdir()) if path.is_file()]
+    weights, small = [path for model in source.models.values() for path in model.files], _small_files(source)
     configs = {name: model.config for name, model in source.models.items()}
     return key_of(source.pipeline_index, configs, [_identity(path) for path in (*weights, *small)])
 
 
 def lora_key(loras: Loras | None) -> str:
     return key_of([(_identity(path), scale) for path, scale in files_and_scales(loras)])
+
+
+def content_key(source: Source, components: list[str], loras: Loras | None, whole_pipeline: bool) -> str:
+    """The same on every machine: a hub model's commit, or the checksums of a folder's files."""
+    location, merged = source.location, [(_digest(path), scale) for path, scale in files_and_scales(loras)]
+    models = source.models if whole_pipeline else {name: source.models[name] for name in components}
+    if location.is_hub and all(model.origin.is_dir() for model in models.values()):
+        return key_of(location.name, location.root.name, location.options.subfolder, location.options.variant, merged)
+    files = {name: [_digest(path) for path in model.files] for name, model in models.items()}
+    small = [_digest(path) for path in _small_files(source)] if whole_pipeline else []
+    return key_of({name: model.config for name, model in models.items()}, files, small, merged)
+
+
+def sampled_key(source: Source, component: str, loras: Loras | None) -> str:
+    """Tells one training's files from another's in milliseconds. It would miss a change to a few tensors."""
+    model, location = source.models[component], source.location
+    is_hub = location.is_hub and model.origin.is_dir()  # Its commit says all, and its files may not be here.
+    digest = hashlib.sha256(location.root.name.encode() * is_hub)
+    for path, scale in (*((path, 1.0) for path in model.files if not is_hub), *files_and_scales(loras)):
+        size = path.stat().st_size
+        digest.update(repr((size, scale)).encode())
+        with path.open("rb") as file:
+            for place in range(SAMPLES):
+                file.seek(size * place // SAMPLES)
+                digest.update(file.read(SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+def _small_files(source: Source) -> list[Path]:
+    folders = (source.folder_of(name) for name in source.accessories)
+    return [path for folder in folders for path in sorted(folder.iterdir()) if path.is_file()]
+
+
+def _digest(path: Path) -> str:
+    """Remembered by the file's place, size and times, so that each machine reads a file for this only once."""
+    note = cache_folder() / "checksums" / key_of(_identity(path))
+    with suppress(OSError, ValueError):
+        return json.loads(note.read_text())
+    digest = checksum(path)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(note, json.dumps(digest))
+    return digest
 
 
 def _identity(path: Path) -> tuple[str, int, int, int]:

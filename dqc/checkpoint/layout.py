@@ -39,9 +39,6 @@ class QuantizationConfig:
 
     @classmethod
     def parse(cls, stored: Any, path: Path) -> QuantizationConfig:
-        method = stored.get("quant_method") if isinstance(stored, dict) else None
-        if method != "dqc":
-            raise DqcError(f"{path} was quantized by another tool ({method}). Start from the original weights.")
         require_known_version(stored.get("format_version"), path)
         try:
             return cls(COMPUTE_DTYPES[stored["dtype"]], _SPECS.validate_python(stored["layers"]))
@@ -56,6 +53,8 @@ class QuantizationConfig:
         return {
             "quant_method": "dqc",
             "format_version": FORMAT_VERSION,
+            # At such a key, vLLM-Omni reads each denoiser's own config, and does not reuse the first one's.
+            "is_checkpoint_dqc_serialized": True,
             "dtype": dtype_name(self.dtype),
             "layers": _SPECS.dump_python(self.layers, mode="json", exclude_defaults=True),
         }

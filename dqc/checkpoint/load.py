@@ -20,14 +20,19 @@ def load_blueprint(blueprint: Blueprint, device: torch.device, pin: tuple[str, .
         for stream in blueprint.streams.values():
             convert.prepare(stream.model, pin, device)  # First, so that its trials do not add to the peak.
         models = {name: fill(name, stream, device, round_first) for name, stream in blueprint.streams.items()}
-        if blueprint.source.pipeline_index is None:
-            return models[structure.ALONE]
-        return _pipeline(blueprint, models).to(device)
+        return assemble(blueprint, models, device)
+
+
+def assemble(blueprint: Blueprint, models: dict[str, nn.Module], device: torch.device) -> Any:
+    """The lone model, or the pipeline around the models that dqc loaded."""
+    if blueprint.source.pipeline_index is None:
+        return models[structure.ALONE]
+    return _pipeline(blueprint, models).to(device)
 
 
 def fill(component: str, stream: Stream, device: torch.device, round_first: bool) -> nn.Module:
     """The stream's model, with its tensors in place."""
-    _allocate(stream.model, device)
+    allocate(stream.model, device)
     targets = disk_tensors(stream.model)
     with progress.task(f"Loading {component}", stream.nbytes) as advance:
         for name, start, values in stream.pieces(device, round_first):
@@ -37,7 +42,7 @@ def fill(component: str, stream: Stream, device: torch.device, round_first: bool
     return stream.model
 
 
-def _allocate(model: nn.Module, device: torch.device) -> None:
+def allocate(model: nn.Module, device: torch.device) -> None:
     """Unlike `to_empty`, this keeps ties, and the buffers that the constructor computed."""
     state = model.state_dict(keep_vars=True)
     for names in tied_names(model):
@@ -50,6 +55,9 @@ def _allocate(model: nn.Module, device: torch.device) -> None:
 
 def _pipeline(blueprint: Blueprint, models: dict[str, nn.Module]) -> Any:
     location, index = blueprint.source.location, blueprint.source.pipeline_index or {}
+    location.fetch(
+        [path for name, stored in blueprint.source.models.items() if name not in models for path in stored.files]
+    )
     # Not DiffusionPipeline, which drops a passed model that is optional, as Wan's are, and loads the dense one.
     pipeline_class = classes.find_class("diffusers", index["_class_name"])
     try:

@@ -45,7 +45,7 @@ def seal(folder: Path) -> None:
     files = sorted(path for path in folder.rglob("*") if path.is_file())
     with ThreadPoolExecutor(4) as pool:
         flushed = pool.map(_flush, files)  # The disk works while the processor hashes.
-        digests = dict(zip(files, pool.map(_checksum, files), strict=True))
+        digests = dict(zip(files, pool.map(checksum, files), strict=True))
         list(flushed)
     checksums = {path.relative_to(folder).as_posix(): digest for path, digest in digests.items()}
     (folder / MANIFEST).write_text(json_text({"format_version": FORMAT_VERSION, "xxh3_128": checksums}))
@@ -64,14 +64,14 @@ def verify(folder: Path) -> int:
     present = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
     with progress.task("Verifying", len(checksums)) as advance:
         for name, digest in checksums.items():
-            if name not in present or _checksum(present[name]) != digest:
+            if name not in present or checksum(present[name]) != digest:
                 state = "has changed since it was written" if name in present else "is missing"
                 raise DqcError(f"{folder / name} {state}. Copy the checkpoint again, or quantize anew.")
             advance(1)
     return len(checksums)
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     """Against damage, not forgery. SHA-256 would take as long as the quantizing."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -2,31 +2,19 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from dqc import structure
 from dqc.checkpoint import classes
+from dqc.checkpoint.foreign import comfy
 from dqc.checkpoint.layout import COMPUTE_DTYPES
 from dqc.checkpoint.location import HubOptions, Location
-from dqc.checkpoint.source import Source, StoredModel, folder_of, list_components
-from dqc.checkpoint.tensor_files import ReadableTensor, read_header
+from dqc.checkpoint.source import MODEL_CONFIG, Source, StoredModel, folder_of, list_components
+from dqc.checkpoint.tensor_files import DTYPES, HeldTensor, commonest_dtype, read_header
 from dqc.errors import DqcError, first_line
-from dqc.files import StrPath
-
-
-@dataclass(frozen=True, eq=False)
-class ConvertedTensor(ReadableTensor):
-    """Mostly a view of the mapped file, so its pages can be dropped at any time."""
-
-    values: Tensor
-
-    def read(self, start: int, stop: int) -> Tensor:
-        return self.values.reshape(-1)[start:stop]
+from dqc.files import StrPath, read_json_object
 
 
 def open_source(model: StrPath, options: HubOptions | None = None, headers_only: bool = False) -> Source:
@@ -42,13 +30,15 @@ def open_source(model: StrPath, options: HubOptions | None = None, headers_only:
             "code. For a diffusers model, name its folder."
         )
     header = read_header(path)
-    counts: Counter[Any] = Counter()
-    for tensor in header.values():
-        counts[tensor.dtype] += tensor.numel
-    if not counts or (dtype := counts.most_common(1)[0][0]) not in COMPUTE_DTYPES.values():
-        raise DqcError(f"{model} holds no weights, or ones that are quantized already. Start from the original.")
+    is_quantized, dtype = comfy.is_comfy(path, header), commonest_dtype(header.values(), DTYPES.values())
+    if not is_quantized and dtype not in COMPUTE_DTYPES.values():
+        raise DqcError(f"{model} holds no weights, or quantized ones with no word on how. Start from the original.")
     location = Location(options.config or _usual_config(path), options)
     index, found = list_components(location)
+    if is_quantized:
+        name = max(found, key=structure.is_denoiser)
+        config = read_json_object(folder_of(location, name) / MODEL_CONFIG)
+        return Source(location, None, {structure.ALONE: comfy.read_comfy(path, header, found[name], config)}, {})
     loaded = _convert(path, location, index, found, dtype)
     models = {name: _stored(path, one) for name, one in structure.models_of(loaded).items()}
     if structure.ALONE in models:
@@ -88,5 +78,5 @@ def _convert(path: Path, location: Location, index: dict[str, Any] | None, found
 
 def _stored(path: Path, model: Any) -> StoredModel:
     state = {name: tensor for name, tensor in model.state_dict().items() if not tensor.is_meta}
-    tensors = {name: ConvertedTensor(path, tensor.dtype, tuple(tensor.shape), tensor) for name, tensor in state.items()}
+    tensors = {name: HeldTensor.of(path, tensor) for name, tensor in state.items()}
     return StoredModel(type(model), path, classes.config_of(model), None, dict(tensors))

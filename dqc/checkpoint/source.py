@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +11,7 @@ from torch import nn
 
 from dqc import structure
 from dqc.checkpoint import classes
+from dqc.checkpoint.foreign.configs import read_foreign
 from dqc.checkpoint.layout import (
     COMPUTE_DTYPES,
     CONFIG_KEY,
@@ -20,7 +20,7 @@ from dqc.checkpoint.layout import (
     weight_file_names,
 )
 from dqc.checkpoint.location import HubOptions, Location
-from dqc.checkpoint.tensor_files import ReadableTensor
+from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
 from dqc.errors import DqcError
 from dqc.files import StrPath, read_json_object
 
@@ -38,6 +38,10 @@ class StoredModel:
     tensors: dict[str, ReadableTensor]
 
     @property
+    def files(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self.tensors.values()})
+
+    @property
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
@@ -46,10 +50,7 @@ class StoredModel:
         """The dtype that most of the weights have, or had before they were quantized."""
         if self.quantization:
             return self.quantization.dtype
-        counts: Counter[torch.dtype] = Counter()
-        for tensor in self.tensors.values():
-            counts[tensor.dtype] += tensor.numel
-        return max(COMPUTE_DTYPES.values(), key=counts.__getitem__)
+        return commonest_dtype(self.tensors.values(), COMPUTE_DTYPES.values())
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Source:
     models: dict[str, StoredModel]
     # Schedulers, tokenizers and the like: name -> class.
     accessories: dict[str, Any]
+    # False if some weights are known only from headers on the hub.
+    is_here: bool = True
 
     @classmethod
     def open(
@@ -70,12 +73,23 @@ class Source:
         if model_class:
             location.fetch_small_files([])
         index, found = (None, {structure.ALONE: model_class}) if model_class else list_components(location)
+        return cls._read(location, index, found, headers_only)
+
+    def downloaded(self) -> Source:
+        found = {name: stored.model_class for name, stored in self.models.items()} | self.accessories
+        return self._read(self.location, self.pipeline_index, found, headers_only=False)
+
+    @classmethod
+    def _read(
+        cls, location: Location, index: dict[str, Any] | None, found: dict[str, Any], headers_only: bool
+    ) -> Source:
         model_classes = {name: kind for name, kind in found.items() if issubclass(kind, nn.Module)}
         listings = {name: _Listing(location, name, kind) for name, kind in model_classes.items()}
         if not headers_only:
             location.fetch([path for listing in listings.values() for path in listing.files])
         models = {name: listing.read() for name, listing in listings.items()}
-        return cls(location, index, models, {name: kind for name, kind in found.items() if name not in models})
+        accessories = {name: kind for name, kind in found.items() if name not in models}
+        return cls(location, index, models, accessories, is_here=not (headers_only and location.is_hub))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -131,7 +145,8 @@ class _Listing:
             raise DqcError(f"{location.folder / name / MODEL_CONFIG} is missing. Copy or download the model again.")
         self.config = read_json_object(self.folder / MODEL_CONFIG)
         stored = self.config.get(CONFIG_KEY)
-        self.quantization = None if stored is None else QuantizationConfig.parse(stored, self.folder / MODEL_CONFIG)
+        is_ours = isinstance(stored, dict) and stored.get("quant_method") == "dqc"
+        self.quantization = QuantizationConfig.parse(stored, self.folder / MODEL_CONFIG) if is_ours else None
         library = classes.library_of(model_class)
         variant = location.options.variant
         if self.quantization:
@@ -147,7 +162,10 @@ class _Listing:
             if twice := tensors.keys() & header.keys():
                 raise DqcError(f"{min(twice)} is in two shards of {self.folder}. Copy or download the model again.")
             tensors |= header
-        return StoredModel(self.model_class, self.folder, self.config, self.quantization, tensors)
+        quantization = self.quantization
+        if quantization is None and (foreign := self.config.get(CONFIG_KEY)) is not None:
+            quantization, tensors = read_foreign(foreign, tensors, self.folder / MODEL_CONFIG)
+        return StoredModel(self.model_class, self.folder, self.config, quantization, tensors)
 
     def _advice(self) -> str:
         present = sorted(path.name for path in self.folder.glob("*.safetensors"))

@@ -24,7 +24,7 @@ from dqc.checkpoint.tensor_files import ReadableTensor, read_header
 from dqc.convert import quant_layers
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
-from dqc.quant_methods.weight import fields_of
+from dqc.quant_methods.weight import field_blocks, fields_of
 from dqc.streaming import WeightSource, quantize_pieces, require_finite
 
 logger = logging.getLogger(__name__)
@@ -120,9 +120,8 @@ class Stream:
             return stored.read(start * columns, stop * columns).view(-1, columns).to(dtype)
 
         for row, piece in quantize_pieces(WeightSource(f"{name}.weight", rows, columns, read), scheme, device):
-            heights = {"weight_scale": scheme.block_rows, "weight_scale_2": (scheme.outer_block or (1,))[0]}
             for field, values in fields_of(piece).items():
-                first = row // height if (height := heights.get(field, 1)) else 0
+                first = row // height if (height := field_blocks(layer.spec)[field][0]) else 0
                 yield Piece(f"{name}.{disk_name(field, layer.spec)}", first * values.shape[1], values)
 
 

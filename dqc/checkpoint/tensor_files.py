@@ -10,7 +10,8 @@ import json
 import math
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +59,20 @@ class ReadableTensor(ABC):
         """Elements `start` to `stop` of the flattened tensor."""
 
 
+@dataclass(frozen=True, eq=False)
+class HeldTensor(ReadableTensor):
+    """Mostly a view of a mapped file, so its pages can be dropped at any time."""
+
+    values: Tensor
+
+    @classmethod
+    def of(cls, path: Path, values: Tensor) -> HeldTensor:
+        return cls(path, values.dtype, tuple(values.shape), values)
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self.values.reshape(-1)[start:stop]
+
+
 @dataclass(frozen=True)
 class StoredTensor(ReadableTensor):
     offset: int
@@ -80,6 +95,13 @@ class StoredTensor(ReadableTensor):
         with self.path.open("r+b") as file:
             file.seek(self.offset + start * self.dtype.itemsize)
             file.write(values.detach().to("cpu", self.dtype).reshape(-1).view(torch.uint8).numpy().data)
+
+
+def commonest_dtype(tensors: Iterable[ReadableTensor], among: Iterable[torch.dtype]) -> torch.dtype:
+    counts: Counter[torch.dtype] = Counter()
+    for tensor in tensors:
+        counts[tensor.dtype] += tensor.numel
+    return max(among, key=counts.__getitem__)
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

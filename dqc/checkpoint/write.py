@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from dqc import convert, progress, structure
 from dqc.checkpoint import classes, manifest
 from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.foreign.export import Layout
 from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
 from dqc.checkpoint.location import NOT_SMALL_FILES
 from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, Source, StoredModel
@@ -32,7 +33,10 @@ def write_blueprint(blueprint: Blueprint, folder: Path, device: torch.device, sh
     """From file to file, into the folder of a `new_checkpoint`."""
     source = blueprint.source
     for name, stored in source.models.items():
-        if stream := blueprint.streams.get(name):
+        stream = blueprint.streams.get(name)
+        if stream and blueprint.layout and name in blueprint.selection:
+            _export_model(folder, name, stream.model, stream.pieces(device), blueprint.layout, shard_bytes)
+        elif stream:
             _write_model(folder, name, stream.model, stream.pieces(device), shard_bytes)
         else:
             _copy_model(folder, name, stored, shard_bytes)
@@ -72,6 +76,13 @@ def write_in_place(model: nn.Module, folder: Path, shard_bytes: int) -> None:
             path.replace(folder / path.name)
 
 
+def write_models(models: Mapping[str, nn.Module], folder: Path) -> None:
+    """Each into a folder of its name, with one manifest for all."""
+    for name, model in models.items():
+        _write_model(folder, name, model, _whole_tensors(model), SHARD_BYTES)
+    manifest.seal(folder)
+
+
 def _whole_tensors(model: nn.Module) -> Iterator[Piece]:
     return (Piece(name, 0, tensor) for name, tensor in disk_tensors(model).items())
 
@@ -88,6 +99,21 @@ def new_checkpoint(out: Path, size: int, force: bool, sources: tuple[Path, ...] 
 
 def _write_model(root: Path, name: str, model: nn.Module, pieces: Iterable[Piece], shard_bytes: int) -> None:
     _write_files(root, name, type(model), classes.config_of(model), disk_tensors(model), pieces, shard_bytes)
+
+
+def _export_model(
+    root: Path, name: str, model: nn.Module, pieces: Iterable[Piece], layout: Layout, shard_bytes: int
+) -> None:
+    layers = convert.quant_layers(model)
+
+    def exported(own: Iterable[Piece]) -> Iterator[Piece]:
+        for piece in own:
+            layer, _, field = piece.name.rpartition(".")
+            yield from layout.pieces(piece, field, layers[layer].spec) if layer in layers else [piece]
+
+    shapes = {piece.name: piece.values for piece in exported(_whole_tensors(model))}
+    config = classes.config_of(model) | {CONFIG_KEY: layout.config(model)}
+    _write_files(root, name, type(model), config, shapes, exported(pieces), shard_bytes)
 
 
 def _copy_model(root: Path, name: str, stored: StoredModel, shard_bytes: int) -> None:

@@ -19,6 +19,7 @@ def inspect(
     revision: options.Revision = None,
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
+    config: options.Config = None,
     offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -30,7 +31,9 @@ def inspect(
         from dqc.checkpoint.location import HubOptions
         from dqc.checkpoint.single_file import open_source
 
-        source = open_source(model, HubOptions(revision, variant, subfolder, None, offline), headers_only=not verify)
+        source = open_source(
+            model, HubOptions(revision, variant, subfolder, None, offline, config=config), headers_only=not verify
+        )
         plan = Blueprint.draw(source, None).plan
         verified = manifest.verify(source.location.folder) if verify else None
 

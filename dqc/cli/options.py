@@ -27,6 +27,7 @@ Backend = Annotated[str | None, Option(help="Pin the kernels: names, with commas
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.", rich_help_panel=LOADING)]
 Variant = Annotated[str | None, Option(help="The weight files' variant, such as fp16.", rich_help_panel=LOADING)]
 Subfolder = Annotated[str | None, Option(help="One model inside MODEL.", rich_help_panel=LOADING)]
+Config = Annotated[str | None, Option(help="For a single file: its diffusers model.", rich_help_panel=LOADING)]
 Offline = Annotated[bool, Option("--offline", help="Use only files that are here.", rich_help_panel=LOADING)]
 
 PromptFile = Annotated[

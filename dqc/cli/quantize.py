@@ -32,7 +32,7 @@ def quantize(
     lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="Merge it first; repeatable.")] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, reading no weights.")] = False,
     layers: Annotated[bool, Option("--layers", help="Print a row for every layer.")] = False,
-    layout: Annotated[str, Option("--format", help="The checkpoint's layout.")] = "dqc",
+    layout: Annotated[str, Option("--format", help="dqc, vllm-omni, modelopt or compressed-tensors.")] = "dqc",
     dtype: Annotated[str | None, Option(help="For what stays dense. Default: as stored.")] = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB.")] = "5GB",
     force: options.Force = False,
@@ -40,9 +40,7 @@ def quantize(
     revision: options.Revision = None,
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
-    config: Annotated[
-        str | None, Option(help="For a single file: its diffusers model.", rich_help_panel=options.LOADING)
-    ] = None,
+    config: options.Config = None,
     offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -51,8 +49,6 @@ def quantize(
     with session(as_json, debug) as current:
         if out is None and not dry_run:
             raise DqcError("There is nowhere to write. Pass -o FOLDER, or --dry-run to see the plan.")
-        if layout.lower() != "dqc":
-            raise DqcError(f"dqc cannot write the format {layout!r}. It writes: dqc.")
         if weight_only and activations:
             raise DqcError("--weight-only and --activations contradict each other. Keep one.")
         chosen = options.recipe_from_flags(
@@ -76,6 +72,7 @@ def quantize(
             dtype=dtype,
             device=device,
             lora=lora,
+            layout=layout,
             force=force,
             shard_bytes=parse_bytes(max_shard_size),
         )

@@ -40,30 +40,33 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
             self._prepared_for = device, dtype
 
     def forward(self, input: Tensor) -> Tensor:
+        return self.with_bias(input, self.bias)
+
+    def with_bias(self, input: Tensor, bias: Tensor | None) -> Tensor:
+        """For an owner, such as vLLM's layers, that keeps the bias itself."""
         if not input.is_meta and torch.is_autocast_enabled(input.device.type):
             with torch.autocast(input.device.type, enabled=False):
-                return self._forward(input.to(torch.get_autocast_dtype(input.device.type)))
-        return self._forward(input)
+                return self._forward(input.to(torch.get_autocast_dtype(input.device.type)), bias)
+        return self._forward(input, bias)
 
-    def _forward(self, x: Tensor) -> Tensor:
+    def _forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise RuntimeError(f"The input has {x.shape[-1]} features, but this layer takes {self.in_features}.")
-        rows = x.reshape(-1, self.in_features)
+        rows, bias = x.reshape(-1, self.in_features), None if bias is None else bias.detach()
         if rows.shape[0] == 0:
             result = rows.new_empty(0, self.out_features)
         elif torch.is_grad_enabled() and rows.requires_grad:
-            result = _StraightThrough.apply(rows, self)
+            result = _StraightThrough.apply(rows, self, bias)
         else:
-            result = self._multiply(rows)
+            result = self._multiply(rows, bias)
         return result.reshape(*x.shape[:-1], self.out_features)
 
-    def _multiply(self, rows: Tensor) -> Tensor:
+    def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         wide = bool(self.spec.wide_steps) and steps.current.wide
         backend = self.wide_backend if wide else self.backend
         # Offload hooks and autocast bring inputs of another device or dtype without telling the layer.
         if backend is None or self._prepared_for != (rows.device, rows.dtype):
             backend = _choose_late(self, rows.device, rows.dtype, wide)
-        bias = None if self.bias is None else self.bias.detach()
         return multiply(BACKENDS[backend], self.spec, self.fields, rows, bias, wide)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -87,11 +90,11 @@ class _StraightThrough(torch.autograd.Function):
     """Rounding has a zero gradient, so pass on that of the dequantized layer. The layer itself is frozen."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, layer: QuantLinear) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, layer: QuantLinear, bias: Tensor | None) -> Tensor:
         ctx.layer = layer
-        result = layer._multiply(rows)
+        result = layer._multiply(rows, bias)
         return result.clone() if result._is_view() else result  # Callers may change the output in place.
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ ctx.layer.dequantize(gradient.dtype), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ ctx.layer.dequantize(gradient.dtype), None, None

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dqc.quant_methods.rotation import rotate_by_matmul
-from dqc.quant_methods.scheme import Quantized, Scheme, StaticScheme, narrow_to
+from dqc.quant_methods.scheme import ELEMENTS, WHOLE, Quantized, Scheme, StaticScheme, narrow_to
 from dqc.quant_methods.spec import QuantSpec
 
 # Field -> tensor, in its true dtype. Each is a matrix.
@@ -36,6 +36,29 @@ def empty_fields(spec: QuantSpec, rows: int, columns: int, device: torch.device 
     return fields_of(spec.weights.empty(rows, columns, device)) | {
         field: torch.empty(shape, dtype=dtype, device=device) for field, (has, shape, dtype) in extras.items() if has
     }
+
+
+def field_blocks(spec: QuantSpec) -> dict[str, tuple[int, int]]:
+    """How many of the weight's rows and columns one entry of each field stands for."""
+    scheme = spec.weights
+    return {
+        "weight_codes": (1, ELEMENTS[scheme.element].values_per_byte),
+        "weight_scale": (scheme.block_rows, scheme.block_columns),
+        "weight_scale_2": scheme.outer_block or (WHOLE, WHOLE),
+        "mul_scale": (WHOLE, 1),
+        "low_rank_up": (1, WHOLE),
+        "low_rank_down": (WHOLE, 1),
+        "input_scale": (WHOLE, WHOLE),
+    }
+
+
+def part_of(values: Tensor, block: tuple[int, int], rows: range, columns: range) -> Tensor:
+    """The view of a field that covers these rows and columns of the weight. They must start where a block does."""
+
+    def cut(span: range, size: int) -> slice:
+        return slice(None) if size == WHOLE else slice(span.start // size, -(-span.stop // size))
+
+    return values[cut(rows, block[0]), cut(columns, block[1])]
 
 
 def quantized_of(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int) -> Quantized:

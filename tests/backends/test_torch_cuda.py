@@ -10,7 +10,7 @@ from tests.support.models import SPECS, relative_error
 
 SHAPES = [(1, 1, 1), (1, 48, 64), (16, 33, 50), (17, 64, 7), (40, 32, 32)]
 CASES = [("scaled_mm", "fp8"), ("scaled_mm", "fp8-tensor"), ("int_mm", "int8"), *(("dequantized", s) for s in SPECS)]
-BLOCK_SCALED = [("block_scaled_mm", "mxfp8"), ("block_scaled_mm", "mxfp4")]
+BLOCK_SCALED = [("block_scaled_mm", name) for name in ("mxfp8", "mxfp4", "nvfp4")]
 
 
 def strict_scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
@@ -29,12 +29,14 @@ def strict_scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
 
 
 def strict_block_scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a, swizzle_b, output_dtype):
+    width = 32 if kind_a == kind_b == torch.nn.functional.ScalingType.BlockWise1x32 else 16
+
     def values(codes, swizzled):
         assert codes.is_contiguous()
         is_fp4 = codes.dtype == torch.float4_e2m1fn_x2
         dense = ELEMENTS["e2m1"].decode(codes.view(torch.uint8)) if is_fp4 else codes.float()
-        row, block = torch.arange(len(dense))[:, None], torch.arange(dense.shape[1])[None] // 32
-        across = -(-dense.shape[1] // 128)
+        row, block = torch.arange(len(dense))[:, None], torch.arange(dense.shape[1])[None] // width
+        across = -(-dense.shape[1] // (4 * width))
         assert swizzled.numel() == -(-len(dense) // 128) * across * 512
         # The offset of a scale, as cuBLAS documents it.
         return (

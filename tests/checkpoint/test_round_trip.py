@@ -112,7 +112,7 @@ def test_files_hold_true_dtypes_under_the_usual_names(flux_folder, tmp_path, nam
     assert [(t.dtype, t.shape) for t in (stored[f"{layer}.weight"], stored[f"{layer}.{scale_name}"])] == [codes, scales]
     config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
     assert (config["quant_method"], config["format_version"]) == ("dqc", 1)
-    assert set(config["layers"][layer]["activations"]) == {"element", "scale", "block_rows", "block_columns"}
+    assert set(config["layers"][layer]["activations"]) >= {"element", "scale", "block_rows", "block_columns"}
 
 
 def test_a_variant_is_read_and_written_under_plain_names(tmp_path):

@@ -1,6 +1,5 @@
 """Hub ids and single files."""
 
-import re
 import shutil
 
 import huggingface_hub
@@ -13,7 +12,7 @@ from safetensors.torch import save_file
 import dqc
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command
-from tests.support.families import FAMILIES
+from tests.support.families import FAMILIES, wan_as_its_maker_names_it
 from tests.support.models import paint, toy
 
 
@@ -70,34 +69,11 @@ def test_a_real_model_loads_offline_once_it_is_cached():
     torch.testing.assert_close(offline.unet.state_dict(), online.unet.state_dict(), rtol=0, atol=0)
 
 
-WAN_NAMES = {
-    r"condition_embedder\.time_embedder\.linear_1": "time_embedding.0",
-    r"condition_embedder\.time_embedder\.linear_2": "time_embedding.2",
-    r"condition_embedder\.text_embedder\.linear_1": "text_embedding.0",
-    r"condition_embedder\.text_embedder\.linear_2": "text_embedding.2",
-    r"condition_embedder\.time_proj": "time_projection.1",
-    r"attn1\.": "self_attn.",
-    r"attn2\.": "cross_attn.",
-    r"to_out\.0": "o",
-    r"to_([qkv])": r"\1",
-    r"ffn\.net\.0\.proj": "ffn.0",
-    r"ffn\.net\.2": "ffn.2",
-    r"norm2": "norm3",
-    r"^scale_shift_table": "head.modulation",
-    r"scale_shift_table": "modulation",
-    r"^proj_out": "head.head",
-}
-
-
 def test_a_single_file_in_its_makers_layout(tmp_path):
-    family, stored = FAMILIES["Wan 2.1"], {}
+    family = FAMILIES["Wan 2.1"]
     model = family.build()
     model.save_config(tmp_path / "config")
-    for name, tensor in model.state_dict().items():
-        for ours, theirs in WAN_NAMES.items():
-            name = re.sub(ours, theirs, name)
-        stored[name] = tensor
-    save_file(stored, file := tmp_path / "wan.safetensors")
+    save_file(wan_as_its_maker_names_it(model), file := tmp_path / "wan.safetensors")
     dqc.quantize(model, "int8")
     flags = "--config", tmp_path / "config", "-m", "int8", "-o", tmp_path / "out"
     assert dqc_command("quantize", file, *flags).exit_code == 0

@@ -11,7 +11,7 @@ from dqc.backends.choice import forget_choices
 from dqc.kernels.cpu import library
 from dqc.kernels.cpu.int8_rows import quantize_int8_rows, rescale_in_place
 from dqc.kernels.cpu.matmul import cpu_float_matmul, cpu_int8_matmul
-from dqc.quant_methods import METHODS, Quantized
+from dqc.quant_methods import METHODS, Quantized, spec_for
 from tests.support.models import SPECS
 
 pytestmark = pytest.mark.skipif(library.obstacle() is not None, reason="the C++ kernels cannot be built here")
@@ -37,14 +37,15 @@ def test_every_code_widens_to_its_value(method):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_row_quantization_gives_its_twins_bits(dtype):
-    x = torch.randn(60, 701) * (20 * torch.randn(60, 1)).clamp(-95, 80).exp()
-    x[0], x[1, 3], x[2] = 0, torch.finfo(dtype).max, torch.arange(701) % 255 / 2
-    twin = METHODS["int8"].quantize(x.to(dtype))
-    codes, scales = quantize_int8_rows(x.to(dtype))
+@pytest.mark.parametrize(("columns", "rotation"), [(701, 256), (512, 0), (512, 256), (320, 256), (512, 16), (12, 64)])
+def test_row_quantization_gives_its_twins_bits(dtype, columns, rotation):
+    x = torch.randn(60, columns) * (20 * torch.randn(60, 1)).clamp(-95, 80).exp()
+    x[0], x[1, 3], x[2] = 0, torch.finfo(dtype).max, torch.arange(columns) % 255 / 2
+    twin = spec_for("int8", rotation=rotation).activations.quantize(x.to(dtype))
+    codes, scales = quantize_int8_rows(x.to(dtype), rotation)
     assert torch.equal(codes, twin.codes)
     assert torch.equal(scales, twin.scales)
-    assert quantize_int8_rows(torch.tensor([[1, math.nan], [math.inf, 1]]))[1].isnan().all()
+    assert quantize_int8_rows(torch.tensor([[1, math.nan, 0, 0], [math.inf, 1, 0, 0]]), rotation)[1].isnan().all()
 
 
 def test_rescaling_gives_its_twins_bits():

@@ -17,8 +17,8 @@ from dqc.kernels.gpu import mx_matmul, quantize, scaled_matmul, unpacking_matmul
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter's BF16 is wrong.
 DTYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
-SCHEMES = {s for spec in SPECS.values() for s in (spec.weights, spec.activations) if s and s.block_rows == 1}
-SCHEMES.add(spec_for("mxfp4", scale_rounding="floor").weights)
+SCHEMES = {s for spec in SPECS.values() for s in (spec.weights, spec.activations) if s and quantize.covers(s, 1)}
+SCHEMES |= {spec_for("mxfp4", scale_rounding="floor").weights, spec_for("mxfp8", rotation=64).activations}
 CASES = [
     ("triton_int8", "int8"),
     *(("triton_fp8", name) for name in ("fp8", "fp8-tensor")),
@@ -35,7 +35,7 @@ def backend_for(name, spec, dtype):
 
 
 @pytest.mark.parametrize("scheme", sorted(SCHEMES, key=repr), ids=repr)
-@pytest.mark.parametrize("columns", [1, 77, 1100])
+@pytest.mark.parametrize("columns", [1, 77, 1100, 1280])
 def test_quantizing_gives_the_twins_bits(scheme, columns):
     x = torch.randn(7, columns + 5) * (10 * torch.randn(7, 1)).exp()
     x[0], x[1, 3], x[2] = 0, torch.finfo(torch.float32).max, (torch.arange(columns + 5) % 25 - 12) / 2
@@ -84,7 +84,7 @@ def test_every_tiling_covers_each_output_once(monkeypatch, tiling):
 
 
 @pytest.mark.parametrize(
-    ("backend", "name"), [("triton_int8", "int8"), ("triton_mx", "mxfp4"), ("triton_unpacking", "fp8")]
+    ("backend", "name"), [("triton_fp8", "fp8"), ("triton_mx", "mxfp4"), ("triton_unpacking", "fp8")]
 )
 def test_the_compiler_sees_the_quantization_and_one_operator_for_the_matmul(backend, name):
     spec, graphs = SPECS[name], []
@@ -103,10 +103,10 @@ def test_the_compiler_sees_the_quantization_and_one_operator_for_the_matmul(back
 
 def test_the_operators_describe_their_results_truly():
     x = torch.randn(5, 70, device=DEVICE).half()
-    codes, scales = torch.ops.dqc.triton_quantize(x, "e2m1", "e8m0_up", 1, 32)
+    codes, scales = torch.ops.dqc.triton_quantize(x, "e2m1", "e8m0_up", 32, 0)
     calls = {
-        "triton_quantize": (x, "int8", "fp32", 1, 0),
-        "triton_round_trip": (x.T, "e4m3", "e8m0_up", 1, 32),
+        "triton_quantize": (x, "int8", "fp32", 0, 256),
+        "triton_round_trip": (x.T, "e4m3", "e8m0_up", 32, 0),
         unpacking_matmul.triton_unpacking_matmul.__name__: (x, codes, scales, None, 1, 32),
     }
     if DEVICE.type == "cpu" or cuda_capability(DEVICE) >= (10, 0):

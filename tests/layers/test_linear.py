@@ -10,7 +10,13 @@ from tests.support.models import RECIPES, quantized, relative_error
 
 every_recipe = pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 # Two roundings of about 0.7%, 2.7% and 12% each. The lower bounds fail a layer that only pretends.
-ERROR_RANGES = {"int8": (0.002, 0.012), "fp8": (0.02, 0.045), "mxfp8": (0.02, 0.045), "mxfp4": (0.1, 0.2)}
+ERROR_RANGES = {
+    "int8": (0.002, 0.012),
+    "fp8": (0.02, 0.045),
+    "mxfp8": (0.02, 0.045),
+    "mxfp4": (0.1, 0.2),
+    "nvfp4": (0.08, 0.15),
+}
 
 
 @every_recipe
@@ -105,3 +111,11 @@ def test_the_weight_reads_like_a_tensor_and_refuses_every_write(mode):
         for write in writes:
             with pytest.raises(dqc.DqcError, match="read-only"):
                 write()
+
+
+def test_rotation_is_int8s_default_and_tames_an_outlier_channel():
+    dense, x = nn.Linear(512, 64), torch.randn(32, 512)
+    x[:, 7] *= 60
+    rotated, plain = (quantized(copy.deepcopy(dense), {"method": "int8", **keys}) for keys in ({}, {"rotation": False}))
+    assert relative_error(rotated(x), dense(x)) < relative_error(plain(x), dense(x)) / 3
+    assert relative_error(rotated.weight, dense.weight) < 0.01

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import gfloat
 import ml_dtypes
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from dqc import DqcError, streaming
 from dqc.quant_methods import METHODS, spec_for
+from dqc.quant_methods.rotation import rotate, rotate_by_matmul
 from dqc.streaming import WeightSource, quantize_weight
 from tests.support.models import SPECS
 
@@ -32,7 +34,7 @@ def test_the_floor_rule_is_gfloats_mx(method):
 
 
 @pytest.mark.parametrize("method", MX)
-def test_the_default_scale_is_the_smallest_that_clips_nothing(method):
+def test_the_scale_of_activations_is_the_smallest_that_clips_nothing(method):
     largest = MX[method].etype.max
     exact = torch.tensor([largest * 2.0**power for power in range(-100, 100, 7)])
     maxima = torch.cat([exact, exact.nextafter(exact * 2), exact.nextafter(exact * 0), wide_ranging(50, 1).abs()[:, 0]])
@@ -79,7 +81,7 @@ def test_zeros_and_extremes_stay_finite(scheme, dtype):
         restored = scheme.quantize(matrix).dequantize(dtype).double()
         assert restored.isfinite().all()
         assert not restored[0].any()
-        if abs(value) > 1:
+        if abs(value) > 1 and not scheme.rotation:
             assert restored[2, 40].item() == pytest.approx(value, rel=0.26)
 
 
@@ -102,6 +104,50 @@ def test_pieces_and_round_trips_equal_the_whole(scheme, rows, columns, piece):
         patch.setattr(streaming, "CPU_PIECE", piece)
         pieced = quantize_weight(WeightSource.of("w", matrix), scheme, CPU)
     assert torch.equal(pieced.codes.view(torch.uint8), whole.codes.view(torch.uint8))
-    assert torch.equal(pieced.scales, whole.scales)
+    assert torch.equal(pieced.multipliers, whole.multipliers)
     assert torch.equal(scheme.round_trip(matrix), whole.dequantize())
     assert torch.equal(matrix, untouched)
+
+
+@pytest.mark.parametrize("method", MX)
+def test_weights_get_the_power_of_two_with_the_least_error(method):
+    matrix, element = wide_ranging(200, 32).double().numpy(), MX[method].etype
+    around = np.floor(np.log2(np.abs(matrix).max(1, keepdims=True) / element.max))
+    scales = [2 ** (around + step) for step in range(-3, 4)]
+    errors = [((gfloat.round_ndarray(element, matrix / s, sat=True) * s - matrix) ** 2).sum(1) for s in scales]
+    ours = spec_for(method).weights.quantize(torch.tensor(matrix).float()).dequantize().double().numpy()
+    np.testing.assert_allclose(((ours - matrix) ** 2).sum(1), np.min(errors, axis=0), rtol=1e-5)
+
+
+def test_nvfp4_is_e2m1_times_e4m3_times_one_fp32_scale():
+    matrix = (torch.randn(9, 64) * torch.randn(9, 1).exp()).numpy()
+    blocks, outer = matrix.reshape(9, 4, 16), np.abs(matrix).max() / np.float32(6 * 448)
+    scales = (np.abs(blocks).max(2, keepdims=True) / outer / 6).astype(ml_dtypes.float8_e4m3fn).astype("f") * outer
+    plain = ((blocks / scales).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype("f") * scales).reshape(9, 64)
+    searching = spec_for("nvfp4").weights
+    np.testing.assert_array_equal(replace(searching, scale="e4m3").round_trip(torch.tensor(matrix)), plain)
+    errors = [
+        ((result - matrix).reshape(9, 4, 16) ** 2).sum(2)
+        for result in (searching.round_trip(torch.tensor(matrix)).numpy(), plain)
+    ]
+    assert (errors[0] <= errors[1] * 1.0001).all()
+    assert errors[0].sum() < 0.85 * errors[1].sum()
+
+
+def test_a_second_scale_fits_the_largest_of_each_512_values_exactly():
+    matrix, scheme = torch.randn(5, 1100), spec_for("mxfp4", dual_scale=True).activations
+    result = scheme.quantize(matrix)
+    assert result.outer_scales.shape == (5, 3)
+    for ours, original in zip(result.dequantize().split(512, 1), matrix.split(512, 1), strict=True):
+        torch.testing.assert_close(ours.abs().amax(1), original.abs().amax(1))
+
+
+@pytest.mark.parametrize(("columns", "group"), [(512, 256), (320, 64), (48, 16), (12, 4), (7, 1)])
+def test_the_rotation_is_a_kronecker_power_in_the_widest_group_that_fits(columns, group):
+    four, hadamard = (1 - 2 * np.eye(4)[::-1]) / 2, np.ones((1, 1))
+    while len(hadamard) < group:
+        hadamard = np.kron(hadamard, four)
+    matrix = torch.randn(3, columns)
+    expected = matrix.numpy() @ np.kron(np.eye(columns // group), hadamard)
+    for turn in (rotate, rotate_by_matmul):
+        np.testing.assert_allclose(turn(matrix, 256), expected, atol=1e-5)

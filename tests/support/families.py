@@ -1,5 +1,6 @@
 """Each family's real denoiser class: small, with inputs to match, and at its published size."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -162,3 +163,31 @@ FAMILIES = {
     # Its declared blocks are the transformers; most of its weights are in the resnets around them.
     "SD 1.5": Family("UNet2DConditionModel", UNET, unet_inputs(), {"cross_attention_dim": 768}, 0.86, share=0.86),
 }
+
+
+WAN_NAMES = {
+    r"condition_embedder\.time_embedder\.linear_1": "time_embedding.0",
+    r"condition_embedder\.time_embedder\.linear_2": "time_embedding.2",
+    r"condition_embedder\.text_embedder\.linear_1": "text_embedding.0",
+    r"condition_embedder\.text_embedder\.linear_2": "text_embedding.2",
+    r"condition_embedder\.time_proj": "time_projection.1",
+    r"attn1\.": "self_attn.",
+    r"attn2\.": "cross_attn.",
+    r"to_out\.0": "o",
+    r"to_([qkv])": r"\1",
+    r"ffn\.net\.0\.proj": "ffn.0",
+    r"ffn\.net\.2": "ffn.2",
+    r"norm2": "norm3",
+    r"^scale_shift_table": "head.modulation",
+    r"scale_shift_table": "modulation",
+    r"^proj_out": "head.head",
+}
+
+
+def wan_as_its_maker_names_it(model):
+    stored = {}
+    for name, tensor in model.state_dict().items():
+        for ours, theirs in WAN_NAMES.items():
+            name = re.sub(ours, theirs, name)
+        stored[name] = tensor
+    return stored

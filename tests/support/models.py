@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dqc
-from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX
+from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 
 RECIPES = {
     "fp8": "fp8",
@@ -20,6 +20,8 @@ RECIPES = {
     "mxfp4-floor-mxfp8": {"method": "mxfp4", "activations": "mxfp8", "scale_rounding": "floor"},
 }
 SPECS = {name: dqc.Recipe.of(recipe).spec for name, recipe in RECIPES.items()}
+EVERY_TECHNIQUE = {"rotation": True, "smoothing": True, "low_rank": 8, "gptq": True}
+CALIBRATION = {"prompts": list(TOY_PROMPTS[:4]), "steps": 3, "arguments": TOY_ARGUMENTS}
 QUICK = {"steps": 2, "arguments": TOY_ARGUMENTS}
 
 
@@ -64,6 +66,13 @@ def unet():
         down_block_types=("DownBlock2D", "AttnDownBlock2D"),
         up_block_types=("AttnUpBlock2D", "UpBlock2D"),
     ).eval()
+
+
+def structured_inputs(columns, count=8, rows=128):
+    """Calls whose inputs have outlier channels and strong correlations, as trained models' do."""
+    generator = torch.Generator().manual_seed(2)
+    mixing = torch.randn(columns // 4, columns, generator=generator) * torch.randn(columns, generator=generator).exp()
+    return [{"input": torch.randn(rows, columns // 4, generator=generator) @ mixing / 8} for _ in range(count)]
 
 
 def toy(recipe=None, **options):

@@ -12,6 +12,7 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import dqc
 from dqc.file_to_file import quantize_files
+from dqc.files import pruned_cache
 from dqc.generation.generator import Generator
 from dqc.tools.compare import arms, store
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
@@ -115,12 +116,14 @@ def test_the_reference_is_reused_until_something_that_affects_it_changes(tmp_pat
         assert count() == 1
 
 
-def test_the_cache_drops_its_oldest_records(tmp_path):
-    for age in range(3):
-        (tmp_path / f"{age}.safetensors").write_bytes(bytes(10))
-        os.utime(tmp_path / f"{age}.safetensors", (0, 100 - age))
-    store.prune(tmp_path, limit=25)
-    assert sorted(path.stem for path in tmp_path.iterdir()) == ["0", "1"]
+def test_the_cache_drops_its_oldest_records(tmp_path, monkeypatch):
+    monkeypatch.setenv("DQC_CACHE", str(tmp_path))
+    folder = pruned_cache("records")
+    for age in range(4):
+        (folder / f"{age}.safetensors").write_bytes(bytes(10))
+        os.utime(folder / f"{age}.safetensors", (0, 100 - age))
+    pruned_cache("records", keep={"3.safetensors"}, limit=25)
+    assert sorted(path.stem for path in folder.iterdir()) == ["0", "1", "3"]
 
 
 def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, generated, monkeypatch):

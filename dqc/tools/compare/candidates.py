@@ -13,6 +13,7 @@ import torch
 from dqc import structure
 from dqc.calibration import calibrated
 from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
@@ -51,6 +52,9 @@ def _resolve(given: RecipeLike, reference: Source) -> Candidate:
         recipe = Recipe.of(given)
         return Candidate(recipe.spec.label if recipe.spec else recipe.method, reference, recipe)
     name, path = str(given), Path(given).expanduser()
+    if path.suffix.lower() == ".safetensors":
+        single = open_source(path, replace(reference.location.options, config=reference.location.name))
+        return Candidate(name, _fitted(name, single, reference), None)
     is_word = isinstance(given, str) and "/" not in name and not name.lower().endswith(RECIPE_SUFFIXES)
     # A method's name means the method; a folder of that name is written ./int8.
     is_method = is_word and name.lower() in METHOD_NAMES

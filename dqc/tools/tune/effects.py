@@ -80,7 +80,7 @@ class Probe:
                 for sample in samples:
                     effects: Effects = {}
                     for name, own in calls[sample].items():
-                        effects |= _effects(name, denoisers[name], twins[name], own, sample.seed + sample.index)
+                        effects |= measure(name, denoisers[name], twins[name], own, sample.seed + sample.index)
                     write_atomically(self._path(arm, sample), json.dumps(effects))
                     advance(1)
                 del twins, streams
@@ -94,7 +94,7 @@ class Probe:
         return None
 
 
-def _effects(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Effects:
+def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Effects:
     layers = convert.quant_layers(twin)
     if not layers:
         return {}

@@ -20,14 +20,19 @@ LEVELS = (1, 2, 3)
 class Rung:
     # None: as the base recipe has it.
     setting: Setting | None
-    row: LayerPlan
-    # The expected squared error that this layer alone causes in the denoiser's output, relative to that output.
+    # One layer, or those that a server fuses and so needs alike.
+    rows: tuple[LayerPlan, ...]
+    # The expected squared error that they alone cause in the denoiser's output, relative to that output.
     effect: float
 
     @property
     def price(self) -> float:
-        is_slow = self.row.spec is None or self.row.spec.activations is None
-        return self.row.bytes + is_slow * WEIGHT_ONLY_PRICE * math.prod(self.row.shape)
+        slow = (row for row in self.rows if row.spec is None or row.spec.activations is None)
+        return self.bytes + WEIGHT_ONLY_PRICE * sum(math.prod(row.shape) for row in slow)
+
+    @property
+    def bytes(self) -> int:
+        return sum(row.bytes for row in self.rows)
 
 
 @dataclass(frozen=True)
@@ -37,11 +42,11 @@ class Move:
 
     @property
     def layer(self) -> str:
-        return self.lower.row.full_name
+        return self.lower.rows[0].full_name
 
     @property
     def bytes(self) -> int:
-        return self.higher.row.bytes - self.lower.row.bytes
+        return self.higher.bytes - self.lower.bytes
 
     @property
     def worth(self) -> float:

@@ -50,6 +50,7 @@ def tune(
     min_ssim: float | None = None,
     min_psnr: float | None = None,
     max_size: int | str | None = None,
+    fused: bool = False,
     out: StrPath | None = None,
     force: bool = False,
     seeds: int | None = None,
@@ -70,7 +71,8 @@ def tune(
     """Raise the layers of `recipe` that matter most, until the gates are met or `max_size` is used. See docs/tuning.md.
 
     The result has the `recipe`, and says whether it `passed`. With `out`, the recipe and its report are written
-    there, and an interrupted run resumes. The other arguments mean what they do for `compare`.
+    there, and an interrupted run resumes. With `fused`, Q, K and V are treated alike, as servers that fuse
+    them need. The other arguments mean what they do for `compare`.
     """
     command, start = command or python_call(tune, locals()), time.perf_counter()
     gates, base = Gates.checked(max_lpips, min_ssim, min_psnr), Recipe.of(recipe)
@@ -94,7 +96,7 @@ def tune(
             ranks.from_first(None)
         reference = Arm(Candidate(REFERENCE, source, None), conditions, work)
         search = Search(reference, base, gates, scorer, ranks, searched, work)
-        search.rank_layers(math.inf if max_bytes is None else max_bytes)
+        search.rank_layers(math.inf if max_bytes is None else max_bytes, fused)
         length, confirmed, tries = _find(search, unseen)
 
         failures = list(confirmed.failures)
@@ -162,7 +164,7 @@ def _sampled_alike(
     """The recipe must say how it was calibrated, or `dqc quantize` would not make what was scored."""
     if recipe.calibration != Calibration():
         return recipe
-    prompts = list(dict.fromkeys(sample.prompt for sample in samples))[:MOST_CALIBRATION_PROMPTS]
+    prompts = tuple(dict.fromkeys(str(sample.prompt) for sample in samples))[:MOST_CALIBRATION_PROMPTS]
     plain = json.loads(json.dumps(dict(arguments or {}), default=str))
     seeds = -(-8 // len(prompts)) if 0 < len(prompts) < 8 else None
     calibration = Calibration(prompts=prompts or None, seeds=seeds, steps=steps, scheduler=scheduler, arguments=plain)
@@ -174,10 +176,10 @@ def _raised_layers(search: Search, length: int) -> list[RaisedLayer]:
     pairs = ((search.ladders[name][0], top) for name, top in {m.layer: m.higher for m in search.path[:length]}.items())
     return [
         RaisedLayer(
-            name=base.row.full_name,
-            before=base.row.label,
-            after=top.row.label,
-            added_bytes=top.row.bytes - base.row.bytes,
+            name=", ".join(row.full_name for row in base.rows),
+            before=base.rows[0].label,
+            after=top.rows[0].label,
+            added_bytes=top.bytes - base.bytes,
             share_before=base.effect / total,
             share_after=top.effect / total,
         )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from dqc.checkpoint.foreign.omni_names import fused_name
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
 from dqc.recipe import Recipe, Setting
@@ -50,7 +50,7 @@ class Search:
         if not self._rows:
             raise DqcError("The recipe's top level quantizes no layer of a denoiser, so there is nothing to tune.")
 
-    def rank_layers(self, max_bytes: float) -> None:
+    def rank_layers(self, max_bytes: float, fused: bool) -> None:
         settings: list[dict[str, Setting]] = [
             {row.full_name: setting for row in self._rows if (setting := ladder.setting_at(level, row))}
             for level in ladder.LEVELS
@@ -61,21 +61,21 @@ class Search:
         shares = self.ranks.everyones(
             effects.Probe(self.reference, arms, self.work).run(self.ranks.share(probed), len(probed))
         )
-        self.ladders = {row.full_name: [] for row in self._rows}
-        for number, (arm, own) in enumerate(zip(arms, [dict.fromkeys(self.ladders), *settings], strict=True)):
-            total: Counter[str] = Counter()
-            for share in shares:
-                total.update(share[number])
-            for row in arm.plan:
-                if row.full_name in own:
-                    self.ladders[row.full_name].append(Rung(own[row.full_name], row, total[row.full_name]))
-        for row in self.reference.plan:
-            if row.full_name in untouched:
-                self.ladders[row.full_name].append(Rung(untouched[row.full_name], row, 0.0))
+        groups: dict[str, list[str]] = {}
+        for row in self._rows:
+            groups.setdefault(fused_name(row.full_name) if fused else row.full_name, []).append(row.full_name)
+        self.ladders = {names[0]: [] for names in groups.values()}
+        levels: list[Mapping[str, Setting | None]] = [dict.fromkeys(self.ladders), *settings, untouched]
+        for number, (arm, own) in enumerate(zip([*arms, self.reference], levels, strict=True)):
+            rows = {row.full_name: row for row in arm.plan}
+            for names in (names for names in groups.values() if names[0] in own):
+                effect = sum(share[number].get(name, 0) for share in shares for name in names) if arm.reference else 0
+                self.ladders[names[0]].append(Rung(own[names[0]], tuple(rows[name] for name in names), effect))
         self.path = ladder.best_moves(self.ladders, max_bytes - self._base_arm.plan.bytes)
 
     def recipe(self, length: int) -> Recipe:
-        return self._raised({move.layer: move.higher.setting for move in self.path[:length] if move.higher.setting})
+        rungs = (move.higher for move in self.path[:length])
+        return self._raised({row.full_name: rung.setting for rung in rungs for row in rung.rows if rung.setting})
 
     def shortest(self, least: int, margin: float) -> int:
         """From `least` on, the first length that meets the gates by `margin` standard errors, or else the last."""
@@ -98,7 +98,7 @@ class Search:
         return self.scored[length][0]
 
     def score(self, length: int, samples: Sequence[Sample]) -> tuple[Point, list[PairScore]]:
-        raised = len({move.layer for move in self.path[:length]})
+        raised = len({row.full_name for move in self.path[:length] for row in move.higher.rows})
         arm, own = self._arm(self.recipe(length), f"with {raised} layers raised"), self.ranks.share(samples)
         self.reference.run(own)
         arm.run(own)
@@ -112,8 +112,9 @@ class Search:
         pairs = [merged[sample.index] for sample in samples]
         summary = judging.summarize_scores(pairs, [sample.prompt for sample in samples])
         failures = [*judging.faults(pairs), *judging.missed(self.gates, summary)]
-        sizes = {"weight_bytes": arm.plan.bytes, "raised_layers": raised, "samples": len(samples)}
-        return Point(failures=failures, **sizes, **dict(summary)), pairs
+        return Point(
+            weight_bytes=arm.plan.bytes, raised_layers=raised, samples=len(samples), failures=failures, **dict(summary)
+        ), pairs
 
     def _meets(self, length: int, margin: float) -> bool:
         if self.point(length).failures:

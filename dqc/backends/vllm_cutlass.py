@@ -1,0 +1,37 @@
+"""vLLM's CUTLASS matmuls, in a process that has imported vLLM already."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+from torch import Tensor
+
+from dqc.backends import hardware
+from dqc.backends.base import Problem, rowwise_refusal
+from dqc.backends.triton_cuda import OnePass, triton_refusal
+from dqc.quant_methods import Quantized, Scheme
+
+
+class VllmCutlass(OnePass):
+    name = "vllm_cutlass"
+    native = True
+
+    def refusal(self, problem: Problem) -> str | None:
+        is_int8 = problem.spec.weights.element == "int8"
+        if refusal := rowwise_refusal(problem, "int8" if is_int8 else "e4m3"):
+            return refusal
+        if "vllm._custom_ops" not in sys.modules or not hasattr(torch.ops._C, "cutlass_scaled_mm"):
+            return "needs an NVIDIA card, and vLLM with its kernels imported"
+        if is_int8 and hardware.cuda_capability(problem.device) >= (10, 0):
+            return "has no INT8 kernel for this NVIDIA card"
+        if problem.dtype == torch.float32 or problem.in_features % 16 or problem.out_features % 16:
+            return "needs BF16 or FP16, and feature counts that are multiples of 16"
+        return triton_refusal(problem, (8, 0) if is_int8 else (8, 9))
+
+    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        from vllm._custom_ops import cutlass_scaled_mm
+
+        assert activations is not None
+        inputs, bias = self.quantize(x, activations), None if bias is None else bias.to(x.dtype)
+        return cutlass_scaled_mm(inputs.codes, weight.codes.T, inputs.scales, weight.scales, x.dtype, bias)

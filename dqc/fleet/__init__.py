@@ -1,0 +1,1 @@
+"""For many running servers: new weights in place, weights from a neighbour, and a shared cache."""

@@ -1,0 +1,140 @@
+"""Quantized models in a folder or at an fsspec URL, so that a fleet quantizes once.
+
+Object stores have neither locks nor renames. So each writer fills `<key>/<its own name>/`, and only then writes
+`<key>/<its own name>.done`. Readers take an entry that has such a mark and passes its checksums.
+"""
+
+from __future__ import annotations
+
+import logging
+import re
+import tempfile
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import fsspec
+from fsspec.implementations.local import LocalFileSystem
+from torch import nn
+
+from dqc import __version__
+from dqc.checkpoint import manifest
+from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.fingerprint import content_key, key_of
+from dqc.checkpoint.source import Source
+from dqc.checkpoint.write import write_models
+from dqc.errors import DqcError, first_line
+from dqc.files import StrPath
+from dqc.selection import chosen_layers
+
+logger = logging.getLogger(__name__)
+DONE = ".done"
+# What a killed writer left is removed once it is this old.
+ABANDONED_SECONDS = 24 * 3600
+
+
+class WeightCache:
+    """Whatever goes wrong with it is a warning, and costs time only."""
+
+    def __init__(self, url: StrPath, blueprint: Blueprint) -> None:
+        self.url, self.blueprint = str(url), blueprint
+        self.key = key_of(
+            __version__,
+            content_key(blueprint.source, list(blueprint.streams), blueprint.lora, blueprint.awaits_calibration),
+            blueprint.dtype,
+            repr(chosen_layers(blueprint.selection)),
+            blueprint.recipe.calibration.model_dump(),
+        )
+
+    @contextmanager
+    def fetched(self) -> Iterator[Source | None]:
+        """The source with the cached models in place of its own, or None."""
+        with ExitStack() as stack:
+            source = None
+            with self._tolerating("read"):
+                store, folder = self._open()
+                for mark in sorted(name for name in _listing(store, folder) if name.endswith(DONE)):
+                    if source := self._entry(store, mark, stack):
+                        break
+            yield source
+
+    def store(self, models: Mapping[str, nn.Module]) -> None:
+        with self._tolerating("written"), ExitStack() as stack:
+            store, folder = self._open()
+            store.makedirs(folder, exist_ok=True)
+            _remove_abandoned(store, folder)
+            entry = f"{folder}/{int(time.time())}-{uuid.uuid4().hex}"
+            is_local = isinstance(store, LocalFileSystem)
+            staging = Path(entry if is_local else stack.enter_context(tempfile.TemporaryDirectory()))
+            is_kept = False
+            try:
+                staging.mkdir(exist_ok=True)
+                write_models(models, staging)
+                for path in () if is_local else sorted(path for path in staging.rglob("*") if path.is_file()):
+                    target = f"{entry}/{path.relative_to(staging).as_posix()}"
+                    store.makedirs(target.rpartition("/")[0], exist_ok=True)
+                    store.put_file(str(path), target)
+                if not any(name.endswith(DONE) for name in _listing(store, folder)):  # Else a racing writer won.
+                    store.pipe_file(entry + DONE, b"done\n")
+                    is_kept = True
+            finally:
+                if not is_kept:
+                    _remove(store, entry)
+
+    def _open(self) -> tuple[Any, str]:
+        store, root = fsspec.url_to_fs(self.url, skip_instance_cache=True)
+        return store, f"{root.rstrip('/')}/{self.key}"
+
+    def _entry(self, store: Any, mark: str, stack: ExitStack) -> Source | None:
+        entry, source = mark.removesuffix(DONE), self.blueprint.source
+        folder = Path(entry)
+        if not isinstance(store, LocalFileSystem):
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            for name in store.find(entry):
+                if (copy := (folder / name.removeprefix(entry).lstrip("/")).resolve()).is_relative_to(folder.resolve()):
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    store.get_file(name, str(copy))
+        try:
+            manifest.verify(folder)
+            kinds = {name: source.models[name].model_class for name in self.blueprint.streams}
+            cached = {name: Source.open(folder / name, model_class=kind).models[""] for name, kind in kinds.items()}
+        except DqcError as error:
+            logger.warning("Dropping a damaged entry of the cache %s: %s", _shown(self.url), error)
+            _remove(store, mark)
+            return None
+        return replace(source, models=source.models | cached)
+
+    @contextmanager
+    def _tolerating(self, action: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Each store has errors of its own.
+            logger.warning("The cache %s could not be %s (%s).", _shown(self.url), action, _shown(first_line(error)))
+
+
+def _listing(store: Any, folder: str) -> list[str]:
+    store.invalidate_cache()
+    return store.ls(folder, detail=False) if store.exists(folder) else []
+
+
+def _remove_abandoned(store: Any, folder: str) -> None:
+    names = _listing(store, folder)
+    for name in names:
+        started = name.rstrip("/").rpartition("/")[2].partition("-")[0]
+        is_old = started.isdecimal() and int(started) < time.time() - ABANDONED_SECONDS
+        if is_old and not name.endswith(DONE) and name.rstrip("/") + DONE not in names:
+            _remove(store, name)
+
+
+def _remove(store: Any, path: str) -> None:
+    with suppress(Exception):  # Another process may have been first.
+        store.rm(path, recursive=True)
+
+
+def _shown(text: str) -> str:
+    """Without a URL's password."""
+    return re.sub(r"(?<=://)[^/@\s]*@", "", text)

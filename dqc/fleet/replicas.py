@@ -1,0 +1,100 @@
+"""Hand a running model's finished weights to a rank that is starting."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+import torch
+from torch import distributed, nn
+
+from dqc import convert, progress, structure
+from dqc.checkpoint import classes
+from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.fingerprint import key_of, sampled_key
+from dqc.checkpoint.layout import disk_tensors
+from dqc.checkpoint.load import allocate, assemble
+from dqc.errors import DqcError, first_line
+from dqc.fleet import wire
+from dqc.fleet.wire import Peer
+
+logger = logging.getLogger(__name__)
+# The attribute in which `dqc.load` leaves the key of the files that a model came from. Updates keep it.
+ORIGIN = "_dqc_origin"
+
+
+def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
+    """Serve one `dqc.load(..., peer=...)` on the rank `peer`. Return False, with a warning, if that fell through."""
+    _require_group()
+    models = structure.models_of(pipe_or_module)
+    for component, model in models.items():
+        if structure.is_denoiser(component) or convert.quant_layers(model):
+            convert.require_not_offloaded(component, model, "Send from a replica that is not.")
+    try:
+        wanted = wire.receive_json(peer)
+        mismatch = next(filter(None, (_mismatch(name, models.get(name), *keys) for name, keys in wanted.items())), None)
+        wire.send_json(peer, mismatch)
+        for name in () if mismatch else wanted:
+            for _, tensor in sorted(disk_tensors(models[name]).items()):
+                wire.send(peer, tensor)
+    except (RuntimeError, TimeoutError) as error:
+        mismatch = first_line(error)
+    if mismatch:
+        logger.warning("No weights went to rank %d: %s", peer.rank, mismatch)
+    return not mismatch
+
+
+def receive(blueprint: Blueprint, peer: Peer, device: torch.device, pin: tuple[str, ...]) -> Any:
+    """The loaded pipeline or model, or None, with a warning. After None, the blueprint can still be loaded."""
+    _require_group()
+    models = {name: stream.model for name, stream in blueprint.streams.items()}
+    try:
+        wire.send_json(peer, {name: (_plan_key(model), _origin(blueprint, name)) for name, model in models.items()})
+        if not (mismatch := wire.receive_json(peer)):
+            for name, model in models.items():
+                _receive_model(name, model, peer, device)
+    except (RuntimeError, TimeoutError) as error:
+        mismatch = first_line(error)
+    if mismatch:
+        logger.warning("Rank %d gave no weights, so they are loaded from disk: %s", peer.rank, mismatch)
+        return None
+    for model in models.values():
+        convert.prepare(model, pin, device)
+        classes.mark_quantized(model)
+    return assemble(blueprint, models, device)
+
+
+def note_origins(pipe_or_module: Any, blueprint: Blueprint) -> None:
+    for name in blueprint.streams:
+        setattr(structure.models_of(pipe_or_module)[name], ORIGIN, _origin(blueprint, name))
+
+
+def _origin(blueprint: Blueprint, component: str) -> str:
+    return sampled_key(blueprint.source, component, blueprint.lora)
+
+
+def _receive_model(name: str, model: nn.Module, peer: Peer, device: torch.device) -> None:
+    allocate(model, device)
+    tensors = sorted(disk_tensors(model).items())
+    with progress.task(f"Receiving {name}", sum(tensor.nbytes for _, tensor in tensors)) as advance:
+        for _, tensor in tensors:
+            wire.receive_into(peer, tensor)
+            advance(tensor.nbytes)
+
+
+def _plan_key(model: nn.Module) -> str:
+    tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in disk_tensors(model).items()}
+    return key_of(tensors, {name: repr(layer.spec) for name, layer in convert.quant_layers(model).items()})
+
+
+def _mismatch(name: str, model: nn.Module | None, plan_key: str, origin: str) -> str | None:
+    if model is None or _plan_key(model) != plan_key:
+        return f"the two have different plans for {name or 'the model'}"
+    if getattr(model, ORIGIN, origin) != origin:
+        return f"the two load {name or 'the model'} from different weights"
+    return None
+
+
+def _require_group() -> None:
+    if not distributed.is_initialized():
+        raise DqcError("A peer is a rank of a process group. Call torch.distributed.init_process_group first.")

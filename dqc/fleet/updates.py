@@ -1,0 +1,158 @@
+"""Put new full-precision weights into a live quantized model, at the addresses that its compiled graphs know."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from dqc import convert, structure
+from dqc.errors import DqcError, RunError, first_line, suggest
+from dqc.fleet.wire import device_of
+from dqc.layers import QuantLayer
+from dqc.plan import qualified
+from dqc.quant_methods.weight import fields_of
+from dqc.streaming import WeightSource, quantize_weight, require_finite
+
+NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
+Targets = dict[str, QuantLayer | Tensor]
+
+
+@dataclass(frozen=True)
+class RankResult:
+    rank: int
+    updated: int
+    error: str | None = None
+
+
+def update_weights(
+    module: Any, named_tensors: NamedTensors | None, *, group: Any = None, source: int = 0
+) -> list[RankResult]:
+    """Requantize some or all weights, named as in the dense `state_dict`. If any is unfit, nothing changes.
+
+    With a `torch.distributed` group, every rank makes this call. The rank `source` in it gives the tensors, and may
+    give None as its module; the others give None as their tensors. No request may be running meanwhile.
+    """
+    if group is not None:
+        return _broadcast(module, named_tensors, group, source)
+    tensors = _collected(named_tensors)
+    targets = _targets(module, tensors)
+    for name, values in tensors.items():
+        require_finite(name, values.detach().to(_dtype_of(targets[name])))
+    for name, values in tensors.items():
+        _write(name, targets[name], values)
+    return [RankResult(0, len(tensors))]
+
+
+def _collected(named_tensors: NamedTensors | None) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for name, values in named_tensors.items() if isinstance(named_tensors, Mapping) else named_tensors or ():
+        if name in tensors or not isinstance(values, Tensor) or values.is_meta:
+            raise DqcError(f"{name} is given twice, or is not a tensor with values. Give each weight once.")
+        # A sharded trainer's DTensor would be quantized one shard at a time.
+        if hasattr(values, "full_tensor"):
+            raise DqcError(f"{name} is sharded. Pass its full_tensor().")
+        tensors[name] = values
+    if not tensors:
+        raise DqcError("There are no tensors to update with. Pass a state_dict, or (name, tensor) pairs.")
+    return tensors
+
+
+def _targets(module: Any, tensors: Mapping[str, Tensor]) -> Targets:
+    """Checks names, shapes and dtypes, which tensors on `meta` have too."""
+    known: Targets = {}
+    for component, model in structure.models_of(module).items():
+        own: Targets = dict(model.state_dict(keep_vars=True))
+        for name, layer in convert.quant_layers(model).items():
+            for field in layer.fields:
+                del own[f"{name}.{field}"]
+            own[f"{name}.weight"] = layer
+        own = {qualified(component, name.replace(".base_layer.", ".")): target for name, target in own.items()}
+        if not own.keys().isdisjoint(tensors):
+            convert.require_not_offloaded(component, model, "Update it before offloading, or use model offloading.")
+        known |= own
+    for name, values in tensors.items():
+        if (target := known.get(name)) is None:
+            raise DqcError(f"The model has no tensor {name!r}.{suggest(name, known)} Nothing was changed.")
+        shape = target.weight_shape if isinstance(target, QuantLayer) else tuple(target.shape)
+        is_dense = values.is_floating_point() and values.itemsize > 1
+        if values.shape != shape or is_dense != _dtype_of(target).is_floating_point:
+            raise DqcError(
+                f"{name} is {values.dtype} {list(values.shape)}, but should be like {_dtype_of(target)} {list(shape)}. "
+                "Nothing was changed."
+            )
+        if isinstance(target, QuantLayer) and target.spec.is_calibrated:
+            raise DqcError(f"{name} was calibrated for its present values. Quantize anew, or use a plain recipe.")
+    return {name: known[name] for name in tensors}
+
+
+def _dtype_of(target: QuantLayer | Tensor) -> torch.dtype:
+    return target.compute_dtype if isinstance(target, QuantLayer) else target.dtype
+
+
+@torch.no_grad()
+def _write(name: str, target: QuantLayer | Tensor, values: Tensor) -> None:
+    if isinstance(target, Tensor):
+        target.copy_(values)
+        return
+    source = WeightSource.of(name, values.to(target.compute_dtype))  # Rounded first, as a fresh load would.
+    for field, new in fields_of(quantize_weight(source, target.spec.weights, target.weight_codes.device)).items():
+        target.fields[field].copy_(new)
+
+
+def _broadcast(module: Any, named_tensors: NamedTensors | None, group: Any, source: int) -> list[RankResult]:
+    """Every rank checks before any changes. Then one tensor travels at a time, so no rank holds a dense model."""
+    rank, device = distributed.get_rank(group), device_of(group)
+    tensors: dict[str, Tensor] = {}
+    # Name -> (shape, dtype, its smallest and largest values).
+    listing: list[Any] = [{}]
+    error = None
+    try:
+        if rank == source:
+            tensors = _collected(named_tensors)
+            listing = [{name: (values.shape, values.dtype, _extremes(values)) for name, values in tensors.items()}]
+    except DqcError as problem:
+        error = str(problem)
+    distributed.broadcast_object_list(listing, group=group, group_src=source)
+    blanks = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype, _) in listing[0].items()}
+    targets: Targets = {}
+    try:
+        targets = {} if module is None and rank == source else _targets(module, blanks)
+        for name, target in targets.items():
+            require_finite(name, torch.tensor(listing[0][name][2], dtype=torch.float64).to(_dtype_of(target)))
+    except DqcError as problem:
+        error = str(problem)
+    _agree(RankResult(rank, 0, error), group, DqcError, "No rank was changed")
+
+    updated = 0
+    for name, blank in blanks.items():
+        values = (
+            tensors[name].detach().to(device).contiguous() if rank == source else torch.empty_like(blank, device=device)
+        )
+        distributed.broadcast(values, group=group, group_src=source)
+        if name in targets and error is None:
+            try:
+                _write(name, targets[name], values)
+                updated += 1
+            except Exception as problem:  # The other ranks must still get their tensors.
+                error = f"{name}: {first_line(problem)}"
+    return _agree(RankResult(rank, updated, error), group, RunError, "These ranks are partly updated, so reload them")
+
+
+def _extremes(values: Tensor) -> list[float]:
+    return (
+        [float(extreme) for extreme in values.detach().aminmax()]
+        if values.is_floating_point() and values.numel() and values.itemsize > 1
+        else []
+    )
+
+
+def _agree(own: RankResult, group: Any, failure: type[DqcError], state: str) -> list[RankResult]:
+    results: list[Any] = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(results, own, group=group)
+    if errors := [f"Rank {result.rank}: {result.error}" for result in results if result.error]:
+        raise failure(f"{state}. {' '.join(errors)}")
+    return results

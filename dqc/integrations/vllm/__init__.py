@@ -1,0 +1,11 @@
+"""The quantization method `dqc` for vLLM and vLLM-Omni. See docs/vllm.md."""
+
+
+def register() -> None:
+    """vLLM calls this in each of its processes, through the entry point `vllm.general_plugins`."""
+    from vllm.model_executor.layers.quantization import QUANTIZATION_METHODS, register_quantization_config
+
+    from dqc.integrations.vllm.config import DqcQuantizationConfig
+
+    if "dqc" not in QUANTIZATION_METHODS:
+        register_quantization_config("dqc")(DqcQuantizationConfig)

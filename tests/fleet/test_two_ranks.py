@@ -1,0 +1,37 @@
+import json
+
+import pytest
+import torch
+
+from tests.support.cli import python, torchrun
+from tests.support.models import flux
+
+# Case -> what the second rank is warned of.
+WARNINGS = {
+    "broadcast": "",
+    "broadcast_to_a_misfit": "",
+    "replica": "",
+    "another_plan": "different plans",
+    "other_weights": "different weights",
+    "silence": "loaded from disk",
+    "cut_off": "loaded from disk",
+}
+
+
+@pytest.fixture(scope="module")
+def outcomes(flux_folder, tmp_path_factory):
+    other, model = tmp_path_factory.mktemp("other"), flux().to(torch.bfloat16)
+    model.load_state_dict({name: tensor * 0.9 for name, tensor in model.state_dict().items()})
+    model.save_pretrained(other, max_shard_size="200KB")
+    result = python(*torchrun(2), "-m", "tests.support.two_ranks", flux_folder, other, GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr[-3000:]
+    return {(case, rank): rest for case, rank, *rest in map(json.loads, result.stdout.splitlines())}
+
+
+@pytest.mark.parametrize("case", WARNINGS)
+def test_both_ranks_end_with_the_right_weights(outcomes, case):
+    (first_is_right, _), (second_is_right, warning) = outcomes[case, 0], outcomes[case, 1]
+    assert first_is_right
+    assert second_is_right
+    assert WARNINGS[case] in warning
+    assert bool(warning) == bool(WARNINGS[case])

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch import nn
+
+import dqc
+from tests.support.loras import write_lora
+from tests.support.models import RECIPES, flux, paint, run_flux, structured_inputs, toy
+
+LAYER = "transformer_blocks.0.attn.to_q.weight"
+
+
+def retrained(model):
+    return {name: tensor + 0.02 * torch.randn_like(tensor) for name, tensor in model.state_dict().items()}
+
+
+@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+def test_an_update_equals_a_fresh_load_in_the_same_storage(flux_folder, recipe):
+    model, fresh, new = dqc.load(flux_folder, recipe), dqc.load(flux_folder), retrained(flux())
+    places = [(id(parameter), parameter.data_ptr()) for parameter in model.parameters()]
+    assert dqc.update_weights(model, iter(new.items()))[0].updated == len(new)
+    fresh.load_state_dict(new)
+    dqc.quantize(fresh, recipe)
+    assert torch.equal(run_flux(model), run_flux(fresh))
+    assert places == [(id(parameter), parameter.data_ptr()) for parameter in model.parameters()]
+
+
+def test_a_compiled_pipeline_with_an_adapter_takes_new_weights_without_recompiling(tmp_path):
+    pipe, fresh = toy("int8"), toy()
+    fresh.transformer.load_state_dict(new := retrained(fresh.transformer))
+    dqc.quantize(fresh, "int8")
+    for own in (pipe, fresh):
+        own.load_lora_weights(write_lora(tmp_path, 1))
+    stats = dqc.compile_blocks(pipe, backend="aot_eager")
+    before, stats.forbid_recompiles = paint(pipe), True
+    dqc.update_weights(pipe, {f"transformer.{name}": tensor for name, tensor in new.items()})
+    assert torch.equal(paint(pipe), paint(fresh))
+    assert not torch.equal(paint(pipe), before)
+
+
+@pytest.mark.parametrize(
+    ("last", "message"),
+    [
+        ((LAYER.replace("to_q", "toq"), torch.zeros(48, 48)), "Did you mean"),
+        ((LAYER, torch.zeros(48, 47)), r"\[48, 47\], but"),
+        ((LAYER, torch.zeros(48, 48, dtype=torch.int8)), "int8"),
+        ((LAYER, torch.full((48, 48), torch.nan)), "NaN or Inf"),
+        (("x_embedder.weight", torch.zeros(48, 16)), "twice"),
+    ],
+)
+def test_one_unfit_tensor_leaves_everything_as_it_was(flux_folder, last, message):
+    model = dqc.load(flux_folder, "int8")
+    before = run_flux(model)
+    with pytest.raises(dqc.DqcError, match=message):
+        dqc.update_weights(model, [*((name, t) for name, t in retrained(flux()).items() if name != LAYER), last])
+    assert torch.equal(run_flux(model), before)
+
+
+def test_a_calibrated_layer_is_refused():
+    model = nn.Sequential(nn.Linear(64, 64))
+    dqc.quantize(model, {"method": "mxfp4", "gptq": True}, inputs=structured_inputs(64))
+    with pytest.raises(dqc.DqcError, match="was calibrated"):
+        dqc.update_weights(model, {"0.weight": torch.zeros(64, 64)})

@@ -1,0 +1,79 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import diffusers
+import pytest
+import torch
+from PIL import Image
+
+import dqc
+from dqc.layers import QuantLinear, steps
+from tests.support import pipelines
+from tests.support.models import flux, paint, run_flux, toy
+
+POLICY = {"method": "mxfp4", "wide_steps": {"first": 1, "last": 2}}
+
+
+def widths_seen(model):
+    seen = []
+    layer = next(layer for layer in model.modules() if isinstance(layer, QuantLinear) and layer.spec.wide_steps)
+    layer.register_forward_pre_hook(lambda *unused: seen.append(steps.current.wide))
+    return seen
+
+
+def with_recipe(recipe):
+    model = flux()
+    dqc.quantize(model, recipe)
+    return model
+
+
+@pytest.mark.parametrize("wide", ["none", "mxfp8"])
+def test_a_wide_step_is_the_wider_recipe_on_the_same_weights(wide):
+    model = with_recipe({"method": "mxfp4", "wide_steps": [1, -1], "wide_activations": wide})
+    usual, wider = (run_flux(with_recipe({"method": "mxfp4", "activations": own})) for own in ("mxfp4", wide))
+    for index, expected in enumerate([usual, wider, usual, wider]):
+        with dqc.denoising_step(index, 4):
+            assert torch.equal(run_flux(model), expected)
+
+
+def test_a_model_that_no_scheduler_drives_says_so(caplog):
+    run_flux(with_recipe(POLICY))
+    assert "dqc.denoising_step" in caplog.text
+
+
+def test_any_pipeline_is_followed_after_a_reload_and_a_new_scheduler(tmp_path):
+    dqc.save(toy(POLICY), tmp_path / "out")
+    pipe = dqc.load(tmp_path / "out")
+    seen = widths_seen(pipe.transformer)
+    paint(pipe, steps=5)
+    paint(diffusers.FluxImg2ImgPipeline(**pipe.components), steps=10, strength=0.5, image=Image.new("RGB", (64, 64)))
+    assert seen == [True, False, False, True, True] * 2
+
+    pipe = pipelines.unconditional()
+    dqc.quantize(pipe, POLICY)
+    pipe.scheduler, seen = diffusers.DDIMScheduler(), widths_seen(pipe.unet)
+    pipe(num_inference_steps=5)
+    assert seen == [True, False, False, True, True]
+
+
+def test_compiled_requests_at_different_steps_neither_recompile_nor_leak():
+    pipe = toy(POLICY)
+    expected = {count: paint(pipe, steps=count) for count in (4, 6)}
+    stats = dqc.compile_blocks(pipe, backend="eager")
+    dqc.warm_up(pipe, [{"height": 64, "width": 64}], max_sequence_length=16)
+    stats.forbid_recompiles = True
+    # For four steps both requests are inside the model at once, and at the third only one of them is wide.
+    together, calls = threading.Barrier(2, timeout=60), threading.local()
+
+    def meet(*unused):
+        calls.count = getattr(calls, "count", 0) + 1
+        if calls.count <= 4:
+            together.wait()
+
+    def request(count):
+        scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
+        return paint(diffusers.FluxPipeline(**pipe.components | {"scheduler": scheduler}), steps=count)
+
+    pipe.transformer.x_embedder.register_forward_pre_hook(meet)
+    with ThreadPoolExecutor(2) as pool:
+        assert all(map(torch.equal, pool.map(request, expected), expected.values()))

@@ -1,0 +1,99 @@
+"""What two ranks say to each other. Each case prints a JSON line on each rank."""
+
+import json
+import logging
+import sys
+import time
+
+import torch
+from torch import distributed
+
+import dqc
+from dqc.checkpoint.stream import Stream
+from dqc.fleet import wire
+from tests.support.models import flux, run_flux
+
+FOLDER, OTHER = sys.argv[1:]
+NEW = {name: tensor * 1.1 for name, tensor in flux().state_dict().items()}
+RECIPE = "nvfp4"
+
+
+def is_like(model, updated, folder=FOLDER, recipe=RECIPE):
+    expected = dqc.load(folder, recipe)
+    if updated:
+        dqc.update_weights(expected, NEW)
+    return torch.equal(run_flux(model), run_flux(expected))
+
+
+def broadcast(rank, group):
+    model = dqc.load(FOLDER, RECIPE) if rank else None
+    results = dqc.update_weights(model, None if rank else NEW, group=group)
+    return [result.updated for result in results] == [0, len(NEW)] and (not rank or is_like(model, True))
+
+
+def broadcast_to_a_misfit(rank, group):
+    model = flux(dual=1) if rank else dqc.load(FOLDER, RECIPE)
+    try:
+        dqc.update_weights(model, None if rank else NEW, group=group)
+    except dqc.DqcError as error:
+        return "Rank 1: The model has no tensor" in str(error) and (bool(rank) or is_like(model, False))
+    return False
+
+
+def running():
+    model = dqc.load(FOLDER, RECIPE)
+    dqc.update_weights(model, NEW)
+    return model
+
+
+def replica(rank, group):
+    if rank == 0:
+        return dqc.send_weights(running(), dqc.Peer(1, group))
+    pieces, Stream.pieces = Stream.pieces, None
+    model = dqc.load(FOLDER, RECIPE, peer=dqc.Peer(0, group))
+    Stream.pieces = pieces
+    return is_like(model, True)
+
+
+def another_plan(rank, group, folder=FOLDER, recipe="mxfp4"):
+    if rank == 0:
+        return not dqc.send_weights(running(), dqc.Peer(1, group))
+    return is_like(dqc.load(folder, recipe, peer=dqc.Peer(0, group)), False, folder, recipe)
+
+
+def other_weights(rank, group):
+    return another_plan(rank, group, OTHER, RECIPE)
+
+
+def silence(rank, group):
+    return rank == 0 or is_like(dqc.load(FOLDER, RECIPE, peer=dqc.Peer(0, group, timeout=0.5)), False)
+
+
+def cut_off(rank, group):
+    if rank == 1:
+        return is_like(dqc.load(FOLDER, RECIPE, peer=dqc.Peer(0, group, timeout=3)), False)
+    send, sent = wire.send, []
+
+    def stalling(peer, tensor):
+        sent.append(tensor)
+        time.sleep(4 * (len(sent) == 20))
+        send(peer, tensor)
+
+    wire.send = stalling
+    return not dqc.send_weights(running(), dqc.Peer(1, group, timeout=3)) and len(sent) >= 20
+
+
+class Warnings(logging.Handler):
+    def emit(self, record):
+        warnings.append(record.getMessage())
+
+
+logging.getLogger("dqc").addHandler(Warnings())
+distributed.init_process_group("gloo")
+with torch.no_grad():
+    for case in (broadcast, broadcast_to_a_misfit, replica, another_plan, other_weights, silence, cut_off):
+        warnings = []
+        is_right = case(distributed.get_rank(), distributed.new_group())
+        sys.stdout.write(json.dumps([case.__name__, distributed.get_rank(), is_right, " ".join(warnings)]) + "\n")
+        sys.stdout.flush()
+        distributed.barrier()

@@ -1,0 +1,71 @@
+"""examples/server.py, as its own process, driven by OpenAI's client."""
+
+import base64
+import io
+import json
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+from PIL import Image
+
+from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
+
+SIZES = ("64x64", "32x96", "80x48", "48x48", "96x64")
+
+
+def get(url):
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=60) as response:
+        return json.load(response)
+
+
+@pytest.fixture
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    arguments = json.dumps({"max_sequence_length": 16, "num_inference_steps": 2})
+    flags = "--recipe", "int8", "--size", "64x64", "--arguments", arguments, "--port", str(port)
+    process = subprocess.Popen([sys.executable, "examples/server.py", str(TOY_FLUX), *flags])
+    try:
+        deadline = time.monotonic() + 600
+        while not (listening := [c for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]):
+            assert process.poll() is None
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+        assert [connection.laddr.ip for connection in listening] == ["127.0.0.1"]
+        yield f"http://127.0.0.1:{port}", psutil.Process(process.pid)
+    finally:
+        process.kill()
+        process.wait()
+
+
+def test_200_mixed_requests_from_8_threads(server):
+    url, process = server
+    client = openai.OpenAI(
+        base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=openai.DefaultHttpxClient(trust_env=False)
+    )
+    graphs = get(f"{url}/health")["graphs"]
+
+    def request(number):
+        size, seed = SIZES[number % 5], number % 2
+        picture = client.images.generate(prompt=TOY_PROMPTS[0], size=size, extra_body={"seed": seed}).data[0].b64_json
+        assert "{}x{}".format(*Image.open(io.BytesIO(base64.b64decode(picture))).size) == size
+        return picture
+
+    with ThreadPoolExecutor(8) as pool:
+        pictures = list(pool.map(request, range(80)))
+        settled = process.memory_info().rss
+        pictures += pool.map(request, range(80, 200))
+    assert process.memory_info().rss < settled + 30e6
+    assert pictures == pictures[:10] * 20
+    assert len(set(pictures)) == 10
+    assert get(f"{url}/health/generate") == {"status": "ok"}
+    assert get(f"{url}/health")["graphs"] == graphs > 0
+    with pytest.raises(openai.BadRequestError, match="multiples of 16"):
+        client.images.generate(prompt="a circle", size="65x64")

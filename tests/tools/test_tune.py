@@ -1,0 +1,147 @@
+import copy
+import json
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import dqc
+from dqc.checkpoint.blueprint import Blueprint
+from dqc.checkpoint.source import Source
+from dqc.generation.calls import Call
+from dqc.generation.generator import Generator
+from dqc.recipe import Setting
+from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
+from dqc.tools.tune import effects
+from dqc.tools.tune.patterns import short_overrides, with_overrides
+from tests.support import pipelines
+from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
+from tests.support.models import QUICK, flux, run_flux
+
+FLAGS = ("--steps", 2, "--seeds", 2, "--dtype", "float32", "--json")
+
+
+@pytest.fixture(autouse=True)
+def _few_probes(monkeypatch):
+    monkeypatch.setattr(effects, "CALLS", 8)
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A UNet in which one weight has an outlier that ruins its rows' scales."""
+    pipe, folder = pipelines.unconditional(), tmp_path_factory.mktemp("planted")
+    block = pipe.unet.up_blocks[1].resnets[1]
+    with torch.no_grad():
+        block.norm2.weight[0], block.norm2.bias[0], block.conv2.weight[:, 0] = 0, 0, 20
+    pipe.save_pretrained(folder)
+    return folder
+
+
+def test_one_backward_pass_predicts_each_layers_own_effect(tmp_path):
+    dense, calls = flux(1, 1), []
+    with dense.register_forward_pre_hook(lambda _, a, k: calls.append(Call.record(tmp_path, a, k)), with_kwargs=True):
+        expected = run_flux(dense)
+    dqc.quantize(twin := copy.deepcopy(dense), "fp8")
+    for name, effect in effects.measure("", copy.deepcopy(dense), twin, calls * 100, 0).items():
+        dqc.quantize(alone := copy.deepcopy(dense), {"method": "fp8", "include": [name]})
+        actual = float((run_flux(alone) - expected).square().sum() / expected.square().sum())
+        assert effect == pytest.approx(actual, rel=0.6, abs=1e-11), name
+
+
+@pytest.fixture(scope="module")
+def toy_source():
+    return Source.open(TOY_FLUX)
+
+
+@settings(max_examples=8)
+@given(st.randoms(use_true_random=False))
+def test_short_patterns_mean_exactly_the_layers_that_were_raised(toy_source, random):
+    base = dqc.Recipe.of({"method": "mxfp4", "ignore": "*.to_k"})
+    plan, share = Blueprint.draw(toy_source, base).plan, random.random()
+    raised = {
+        r.full_name: Setting(method=random.choice(["fp8", "none"]))
+        for r in plan
+        if r.spec and random.random() < share / 2
+    }
+    after = Blueprint.draw(toy_source, with_overrides(base, short_overrides(plan, raised))).plan
+    assert [row.method for row in after] == [raised.get(row.full_name, row).method for row in plan]
+    whole = {row.full_name: Setting(method="fp8") for row in plan if row.name.endswith(".attn.to_v")}
+    assert len(short_overrides(plan, whole)) == 2
+
+
+def test_it_finds_the_planted_layer_and_confirms_on_other_samples(planted, tmp_path, monkeypatch):
+    generate, made = Generator.generate, []
+
+    def interrupted_once(self, sample, *arguments, **keys):
+        made.append(sample.seed)
+        if len(made) == 12:
+            raise KeyboardInterrupt
+        return generate(self, sample, *arguments, **keys)
+
+    monkeypatch.setattr(Generator, "generate", interrupted_once)
+    out = tmp_path / "recipe.yaml"
+    command = "tune", planted, "-m", "int8", "--min-psnr", 40, "-o", out, *FLAGS
+    assert dqc_command(*command).exit_code == 130
+    assert not out.exists()
+    monkeypatch.delattr(effects, "measure")  # The ranking was finished, so it is not made again.
+    result = dqc_command(*command)
+    assert result.exit_code == 0, result.stderr
+    found = json.loads(result.stdout)
+    assert found["raised"][0]["name"] == "unet.up_blocks.1.resnets.1.conv2"
+    assert found["base"]["psnr"]["mean"] < 40 <= found["confirmed"]["psnr"]["mean"]
+    assert found["confirmed"]["weight_bytes"] < 1.1 * found["base"]["weight_bytes"]
+    assert len({seed >> 24 for seed in made}) > 1
+    assert min(made) >= 1 << 24
+    assert dqc.Recipe.of(out) == dqc.Recipe.of(found["recipe"])
+    assert dqc.plan_of(dqc.load(planted, out)).bytes == found["confirmed"]["weight_bytes"]
+    assert "up_blocks.1.resnets.1.conv2" in (tmp_path / "recipe.report.html").read_text()
+    assert sorted(path.name for path in tmp_path.iterdir()) == [
+        "recipe.report.html",
+        "recipe.report.json",
+        "recipe.yaml",
+    ]
+    assert "--force" in dqc_command(*command).stderr
+
+
+def test_a_budget_out_of_reach_is_status_1_with_the_closest_recipe(planted, tmp_path):
+    result = dqc_command("tune", planted, "-m", "mxfp4", "--max-size", "1kB", "-o", tmp_path / "r.json", *FLAGS)
+    assert result.exit_code == 1
+    assert "even the base recipe" in json.loads(result.stdout)["failures"][0]
+    assert dqc.Recipe.of(tmp_path / "r.json") == dqc.Recipe.of("mxfp4")
+
+
+def test_within_a_size_the_trained_model_gains_and_fused_layers_stay_alike(with_lpips):
+    limit = math.floor(1.15 * dqc.plan_of(dqc.load(TOY_FLUX, "mxfp4")).bytes)
+    tuning = dqc.tune(TOY_FLUX, "mxfp4", TOY_PROMPTS, max_size=limit, fused=True, **QUICK)
+    assert tuning.passed
+    assert 0.98 * limit < tuning.confirmed.weight_bytes <= limit
+    assert tuning.confirmed.lpips.mean < 0.8 * tuning.base.lpips.mean
+    pipe = dqc.load(TOY_FLUX)
+    pipe.transformer.fuse_qkv_projections()
+    assert {"int8", "mxfp4"} <= {row.method for row in dqc.quantize(pipe, tuning.recipe)}
+
+
+def test_two_ranks_find_what_one_does(planted, tmp_path):
+    flags = "tune", planted, "-m", "int8", "--min-psnr", 40, *FLAGS
+    result = python(*torchrun(2), "-m", "dqc", *flags, "-o", tmp_path / "two.yaml", GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr[-3000:]
+    two = json.loads(result.stdout)
+    assert two["environment"]["ranks"] == "2"
+    assert two["recipe"] == json.loads(dqc_command(*flags, "-o", tmp_path / "one.yaml").stdout)["recipe"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("-m", "int8", "-o", "r.yaml"), "no budget"),
+        (("-m", "int8", "--min-psnr", 9, "-o", "r.txt"), ".yaml or .json"),
+        (("-m", "none", "--min-psnr", 9, "-o", "r.yaml"), "nothing to tune"),
+    ],
+)
+def test_mistakes_are_refused_before_generating(flags, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(Generator, "generate")
+    result = dqc_command("tune", TOY_FLUX, *flags, *TOY_FLAGS)
+    assert (result.exit_code, message in result.stderr) == (2, True)

@@ -160,7 +160,7 @@ DDIM: dict[str, Any] = {"steps": 10, "scheduler": "DDIMScheduler"}
 
 def image() -> Iterator[str]:
     pictures = Pictures(DDPM, None, 16, **DDIM)
-    for recipe in ("int8", {"method": "int8", "rotation": True}, "mxfp4", "nvfp4"):
+    for recipe in ("int8", {"method": "int8", "rotation": False}, "mxfp4", "nvfp4"):
         yield pictures.line(f"dqc {recipe}", pictures.load(recipe))
     for method in ("int8", "int4") if find_spec("sdnq") else ():
         pipe = pictures.load()

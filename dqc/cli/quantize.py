@@ -26,7 +26,7 @@ def quantize(
     activations: Annotated[str | None, Option(help="Their method, such as mxfp8 beside mxfp4.")] = None,
     granularity: Annotated[str | None, Option(help="fp8's scales: channel, tensor or block.")] = None,
     scale_rounding: Annotated[str | None, Option(help="MX scales: best, up or floor.")] = None,
-    rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8 activations.")] = None,
+    rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8.")] = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
     ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
     lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="Merge it first; repeatable.")] = None,

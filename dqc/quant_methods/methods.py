@@ -32,7 +32,7 @@ def spec_for(
 ) -> QuantSpec:
     """`activations` is a method, "none", or None for the same as the weights. `rotation` is None for the default."""
     if rotation is None:
-        rotation = GROUPS[0] if method == "int8" and activations != "none" else 0
+        rotation = GROUPS[0] if method == "int8" else 0
 
     def scheme(name: str, is_activation: bool) -> Scheme:
         result = replace(METHODS[name], rotation=rotation)

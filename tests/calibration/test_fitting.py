@@ -45,7 +45,7 @@ def test_what_does_not_hold_on_other_samples_is_dropped():
     held_out[:, :32] *= 100
     recipe = {"method": "int8", "rotation": False, "smoothing": True, "gptq": True, "static_activations": True}
     holder = nn.Sequential(nn.Linear(64, 64))
-    (row,) = dqc.quantize(holder, recipe, inputs=[{"input": fitted_to}, {"input": held_out}])
+    dqc.quantize(holder, recipe, inputs=[{"input": fitted_to}, {"input": held_out}])
     assert set(holder[0].fields) == {"weight_codes", "weight_scale"}
 
 

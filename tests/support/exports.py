@@ -19,7 +19,8 @@ EXPORTS = {
     "modelopt nvfp4": {"method": "nvfp4"},
     "compressed-tensors int8": {"method": "int8"},
     "compressed-tensors fp8-static": {"method": "fp8", "granularity": "tensor", **STATIC},
-    "compressed-tensors fp8-block": {"method": "fp8", "granularity": "block"},
+    # Its decompressor takes a single column of block scales for channel scales, so only wide layers.
+    "compressed-tensors fp8-block": {"method": "fp8", "granularity": "block", "include": "*blocks.*.proj_out"},
     "compressed-tensors mixed": {"method": "mxfp4", "overrides": {"*.proj_out": "fp8", "*.to_v": "mxfp8"}},
     "compressed-tensors nvfp4": {"method": "nvfp4"},
 }

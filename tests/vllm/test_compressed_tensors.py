@@ -18,8 +18,8 @@ WEIGHTS = "diffusion_pytorch_model.safetensors"
 
 
 def assert_same_weights(theirs, ours):
-    assert len(layers := quant_layers(ours)) > 20
-    for name, layer in layers.items():
+    assert len(quant_layers(ours)) > 3
+    for name, layer in quant_layers(ours).items():
         assert relative_error(theirs.get_submodule(name).weight, layer.dequantize(torch.float32)) < 0.005, (
             name
         )  # BF16's rounding.

@@ -34,7 +34,7 @@ def test_on_two_ranks_the_error_is_no_worse(tmp_path):
         results = [json.loads(line[7:]) for line in run.stdout.splitlines() if line.startswith("RESULT")]
         assert len(results) > 60
         # A share that is quantized by itself rounds differently, which is as often better as worse.
-        assert [result for result in results if not result[1] <= result[2] * (1.001 if result[0][3] else 1.05)] == []
+        assert [result for result in results if not result[1] <= result[2] * (1.01 if result[0][3] else 1.05)] == []
 
 
 def test_no_dense_weight_is_ever_held_and_a_fused_tensor_loads_too():

@@ -1,30 +1,68 @@
-"""Quantize diffusion models as they load, compile their blocks, and measure what changed."""
+"""Quantize diffusion models as they load, compile their blocks, and measure what changed.
+
+The names here are the public API, which later releases keep. The modules beneath are private, and may change.
+"""
 
 from __future__ import annotations
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from dqc.errors import DqcError
+from dqc.errors import DqcError, RunError
 
 if TYPE_CHECKING:
     from dqc.api import compile_blocks, load, plan_of, quantize, save
+    from dqc.compile.compiler import CompileStats
     from dqc.fleet.replicas import send_weights
-    from dqc.fleet.updates import update_weights
+    from dqc.fleet.updates import RankResult, update_weights
     from dqc.fleet.wire import Peer
     from dqc.integrations.pretrained import DqcConfig, register
     from dqc.layers.steps import denoising_step
+    from dqc.plan import Plan
     from dqc.recipe import Recipe
     from dqc.serving import warm_up
     from dqc.tools.compare import compare, compare_folders
+    from dqc.tools.report.schema import Report
     from dqc.tools.tune import tune
+    from dqc.tools.tune.schema import Tuning
 
 __version__ = "0.1.0"
+
+# Names load on first use, so that `dqc --help` does not wait for torch.
+_HOMES = {
+    "compile_blocks": "api",
+    "load": "api",
+    "plan_of": "api",
+    "quantize": "api",
+    "save": "api",
+    "CompileStats": "compile.compiler",
+    "send_weights": "fleet.replicas",
+    "RankResult": "fleet.updates",
+    "update_weights": "fleet.updates",
+    "Peer": "fleet.wire",
+    "DqcConfig": "integrations.pretrained",
+    "register": "integrations.pretrained",
+    "denoising_step": "layers.steps",
+    "Plan": "plan",
+    "Recipe": "recipe",
+    "warm_up": "serving",
+    "compare": "tools.compare",
+    "compare_folders": "tools.compare",
+    "Report": "tools.report.schema",
+    "tune": "tools.tune",
+    "Tuning": "tools.tune.schema",
+}
 __all__ = [
+    "CompileStats",
     "DqcConfig",
     "DqcError",
     "Peer",
+    "Plan",
+    "RankResult",
     "Recipe",
+    "Report",
+    "RunError",
+    "Tuning",
     "compare",
     "compare_folders",
     "compile_blocks",
@@ -40,26 +78,11 @@ __all__ = [
     "warm_up",
 ]
 
-# Names load on first use, so that `dqc --help` does not wait for torch.
-_HOMES = {
-    "DqcConfig": "dqc.integrations.pretrained",
-    "register": "dqc.integrations.pretrained",
-    "denoising_step": "dqc.layers.steps",
-    "tune": "dqc.tools.tune",
-    "Peer": "dqc.fleet.wire",
-    "send_weights": "dqc.fleet.replicas",
-    "update_weights": "dqc.fleet.updates",
-    "warm_up": "dqc.serving",
-    "Recipe": "dqc.recipe",
-    "compare": "dqc.tools.compare",
-    "compare_folders": "dqc.tools.compare",
-}
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
         raise AttributeError(f"module 'dqc' has no attribute {name!r}")
-    return getattr(import_module(_HOMES.get(name, "dqc.api")), name)
+    return getattr(import_module(f"dqc.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

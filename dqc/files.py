@@ -1,4 +1,4 @@
-"""Read text as people save it, and write files and folders that appear whole or not at all."""
+"""Read text as people save it, write single files whole, and find the cache."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ import codecs
 import json
 import os
 import re
-import shutil
 import uuid
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
-from filelock import FileLock, Timeout
 
-from dqc.errors import DqcError, RunError
+from dqc.errors import DqcError
 
 StrPath = str | os.PathLike[str]
 MAX_JSON_BYTES = 64 << 20
@@ -109,68 +107,3 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         temporary.replace(path)
     finally:
         temporary.unlink(missing_ok=True)
-
-
-def refuse_overlap(out: Path, sources: tuple[Path, ...], may_hold_them: bool = False) -> None:
-    for source in map(Path.resolve, sources):
-        if out.is_relative_to(source) or (source.is_relative_to(out) and not may_hold_them):
-            raise DqcError(f"The output {out} overlaps the input {source}. Choose a folder outside it.")
-
-
-def check_output(out: Path, marker: str, force: bool, sources: tuple[Path, ...] = ()) -> None:
-    """Refuse an output that would harm a source or a stranger's files. `marker` is a file that dqc leaves in it."""
-    out = out.resolve()
-    refuse_overlap(out, sources)
-    if Path.cwd().is_relative_to(out):
-        raise DqcError(f"The output {out} holds the current folder. Name a new folder inside it.")
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not (out / marker).is_file():
-        raise DqcError(f"{out} exists, and is not such an output of dqc, so even --force keeps it. Choose another.")
-    if not force:
-        raise DqcError(f"{out} exists. Pass --force (force=True) to replace it, or choose another folder.")
-
-
-@contextmanager
-def staged_folder(out: Path, marker: str, force: bool, sources: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield an empty folder that takes `out`'s place if the block ends well."""
-    check_output(out, marker, force, sources)
-    out = out.resolve()
-    staging, retired = (out.with_name(f".{out.name}.{role}") for role in ("partial", "old"))
-    with only_writer(out):
-        try:
-            if retired.exists() and not out.exists():  # A run was killed between its two renames.
-                retired.rename(out)
-            check_output(out, marker, force, sources)
-            for leftover in (staging, retired):
-                shutil.rmtree(leftover, ignore_errors=True)
-            staging.mkdir()
-            yield staging
-            if out.exists():
-                out.rename(retired)
-            staging.rename(out)
-        except OSError as error:
-            raise RunError(f"Could not write {out}: {error}. Nothing was replaced; mend that and rerun.") from error
-        finally:
-            if retired.exists() and not out.exists():
-                retired.rename(out)
-            for leftover in (staging, retired):
-                shutil.rmtree(leftover, ignore_errors=True)
-
-
-@contextmanager
-def only_writer(out: Path) -> Iterator[None]:
-    lock = FileLock(out.with_name(f".{out.name}.lock"), timeout=0)
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout as error:
-        raise DqcError(f"Another dqc run is writing {out}. Wait for it, or choose another folder.") from error
-    except OSError as error:
-        raise DqcError(f"Cannot write in {out.parent}: {error.strerror}. Choose another folder.") from error
-    try:
-        yield
-    finally:
-        with suppress(OSError):  # Windows cannot remove an open file.
-            os.unlink(lock.lock_file)
-        lock.release()

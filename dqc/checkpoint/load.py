@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import chain
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ def fill(component: str, stream: Stream, device: torch.device, round_first: bool
     allocate(stream.model, device)
     targets = disk_tensors(stream.model)
     with progress.task(f"Loading {component}", stream.nbytes) as advance:
-        for name, start, values in stream.pieces(device, round_first):
+        for name, start, values in chain.from_iterable(stream.pieces(device, round_first)):
             targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
             advance(values.nbytes)
     classes.mark_quantized(stream.model)

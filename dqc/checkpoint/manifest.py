@@ -7,7 +7,7 @@ import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import xxhash
@@ -28,8 +28,8 @@ def flushing(folder: Path) -> Iterator[None]:
 
     def keep_flushing() -> None:
         while not done.wait(FLUSH_SECONDS):
-            for path in folder.rglob("*.safetensors"):
-                _flush(path)
+            with suppress(FileNotFoundError):  # An earlier run's work may be being discarded.
+                flush_weights(folder)
 
     with ThreadPoolExecutor(1) as pool:
         flusher = pool.submit(keep_flushing)
@@ -38,6 +38,11 @@ def flushing(folder: Path) -> Iterator[None]:
         finally:
             done.set()
         flusher.result()  # The system reports a failed write only once.
+
+
+def flush_weights(folder: Path) -> None:
+    for path in folder.rglob("*.safetensors"):
+        _flush(path)
 
 
 def seal(folder: Path) -> None:

@@ -95,19 +95,25 @@ class Stream:
         """Of all the pieces."""
         return sum(tensor.nbytes for tensor in disk_tensors(self.model).values())
 
-    def pieces(self, device: torch.device, round_first: bool = True) -> Iterator[Piece]:
-        """With `round_first`, weights are rounded to the model's dtype, as `from_pretrained` would, then quantized."""
+    def pieces(self, device: torch.device, round_first: bool = True) -> Iterator[Iterator[Piece]]:
+        """For each source tensor, its pieces, which are read only when asked for.
+
+        With `round_first`, weights are rounded to the model's dtype, as `from_pretrained` would, then quantized.
+        """
         targets = disk_tensors(self.model)
         for name, stored in self.stored.items():
             layer_name, _, field = name.rpartition(".")
             if field == "weight" and layer_name in self.to_quantize:
-                yield from self._quantized(layer_name, stored, device, round_first)
-                continue
-            for start in range(0, stored.numel, COPY_PIECE):
-                values = stored.read(start, min(start + COPY_PIECE, stored.numel)).to(targets[name].dtype)
-                if values.dtype in _DENSE and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
-                    require_finite(name, values)
-                yield Piece(name, start, values)
+                yield self._quantized(layer_name, stored, device, round_first)
+            else:
+                yield self._copied(name, stored, targets[name].dtype)
+
+    def _copied(self, name: str, stored: ReadableTensor, dtype: torch.dtype) -> Iterator[Piece]:
+        for piece in pieces_of(name, stored):
+            values = piece.values.to(dtype)
+            if dtype in _DENSE and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
+                require_finite(name, values)
+            yield piece._replace(values=values)
 
     def _quantized(self, name: str, stored: ReadableTensor, device: torch.device, round_first: bool) -> Iterator[Piece]:
         layer = self.to_quantize[name]
@@ -123,6 +129,11 @@ class Stream:
             for field, values in fields_of(piece).items():
                 first = row // height if (height := field_blocks(layer.spec)[field][0]) else 0
                 yield Piece(f"{name}.{disk_name(field, layer.spec)}", first * values.shape[1], values)
+
+
+def pieces_of(name: str, stored: ReadableTensor) -> Iterator[Piece]:
+    for start in range(0, stored.numel, COPY_PIECE):
+        yield Piece(name, start, stored.read(start, min(start + COPY_PIECE, stored.numel)))
 
 
 def _undo_disguises(found: dict[str, ReadableTensor], wanted: dict[str, Tensor], layers: dict[str, QuantLayer]) -> None:

@@ -133,6 +133,7 @@ def create_file(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, StoredTe
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [starts[name], end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    path.write_bytes(_LENGTH.pack(len(text)) + text)
+    with path.open("r+b" if path.exists() else "wb") as file:  # A resumed run keeps the values that are there.
+        file.write(_LENGTH.pack(len(text)) + text)
     base = _LENGTH.size + len(text)
     return {name: StoredTensor(path, t.dtype, tuple(t.shape), base + starts[name]) for name, t in tensors.items()}

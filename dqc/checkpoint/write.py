@@ -4,42 +4,56 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dqc import convert, progress, structure
-from dqc.checkpoint import classes, manifest
+from dqc import __version__, convert, structure
+from dqc.checkpoint import classes, manifest, model_files
 from dqc.checkpoint.blueprint import Blueprint
-from dqc.checkpoint.foreign.export import Layout
-from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
+from dqc.checkpoint.fingerprint import key_of, lora_key, source_key
+from dqc.checkpoint.journal import Journal, discard_work
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, weight_file_names
 from dqc.checkpoint.location import NOT_SMALL_FILES
-from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, Source, StoredModel
-from dqc.checkpoint.stream import COPY_PIECE, Piece
-from dqc.checkpoint.tensor_files import StoredTensor, create_file
+from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, Source
+from dqc.checkpoint.stream import pieces_of
 from dqc.errors import DqcError
-from dqc.files import format_bytes, json_text, staged_folder
+from dqc.files import json_text
+from dqc.outputs import require_room, staged_folder
 from dqc.plan import weight_bytes
+from dqc.selection import chosen_layers
 
 SHARD_BYTES = 5 * 10**9
 
 
 def write_blueprint(blueprint: Blueprint, folder: Path, device: torch.device, shard_bytes: int) -> None:
     """From file to file, into the folder of a `new_checkpoint`."""
-    source = blueprint.source
+    source, layout = blueprint.source, blueprint.layout
+    choices = (
+        repr(chosen_layers(blueprint.selection)),
+        blueprint.recipe.calibration.model_dump(),
+        layout and layout.name,
+    )
+    key = key_of(__version__, source_key(source), lora_key(blueprint.lora), blueprint.dtype, choices, shard_bytes)
+    journal = Journal(folder, key)
     for name, stored in source.models.items():
         stream = blueprint.streams.get(name)
-        if stream and blueprint.layout and name in blueprint.selection:
-            _export_model(folder, name, stream.model, stream.pieces(device), blueprint.layout, shard_bytes)
-        elif stream:
-            _write_model(folder, name, stream.model, stream.pieces(device), shard_bytes)
+        pieces = journal.unfinished(
+            name, stream.pieces(device) if stream else starmap(pieces_of, stored.tensors.items())
+        )
+        if stream is None:
+            model_files.copy_model(folder, name, stored, pieces, shard_bytes)
+        elif layout and name in blueprint.selection:
+            model_files.export_model(folder, name, stream.model, pieces, layout, shard_bytes)
         else:
-            _copy_model(folder, name, stored, shard_bytes)
+            model_files.write_model(folder, name, stream.model, pieces, shard_bytes)
+    journal.close()
     _copy_small_files(source, folder)
     if source.pipeline_index is not None:
         _write_index(folder, source.pipeline_index)
@@ -51,8 +65,9 @@ def write_live(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) ->
     for name, model in models.items():
         _require_rebuildable(name or "The model", model, compare_tensors=name in ours)
     with new_checkpoint(out, sum(map(weight_bytes, models.values())), force) as folder:
+        discard_work(folder)
         for name, model in ours.items():
-            _write_model(folder, name, model, _whole_tensors(model), shard_bytes)
+            model_files.write_model(folder, name, model, model_files.whole_tensors(model), shard_bytes)
         if structure.ALONE not in models:
             for name, component in pipe_or_module.components.items():
                 if component is not None and name not in ours:
@@ -66,7 +81,7 @@ def write_in_place(model: nn.Module, folder: Path, shard_bytes: int) -> None:
     _require_rebuildable("The model", model, compare_tensors=True)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as staging:
-        _write_model(Path(staging), structure.ALONE, model, _whole_tensors(model), shard_bytes)
+        model_files.write_model(Path(staging), structure.ALONE, model, model_files.whole_tensors(model), shard_bytes)
         library = classes.library_of(type(model))
         single, index = weight_file_names(library, TRANSFORMERS_VARIANT if library == "transformers" else None)
         for earlier in (MODEL_CONFIG, index, single, f"{Path(single).stem}-*-of-*.safetensors"):
@@ -79,98 +94,17 @@ def write_in_place(model: nn.Module, folder: Path, shard_bytes: int) -> None:
 def write_models(models: Mapping[str, nn.Module], folder: Path) -> None:
     """Each into a folder of its name, with one manifest for all."""
     for name, model in models.items():
-        _write_model(folder, name, model, _whole_tensors(model), SHARD_BYTES)
+        model_files.write_model(folder, name, model, model_files.whole_tensors(model), SHARD_BYTES)
     manifest.seal(folder)
-
-
-def _whole_tensors(model: nn.Module) -> Iterator[Piece]:
-    return (Piece(name, 0, tensor) for name, tensor in disk_tensors(model).items())
 
 
 @contextmanager
 def new_checkpoint(out: Path, size: int, force: bool, sources: tuple[Path, ...] = ()) -> Iterator[Path]:
     with staged_folder(out, manifest.MANIFEST, force, sources) as folder:
-        if size > (free := shutil.disk_usage(folder).free):
-            raise DqcError(f"{out} needs {format_bytes(size)}, but its disk has {format_bytes(free)} free. Make room.")
+        require_room(folder, size - sum(path.stat().st_size for path in folder.rglob("*.safetensors")), out)
         with manifest.flushing(folder):
             yield folder
         manifest.seal(folder)
-
-
-def _write_model(root: Path, name: str, model: nn.Module, pieces: Iterable[Piece], shard_bytes: int) -> None:
-    _write_files(root, name, type(model), classes.config_of(model), disk_tensors(model), pieces, shard_bytes)
-
-
-def _export_model(
-    root: Path, name: str, model: nn.Module, pieces: Iterable[Piece], layout: Layout, shard_bytes: int
-) -> None:
-    layers = convert.quant_layers(model)
-
-    def exported(own: Iterable[Piece]) -> Iterator[Piece]:
-        for piece in own:
-            layer, _, field = piece.name.rpartition(".")
-            yield from layout.pieces(piece, field, layers[layer].spec) if layer in layers else [piece]
-
-    shapes = {piece.name: piece.values for piece in exported(_whole_tensors(model))}
-    config = classes.config_of(model) | {CONFIG_KEY: layout.config(model)}
-    _write_files(root, name, type(model), config, shapes, exported(pieces), shard_bytes)
-
-
-def _copy_model(root: Path, name: str, stored: StoredModel, shard_bytes: int) -> None:
-    """Tensor by tensor, which also gives a variant's files their plain names."""
-    shapes = {key: torch.empty(t.shape, dtype=t.dtype, device="meta") for key, t in stored.tensors.items()}
-    pieces = (
-        Piece(key, start, tensor.read(start, min(start + COPY_PIECE, tensor.numel)))
-        for key, tensor in stored.tensors.items()
-        for start in range(0, tensor.numel, COPY_PIECE)
-    )
-    _write_files(root, name, stored.model_class, stored.config, shapes, pieces, shard_bytes)
-
-
-def _write_files(
-    root: Path,
-    name: str,
-    model_class: type,
-    config: dict[str, Any],
-    tensors: Mapping[str, Tensor],
-    pieces: Iterable[Piece],
-    shard_bytes: int,
-) -> None:
-    folder = root / name
-    folder.mkdir(exist_ok=True)
-    library = classes.library_of(model_class)
-    variant = TRANSFORMERS_VARIANT if library == "transformers" and config.get(CONFIG_KEY) else None
-    places = _create_shards(folder, *weight_file_names(library, variant), tensors, shard_bytes)
-    with progress.task(f"Writing {name}", sum(tensor.nbytes for tensor in tensors.values())) as advance:
-        for key, start, values in pieces:
-            places[key].write(start, values)
-            advance(values.nbytes)
-    # Last, so that a folder which was cut short has no config to be loaded by.
-    (folder / MODEL_CONFIG).write_text(json_text(config))
-
-
-def _create_shards(
-    folder: Path, single_name: str, index_name: str, tensors: Mapping[str, Tensor], shard_bytes: int
-) -> dict[str, StoredTensor]:
-    shards: list[dict[str, Tensor]] = [{}]
-    used = 0
-    for name, tensor in sorted(tensors.items()):
-        if shards[-1] and used + tensor.nbytes > shard_bytes:
-            shards.append({})
-            used = 0
-        shards[-1][name] = tensor
-        used += tensor.nbytes
-    if len(shards) == 1:
-        return create_file(folder / single_name, shards[0])
-    places: dict[str, StoredTensor] = {}
-    for number, shard in enumerate(shards, 1):
-        places |= create_file(folder / f"{Path(single_name).stem}-{number:05}-of-{len(shards):05}.safetensors", shard)
-    index = {
-        "metadata": {"total_size": sum(place.nbytes for place in places.values())},
-        "weight_map": {name: place.path.name for name, place in places.items()},
-    }
-    (folder / index_name).write_text(json_text(index))
-    return places
 
 
 def _copy_small_files(source: Source, folder: Path) -> None:

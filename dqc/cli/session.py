@@ -54,7 +54,7 @@ def session(as_json: bool, debug: bool) -> Iterator[Session]:
     except typer.Exit:
         raise
     except KeyboardInterrupt:
-        print("Interrupted. Nothing was replaced.", file=sys.stderr)
+        print("Interrupted. Nothing was harmed, and the same command goes on from here.", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if debug:

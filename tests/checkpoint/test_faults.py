@@ -13,7 +13,7 @@ from dqc.checkpoint import manifest
 from dqc.checkpoint.tensor_files import StoredTensor
 from dqc.errors import RunError
 from dqc.file_to_file import quantize_files
-from dqc.files import only_writer
+from dqc.outputs import only_writer
 from tests.support.models import flux
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

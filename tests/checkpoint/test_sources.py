@@ -1,6 +1,9 @@
 """Hub ids and single files."""
 
+import json
+import os
 import shutil
+import socket
 
 import huggingface_hub
 import pytest
@@ -11,7 +14,7 @@ from safetensors.torch import save_file
 
 import dqc
 from dqc.tools.demo import TOY_FLUX
-from tests.support.cli import dqc_command
+from tests.support.cli import dqc_command, python
 from tests.support.families import FAMILIES, wan_as_its_maker_names_it
 from tests.support.models import paint, toy
 
@@ -87,3 +90,29 @@ def test_a_pickle_is_not_opened(tmp_path):
     torch.save({}, tmp_path / "model.ckpt")
     with pytest.raises(dqc.DqcError, match="can run code"):
         dqc.load(tmp_path / "model.ckpt", "int8")
+
+
+def test_a_misspelt_model_or_no_network_says_what_to_check(tmp_path):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        result = python("-m", "dqc", "inspect", "owner/modle", HF_ENDPOINT=endpoint, HF_HOME=str(tmp_path))
+    assert result.returncode == 2
+    assert "Check the spelling, your login and the network" in result.stderr
+
+
+def test_a_folder_of_symlinks_as_in_the_hubs_cache_gives_a_checkpoint_of_real_files(tmp_path):
+    shutil.copytree(TOY_FLUX, tmp_path / "snapshot", copy_function=os.symlink)
+    assert dqc_command("quantize", tmp_path / "snapshot", "-m", "fp8", "-o", tmp_path / "out").exit_code == 0
+    assert not any(path.is_symlink() for path in (tmp_path / "out").rglob("*"))
+    assert torch.equal(paint(dqc.load(tmp_path / "out")), paint(toy("fp8")))
+
+
+def test_a_pipelines_own_code_is_not_run(tmp_path):
+    folder = shutil.copytree(TOY_FLUX, tmp_path / "model")
+    (folder / "vae" / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    index = json.loads((folder / "model_index.json").read_text())
+    (folder / "model_index.json").write_text(json.dumps(index | {"vae": ["own", "OwnVae"]}))
+    with pytest.raises(dqc.DqcError, match="runs no code"):
+        dqc.load(folder)
+    assert not (tmp_path / "ran").exists()

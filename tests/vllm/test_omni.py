@@ -13,6 +13,7 @@ from dqc.checkpoint.classes import default_dtype
 from dqc.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.exports import EXPORTS, export
+from tests.support.manual import run_page
 from tests.support.models import CALIBRATION, EVERY_TECHNIQUE, relative_error
 
 pytestmark = pytest.mark.usefixtures("omni")
@@ -117,3 +118,7 @@ def test_stock_omni_takes_every_tensor_of_an_export(case, tmp_path, monkeypatch)
             assert torch.equal(parameter.data.float().flatten(), stored[name].float().flatten())
     fused = torch.cat([stored[f"{prefix}.attn.to_{part}.weight"].float() for part in "qkv"])
     assert torch.equal(block.attn.to_qkv.weight.data.float(), fused)
+
+
+def test_the_manuals_example_runs(tmp_path, monkeypatch):
+    assert run_page("docs/vllm.md", tmp_path, monkeypatch)

@@ -20,6 +20,7 @@ from dqc.compile.compiler import CompileStats
 from dqc.errors import DqcError
 from dqc.generation.generator import Generator
 from dqc.generation.sampling import Sample, Sampling
+from dqc.outputs import require_room
 from dqc.plan import Plan
 from dqc.tools.compare.candidates import Candidate
 from dqc.tools.compare.layer_errors import LayerProbe
@@ -123,6 +124,9 @@ class Arm:
                 kernels = Counter(row.kernel for row in api.plan_of(pipe) if row.spec)
                 for job, sample in phase:
                     self._run_job(job, sample, generator, stats, kernels)
+                    if (job, sample) == pending[0]:  # Twice the pixels: the report holds them again.
+                        size = 2 * self.record(job, sample).output().frames.nbytes * len(pending)
+                        require_room(self.folder, size, self.folder)
                     advance(1)
 
     def _run_job(

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dqc.errors import DqcError, RunError
-from dqc.files import StrPath, json_text, only_writer, refuse_overlap
+from dqc.files import StrPath, json_text, write_atomically
+from dqc.outputs import only_writer, refuse_overlap, require_room
 from dqc.tools.report.markdown import render_markdown
 from dqc.tools.report.page import write_page
 from dqc.tools.report.pictures import IMAGES
@@ -20,6 +21,8 @@ REPORT_HTML, REPORT_MARKDOWN = "report.html", "report.md"
 # The JSON goes last: its presence says that the others belong to it.
 PARTS = (IMAGES, REPORT_HTML, REPORT_MARKDOWN, REPORT_JSON)
 WORK = ".dqc-work"
+# To start with. Once a sample is made, its size says how much the run needs.
+LEAST_ROOM = 50e6
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,22 @@ class ReportFolder:
             return
         write_page(report, self._staging, self._staging / REPORT_HTML)
         (self._staging / REPORT_MARKDOWN).write_text(render_markdown(report), encoding="utf-8")
-        (self._staging / REPORT_JSON).write_text(json_text(report.to_dict()))
-        if (self.out / IMAGES).exists():
+        write_atomically(self._staging / REPORT_JSON, json_text(report.to_dict()))
+        try:
+            self.move_into_place()
+        finally:
+            self.move_into_place()  # Even after Ctrl-C, the folder must not hold parts of two reports.
+
+    def move_into_place(self) -> None:
+        """A few renames, which the next run finishes if this one is killed among them."""
+        if not (self.out and (self._staging / REPORT_JSON).exists()):
+            return
+        (self.out / REPORT_JSON).unlink(missing_ok=True)
+        if (self._staging / IMAGES).exists() and (self.out / IMAGES).exists():
             (self.out / IMAGES).rename(self._staging / "earlier")
         for part in PARTS:
-            (self._staging / part).replace(self.out / part)
+            if (self._staging / part).exists():
+                (self._staging / part).replace(self.out / part)
 
 
 @contextmanager
@@ -66,7 +80,9 @@ def report_folder(out: StrPath | None, inputs: tuple[Path, ...], is_writer: bool
         try:
             if is_writer:
                 stack.enter_context(only_writer(path))
+                folder.move_into_place()
                 _refuse_strangers(path)
+                require_room(path, LEAST_ROOM, out)
                 shutil.rmtree(folder._staging, ignore_errors=True)
             yield folder
         except OSError as error:
@@ -79,8 +95,7 @@ def _refuse_strangers(path: Path) -> None:
         raise DqcError(f"{path} is a file. Name a folder for the report.")
     taken = [part for part in PARTS if (path / part).exists()]
     with suppress(DqcError):
-        # A run that was killed while publishing leaves its JSON in the work folder.
-        Report.load(path if (path / REPORT_JSON).exists() else path / WORK / "report" / REPORT_JSON)
+        Report.load(path)
         return
     if taken:
         raise DqcError(f"{path / taken[0]} exists, and is not part of a dqc report. Choose another folder.")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
@@ -15,6 +15,7 @@ from dqc.tools.metrics.tensors import TensorError
 
 SCHEMA = 1
 REPORT_JSON = "report.json"
+Document = TypeVar("Document", bound=BaseModel)
 
 
 class Gates(BaseModel):
@@ -153,14 +154,17 @@ class Report(BaseModel):
     @classmethod
     def load(cls, path: StrPath) -> Report:
         """Open a report.json, or the folder that holds one."""
-        file = Path(path, REPORT_JSON) if Path(path).is_dir() else Path(path)
-        document = read_json_object(file)
-        if document.get("schema") != SCHEMA:
-            raise DqcError(f"{file} has schema {document.get('schema')}; this dqc reads {SCHEMA}. Upgrade dqc.")
-        try:
-            return cls.model_validate(document)
-        except ValidationError as error:
-            raise DqcError(f"{file} is damaged at {error.errors()[0]['loc']}. Run the comparison again.") from error
+        return read_report(cls, Path(path, REPORT_JSON) if Path(path).is_dir() else Path(path))
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+
+def read_report(kind: type[Document], file: Path) -> Document:
+    document = read_json_object(file)
+    if document.get("schema") != SCHEMA:
+        raise DqcError(f"{file} has schema {document.get('schema')}; this dqc reads {SCHEMA}. Upgrade dqc.")
+    try:
+        return kind.model_validate(document)
+    except ValidationError as error:
+        raise DqcError(f"{file} is damaged at {error.errors()[0]['loc']}. Run its command again.") from error

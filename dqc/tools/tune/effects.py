@@ -62,6 +62,7 @@ class Probe:
         return list(map(dict, sums))
 
     def _measure(self, samples: Sequence[Sample], calls_each: int, recordings: Path) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
         conditions = self.reference.conditions
         device = conditions.device
         dtype = torch.float32 if bf16.is_emulated(device, conditions.dtype) else conditions.dtype

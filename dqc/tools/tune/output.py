@@ -11,8 +11,10 @@ from pathlib import Path
 import yaml
 
 from dqc.errors import DqcError, RunError
-from dqc.files import StrPath, json_text, only_writer, refuse_overlap, write_atomically
+from dqc.files import StrPath, json_text, write_atomically
+from dqc.outputs import only_writer, refuse_overlap, require_room
 from dqc.recipe import RECIPE_SUFFIXES
+from dqc.tools.report.output import LEAST_ROOM
 from dqc.tools.tune import page
 from dqc.tools.tune.schema import Tuning
 
@@ -39,7 +41,7 @@ def work_folder(out: StrPath | None, force: bool, source: Path, is_writer: bool)
         try:
             if is_writer:
                 stack.enter_context(only_writer(path))
-            work.mkdir(parents=True, exist_ok=True)
+            require_room(path.parent, LEAST_ROOM, out)
             yield work
         except OSError as error:
             raise RunError(f"Could not write {path}: {error}. Mend that and run again; the work resumes.") from error

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from dqc.files import StrPath
 from dqc.recipe import Recipe
-from dqc.tools.report.schema import Gates, LpipsSetup, Scores
+from dqc.tools.report.schema import Gates, LpipsSetup, Scores, read_report
 
 
 class Point(Scores):
@@ -53,6 +55,11 @@ class Tuning(BaseModel):
     seconds: float
     environment: dict[str, str]
     command: str
+
+    @classmethod
+    def load(cls, path: StrPath) -> Tuning:
+        """Open the .report.json beside a tuned recipe."""
+        return read_report(cls, Path(path))
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json") | {"recipe": self.recipe.to_dict()}

@@ -1,0 +1,37 @@
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import dqc
+from tests.support.cli import python
+
+BARE_DEMO = """
+import os, sys
+sys.path.insert(0, sys.argv[1])
+os.chdir(sys.argv[2])
+sys.modules.update(triton=None, vllm=None)
+import dqc
+assert dqc.__file__.startswith(sys.argv[1])
+from dqc.cli.main import app
+app(["demo"])
+"""
+
+
+def test_the_wheel_runs_the_demo_with_no_triton_vllm_or_compiler(tmp_path):
+    checkout = Path(dqc.__file__).parents[1]
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=checkout, check=True
+    )
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    sources = {p.relative_to(checkout) for p in (checkout / "dqc").rglob("*") if p.is_file() and p.suffix != ".pyc"}
+    assert Path("dqc/py.typed") in sources
+    assert [path for path in sources if not (tmp_path / "site" / path).exists()] == []
+    result = python(
+        "-c", BARE_DEMO, tmp_path / "site", tmp_path, CXX="no-such-compiler", DQC_CACHE=str(tmp_path / "cache")
+    )
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "Install g++" in result.stdout
+    assert [line for line in result.stderr.splitlines() if not line.startswith("Warning: There is no LPIPS")] == []
+    assert dqc.Report.load(tmp_path / "out/demo/report").candidates[0].psnr.mean > 40

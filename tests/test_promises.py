@@ -1,0 +1,71 @@
+"""What a release promises to every later one. Add to the files in tests/fixtures, but never change one."""
+
+import inspect
+import json
+from pathlib import Path
+
+import pytest
+import torch
+import typer
+from safetensors.torch import load_file
+
+import dqc
+from dqc.checkpoint import manifest
+from dqc.cli.main import app
+from dqc.file_to_file import quantize_files
+from tests.support.models import RECIPES, flux, relative_error, run_flux
+
+FIXTURES = Path(__file__).with_name("fixtures")
+VERSION_1 = FIXTURES / "version-1"
+
+
+def surface():
+    names = {}
+    for name in dqc.__all__:
+        thing = getattr(dqc, name)
+        is_error = isinstance(thing, type) and issubclass(thing, Exception)
+        names[name] = (
+            [] if is_error else list(getattr(thing, "model_fields", None) or inspect.signature(thing).parameters)
+        )
+    for name, command in typer.main.get_command(app).commands.items():
+        names[f"dqc {name}"] = [flag for option in command.params for flag in (*option.opts, *option.secondary_opts)]
+    return names
+
+
+def test_no_public_name_argument_or_flag_is_gone():
+    now = surface()
+    for name, promised in json.loads((FIXTURES / "public.json").read_text()).items():
+        assert [word for word in now[name] if word in promised.split()] == promised.split(), name
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (VERSION_1 / "checkpoints").iterdir()))
+def test_checkpoints_of_version_1_compute_what_they_did(name):
+    folder = VERSION_1 / "checkpoints" / name
+    assert manifest.verify(folder) == 2
+    model, expected = dqc.load(folder, dtype="float32"), load_file(VERSION_1 / "outputs.safetensors")
+    with dqc.denoising_step(0, 4):
+        assert relative_error(run_flux(model), expected[name]) < 0.2 * relative_error(expected[name], expected["dense"])
+
+
+def test_the_recipe_and_the_reports_of_version_1_open_whole():
+    stored = json.loads((VERSION_1 / "recipe.report.json").read_text())
+    assert dqc.Tuning.load(VERSION_1 / "recipe.report.json").to_dict().items() >= stored.items()
+    assert dqc.Recipe.of(VERSION_1 / "recipe.yaml").to_dict() == stored["recipe"]
+    assert dqc.Report.load(VERSION_1).to_dict().items() >= json.loads((VERSION_1 / "report.json").read_text()).items()
+
+
+def test_checkpoints_are_byte_identical_on_any_number_of_threads(tmp_path):
+    model, before = flux(0, 1), torch.get_num_threads()
+    type(model).from_config(model.config, attention_head_dim=128, axes_dims_rope=(16, 56, 56)).save_pretrained(
+        tmp_path / "source"
+    )
+    try:
+        for name, recipe in RECIPES.items():
+            for threads in (1, 3):
+                torch.set_num_threads(threads)
+                quantize_files(tmp_path / "source", dqc.Recipe.of(recipe), tmp_path / f"{name}-{threads}")
+            assert len({(tmp_path / f"{name}-{threads}" / manifest.MANIFEST).read_text() for threads in (1, 3)}) == 1, (
+                name
+            )
+    finally:
+        torch.set_num_threads(before)

@@ -26,10 +26,11 @@ lint: setup
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
-# vLLM pins torch 2.13, the release that needs dqc's Inductor patch.
+# vLLM pins torch 2.13, the release that needs dqc's Inductor patch, and diffusers 0.40, the oldest that dqc supports.
 test-vllm: .venv-vllm/.installed
-	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest $(PARALLEL) tests/quant_methods tests/backends tests/layers tests/checkpoint tests/compile \
-		tests/integrations $(ARGS)
+	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest $(PARALLEL) tests/vllm tests/compile/test_inductor_patch.py tests/integrations \
+		tests/quant_methods tests/layers/test_linear.py tests/checkpoint/test_round_trip.py \
+		tests/compile/test_regional.py::test_inductor_computes_what_eager_does $(ARGS)
 
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -15,6 +15,7 @@ from typing import Any, Literal
 import torch
 import uvicorn
 from fastapi import FastAPI, HTTPException
+from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 import dqc
@@ -48,6 +49,10 @@ def create_app(pipe: Any, size: str, arguments: dict[str, Any]) -> FastAPI:
     stats.forbid_recompiles = True
     # A pipeline's scheduler has state, so requests take turns.
     app, turn = FastAPI(), threading.Lock()
+
+    @app.exception_handler(HTTPException)
+    def as_openai_does(request: object, error: HTTPException) -> JSONResponse:
+        return JSONResponse({"error": {"message": error.detail}}, error.status_code)
 
     def paint(prompt: str, seed: int, **options: Any) -> str:
         with turn:

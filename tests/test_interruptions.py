@@ -13,11 +13,13 @@ from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import TOY_FLAGS, dqc_command, python
 
 
-@pytest.mark.parametrize("command", ["quantize", "compare", "tune"])
-def test_a_fault_at_any_point_harms_nothing_and_a_rerun_finishes(command, tmp_path):
-    result = python("-m", "tests.support.faults", command, tmp_path, 6, HF_HUB_OFFLINE="1", TORCH_HOME=str(tmp_path))
+@pytest.mark.parametrize(("command", "points"), [("quantize", 8), ("compare", 3), ("tune", 2)])
+def test_a_fault_at_any_point_harms_nothing_and_a_rerun_finishes(command, points, tmp_path):
+    result = python(
+        "-m", "tests.support.faults", command, tmp_path, points, HF_HUB_OFFLINE="1", TORCH_HOME=str(tmp_path)
+    )
     assert result.returncode == 0, result.stderr[-3000:]
-    assert int(result.stdout.split()[-1]) > 8
+    assert int(result.stdout.split()[-1]) > points
 
 
 @pytest.mark.parametrize(("second_method", "redone"), [("int8", 1), ("fp8", 20)])

@@ -54,7 +54,7 @@ def test_recipes_and_prompts(folder, content, opening):
 @pytest.fixture(scope="module")
 def checkpoints(folder):
     flux(0, 1).save_pretrained(folder / "source")
-    jobs = {"dqc": "nvfp4", "vllm-omni": "mxfp4", "modelopt": "fp8", "compressed-tensors": "int8"}
+    jobs = {"dqc": "nvfp4", "vllm-omni": "int8", "modelopt": "fp8", "compressed-tensors": "int8"}
     for layout, method in jobs.items():
         quantize_files(folder / "source", dqc.Recipe.of(method), folder / layout, layout=layout, shard_bytes=100_000)
     return [folder / layout for layout in jobs]

@@ -15,9 +15,10 @@ import psutil
 import pytest
 from PIL import Image
 
-from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
+from dqc.tools.demo import TOY_PROMPTS
+from tests.support.models import toy
 
-SIZES = ("64x64", "32x96", "80x48", "48x48", "96x64")
+SIZES = ("64x64", "32x48", "48x32", "32x32", "32x64")
 
 
 def get(url):
@@ -26,12 +27,16 @@ def get(url):
 
 
 @pytest.fixture
-def server():
+def server(tmp_path):
+    pipe = toy(dtype="float32")  # Many CPUs are slow at BF16, and one kind of block is half the compiling.
+    del pipe.transformer.transformer_blocks[:]
+    pipe.transformer.register_to_config(num_layers=0)
+    pipe.save_pretrained(tmp_path)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    arguments = json.dumps({"max_sequence_length": 16, "num_inference_steps": 2})
+    arguments = json.dumps({"max_sequence_length": 16, "num_inference_steps": 1})
     flags = "--recipe", "int8", "--size", "64x64", "--arguments", arguments, "--port", str(port)
-    process = subprocess.Popen([sys.executable, "examples/server.py", str(TOY_FLUX), *flags])
+    process = subprocess.Popen([sys.executable, "examples/server.py", str(tmp_path), *flags])
     try:
         deadline = time.monotonic() + 600
         while not (listening := [c for c in psutil.Process(process.pid).net_connections() if c.status == "LISTEN"]):
@@ -67,5 +72,6 @@ def test_200_mixed_requests_from_8_threads(server):
     assert len(set(pictures)) == 10
     assert get(f"{url}/health/generate") == {"status": "ok"}
     assert get(f"{url}/health")["graphs"] == graphs > 0
-    with pytest.raises(openai.BadRequestError, match="multiples of 16"):
+    with pytest.raises(openai.BadRequestError) as refusal:
         client.images.generate(prompt="a circle", size="65x64")
+    assert "multiples of 16" in refusal.value.response.text

@@ -14,7 +14,7 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import fsspec
@@ -118,15 +118,16 @@ class WeightCache:
 
 def _listing(store: Any, folder: str) -> list[str]:
     store.invalidate_cache()
-    return store.ls(folder, detail=False) if store.exists(folder) else []
+    names = store.ls(folder, detail=False) if store.exists(folder) else []
+    return [f"{folder}/{PurePosixPath(name).name}" for name in names]  # Some stores give whole paths, and some do not.
 
 
 def _remove_abandoned(store: Any, folder: str) -> None:
     names = _listing(store, folder)
     for name in names:
-        started = name.rstrip("/").rpartition("/")[2].partition("-")[0]
+        started = PurePosixPath(name).name.partition("-")[0]
         is_old = started.isdecimal() and int(started) < time.time() - ABANDONED_SECONDS
-        if is_old and not name.endswith(DONE) and name.rstrip("/") + DONE not in names:
+        if is_old and not name.endswith(DONE) and name + DONE not in names:
             _remove(store, name)
 
 

@@ -51,7 +51,7 @@ def test_what_does_not_hold_on_other_samples_is_dropped():
 
 @pytest.mark.parametrize("method", ["fp8", "nvfp4"])
 def test_a_static_scale_does_not_follow_the_input_but_hides_no_nan(method):
-    dense, (*inputs, new) = nn.Linear(64, 32, bias=False), structured_inputs(64, 9)
+    dense, (*inputs, new) = nn.Linear(512, 32, bias=False), [{"input": x} for x in torch.randn(5, 64, 512)]
     layer, x = (
         quantized(copy.deepcopy(dense), {"method": method, "static_activations": True}, inputs=inputs),
         new["input"],

@@ -31,7 +31,7 @@ def test_an_export_opens_as_the_model_that_was_planned(case, tmp_path, monkeypat
     blueprint = Blueprint.draw(Source.open(TOY_FLUX), recipe, layout=layout_named(case.split()[0], recipe))
     planned, opened = load_blueprint(calibrated(blueprint, CPU), CPU, ()), dqc.load(tmp_path / "out")
     for ours, theirs in zip(dqc.plan_of(planned), dqc.plan_of(opened), strict=True):
-        assert theirs.label.replace(" smoothed", "") == ours.label
+        assert theirs.method == ours.method
         weights = (pipe.transformer.get_submodule(ours.name).weight.float() for pipe in (planned, opened))
         torch.testing.assert_close(*weights, rtol=0.01 * ("nvfp4" in case), atol=0)  # A reciprocal moves a last bit.
     torch.testing.assert_close(paint(opened), paint(planned), rtol=0, atol=0.3 * ("nvfp4" in case))

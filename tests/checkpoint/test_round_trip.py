@@ -1,3 +1,4 @@
+import copy
 import json
 import random
 import shutil
@@ -38,7 +39,8 @@ def test_in_memory_while_loading_and_through_a_checkpoint_are_bit_identical(flux
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_an_fp32_unet_agrees_in_every_dtype(tmp_path, dtype):
     unet().save_pretrained(tmp_path / "source")
-    live = diffusers.UNet2DModel.from_pretrained(tmp_path / "source", dtype=dtype)
+    # The copy is aligned in memory, unlike the mapped file, and MKL's FP32 sums depend on that.
+    live = copy.deepcopy(diffusers.UNet2DModel.from_pretrained(tmp_path / "source", dtype=dtype))
     dqc.quantize(live, "mxfp4")
     write(tmp_path / "source", "mxfp4", tmp_path / "out", dtype=dtype)
     x = torch.randn(1, 3, 16, 16).to(dtype)

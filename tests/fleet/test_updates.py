@@ -30,7 +30,7 @@ def test_a_compiled_pipeline_with_an_adapter_takes_new_weights_without_recompili
     dqc.quantize(fresh, "int8")
     for own in (pipe, fresh):
         own.load_lora_weights(write_lora(tmp_path, 1))
-    stats = dqc.compile_blocks(pipe, backend="aot_eager")
+    stats = dqc.compile_blocks(pipe, backend="eager")
     before, stats.forbid_recompiles = paint(pipe), True
     dqc.update_weights(pipe, {f"transformer.{name}": tensor for name, tensor in new.items()})
     assert torch.equal(paint(pipe), paint(fresh))

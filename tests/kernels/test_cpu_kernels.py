@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from dqc.backends.choice import forget_choices
 from dqc.kernels.cpu import library
 from dqc.kernels.cpu.int8_rows import quantize_int8_rows, rescale_in_place
 from dqc.kernels.cpu.matmul import cpu_float_matmul, cpu_int8_matmul
-from dqc.quant_methods import METHODS, Quantized, spec_for
+from dqc.quant_methods import METHODS, spec_for
 from tests.support.models import SPECS
 
 pytestmark = pytest.mark.skipif(library.obstacle() is not None, reason="the C++ kernels cannot be built here")
@@ -27,12 +28,12 @@ def test_int8_sums_are_exact(rows, channels, columns):
 @pytest.mark.parametrize("method", METHODS)
 def test_every_code_widens_to_its_value(method):
     scheme = METHODS[method]
-    blank = scheme.quantize(torch.randn(1, 512 if method == "mxfp4" else 256))
-    weight = Quantized(
-        scheme, torch.arange(256).to(torch.uint8).view(blank.codes.dtype)[None], blank.scales, blank.columns
-    )
+    blank = scheme.quantize(torch.randn(1, 512 if "fp4" in method else 256))
+    weight = replace(blank, codes=torch.arange(256).to(torch.uint8).view(blank.codes.dtype)[None])
     expected = weight.dequantize()[0]
-    actual = cpu_float_matmul(torch.eye(weight.columns), weight.codes, weight.scales, 1, scheme.block_columns)[:, 0]
+    actual = cpu_float_matmul(torch.eye(weight.columns), weight.codes, weight.single_scales, 1, scheme.block_columns)[
+        :, 0
+    ]
     assert torch.equal(actual[expected.isfinite()], expected[expected.isfinite()])
 
 

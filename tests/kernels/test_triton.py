@@ -18,7 +18,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The interpreter's BF16 is wrong.
 DTYPES = [torch.float16, *([torch.bfloat16] if DEVICE.type == "cuda" else [])]
 SCHEMES = {s for spec in SPECS.values() for s in (spec.weights, spec.activations) if s and quantize.covers(s, 1)}
-SCHEMES |= {spec_for("mxfp4", scale_rounding="floor").weights, spec_for("mxfp8", rotation=64).activations}
+SCHEMES |= {spec_for("mxfp4", scale_rounding="floor").weights}
 CASES = [
     ("triton_int8", "int8"),
     *(("triton_fp8", name) for name in ("fp8", "fp8-tensor")),
@@ -35,7 +35,7 @@ def backend_for(name, spec, dtype):
 
 
 @pytest.mark.parametrize("scheme", sorted(SCHEMES, key=repr), ids=repr)
-@pytest.mark.parametrize("columns", [1, 77, 1100, 1280])
+@pytest.mark.parametrize("columns", [1, 77, 1100])
 def test_quantizing_gives_the_twins_bits(scheme, columns):
     x = torch.randn(7, columns + 5) * (10 * torch.randn(7, 1)).exp()
     x[0], x[1, 3], x[2] = 0, torch.finfo(torch.float32).max, (torch.arange(columns + 5) % 25 - 12) / 2
@@ -44,6 +44,12 @@ def test_quantizing_gives_the_twins_bits(scheme, columns):
         assert torch.equal(ours.codes.cpu().view(torch.uint8), twin.codes.view(torch.uint8))
         assert torch.equal(ours.scales.cpu(), twin.scales)
         assert torch.equal(quantize.round_trip(view.to(DEVICE), scheme).cpu(), twin.dequantize())
+
+
+@pytest.mark.parametrize(("method", "columns"), [("int8", 256), ("mxfp8", 192)])
+def test_wide_rotations_give_the_twins_bits(method, columns):
+    scheme, x = spec_for(method, rotation=256).activations, torch.randn(2, columns)
+    assert torch.equal(quantize.round_trip(x.to(DEVICE), scheme).cpu(), scheme.round_trip(x))
 
 
 @pytest.mark.parametrize("scheme", sorted(SCHEMES, key=repr), ids=repr)

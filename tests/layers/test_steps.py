@@ -57,7 +57,8 @@ def test_any_pipeline_is_followed_after_a_reload_and_a_new_scheduler(tmp_path):
 
 
 def test_compiled_requests_at_different_steps_neither_recompile_nor_leak():
-    pipe = toy(POLICY)
+    pipe = toy(POLICY, dtype="float32")
+    del pipe.transformer.transformer_blocks[:]
     expected = {count: paint(pipe, steps=count) for count in (4, 6)}
     stats = dqc.compile_blocks(pipe, backend="eager")
     dqc.warm_up(pipe, [{"height": 64, "width": 64}], max_sequence_length=16)

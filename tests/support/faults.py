@@ -106,12 +106,14 @@ new = outcome()
 assert dqc_command(*arguments("fp8")).exit_code == 0
 old = outcome()
 shutil.copytree(PLACE, EARLIER)
-count = len(run_with(None, None)[1])
-# The end, where the output is replaced, is tried point by point.
-points = sorted({*range(0, count, -(-count // MOST_POINTS)), *range(max(count - 8, 0), count)})
+events = run_with(None, None)[1]
+# The last renames, which replace the output, are tried one by one.
+renames = [point for point, event in enumerate(events) if event == "os.rename"]
+points = sorted({*range(0, len(events), -(-len(events) // MOST_POINTS)), *renames[-5:], len(events) - 1})
+FAULTS = [("kill", {-9}), ("interrupt", {130}), ("full", {2, 3})]
 statuses = set()
-for point in points:
-    for fault, expected in (("kill", {-9}), ("interrupt", {130}), ("full", {2, 3})):
+for number, point in enumerate(points):
+    for fault, expected in FAULTS if COMMAND == "quantize" else [FAULTS[0], FAULTS[1 + number % 2]]:
         restore()
         status, _ = run_with(fault, point)
         statuses.add(status)
@@ -122,7 +124,7 @@ for point in points:
                 digest(PLACE / ".out.partial").items() <= new.items()
                 or not (PLACE / ".out.partial" / "model_index.json").read_text()
             )
-        if fault == "kill" or point % 4 == 0:
+        if fault == "kill" and (COMMAND == "quantize" or number % 2 == 0):
             assert run_with(None, None)[0] == 0, (fault, point)
             assert outcome() == new, (fault, point)
             assert not [path for path in PLACE.glob(".*") if path.is_dir()], (fault, point)

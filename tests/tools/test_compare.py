@@ -148,7 +148,7 @@ def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, gener
 
 
 def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
-    models, pictures, load, frames = [], [], arms.load_blueprint, store.Record.frames
+    models, pictures, load, output = [], [], arms.load_blueprint, store.Record.output
 
     def loading(*arguments, **options):
         assert not any(model() for model in models)
@@ -158,11 +158,11 @@ def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
 
     def reading(record):
         assert sum(picture() is not None for picture in pictures) <= 3
-        pictures.append(weakref.ref(result := frames(record)))
+        pictures.append(weakref.ref((result := output(record)).frames))
         return result
 
     monkeypatch.setattr(arms, "load_blueprint", loading)
-    monkeypatch.setattr(store.Record, "frames", reading)
+    monkeypatch.setattr(store.Record, "output", reading)
     gc.collect()
     dqc.compare(TOY_FLUX, ["int8", "none"], TOY_PROMPTS[:4], probes=0, cache=False, **QUICK)
     assert len(models) == 3

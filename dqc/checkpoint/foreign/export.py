@@ -64,12 +64,7 @@ class Layout(ABC):
             spec, why = spec.rotated(0), f"{why}; no rotation, which {self.name} cannot hold"
         is_default = not any("granularity" in setting.model_fields_set for setting in self._settings)
         if kind_of(spec) in ("fp8", "fp8 static") and kind_of(spec) not in self.kinds and is_default:
-            tensor = spec_for("fp8", granularity="tensor")
-            spec = replace(
-                spec,
-                weights=tensor.weights,
-                activations=spec.activations if spec.static_activations else tensor.activations,
-            )
+            spec = replace(spec, weights=spec_for("fp8", granularity="tensor").weights)
             why += f"; one scale a tensor, as {self.name} needs"
         if kind_of(spec) == "nvfp4" and "nvfp4 static" in self.kinds:
             spec, why = replace(spec, static_activations=True), f"{why}; static activations, as {self.name} needs"

@@ -36,6 +36,7 @@ CALIBRATED = {"rotation": True, "smoothing": True, "low_rank": 32, "gptq": True}
 TEXT_RECIPES: list[dict[str, Any]] = [
     {"method": "int8"},
     {"method": "int8", "rotation": False},
+    {"method": "int8", "rotation": False, "smoothing": True},
     {"method": "fp8"},
     {"method": "fp8", "static_activations": True},
     {"method": "mxfp8"},
@@ -44,6 +45,7 @@ TEXT_RECIPES: list[dict[str, Any]] = [
     {"method": "mxfp4", "dual_scale": True},
     *({"method": "mxfp4", key: value} for key, value in CALIBRATED.items()),
     {"method": "mxfp4", **CALIBRATED},
+    {"method": "mxfp4", **CALIBRATED, "smoothing": False},
     {"method": "nvfp4"},
     {"method": "nvfp4", **CALIBRATED},
 ]
@@ -185,7 +187,7 @@ def toy() -> Iterator[str]:
     calibration = {"prompts": prompts[64:80], **sampling}
     yield pictures.line("mxfp4", plain := pictures.load("mxfp4"))
     variants: dict[str, dict[str, Any]] = {
-        "mxfp4, first and last steps wide": {"wide_steps": {"first": 1, "last": 1}},
+        "mxfp4, first 3 of 8 steps wide": {"wide_steps": {"first": 3}},
         "mxfp4 gptq": {"gptq": True, "calibration": calibration},
     }
     for name, keys in variants.items():

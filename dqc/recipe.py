@@ -83,6 +83,8 @@ class Calibration(_Section):
     @field_validator("prompts", mode="before")
     @classmethod
     def _one_prompt_is_a_list(cls, given: Any) -> Any:
+        if isinstance(given, str) and given.lower().endswith((".txt", ".csv", ".tsv", ".json", ".jsonl")):
+            raise DqcError(f"calibration.prompts names the file {given}. List the prompts, so the recipe stands alone.")
         return [given] if isinstance(given, str) else given
 
 

@@ -54,6 +54,7 @@ MISTAKES = {
     "method: fp8\nwide_steps: {first: 99999999999}": "wide_steps cannot be",
     "method: fp8\nwide_steps: [0]\nwide_activations: mxfp8": "beside mxfp4",
     "method: fp8\ncalibration: {step: 4}": "Did you mean 'steps'",
+    "method: fp8\ncalibration: {prompts: mine.txt}": "List the prompts",
     "- fp8": "not a recipe",
     "": "not a recipe",
     "method: !!python/name:os.getcwd": "not valid YAML",

@@ -55,9 +55,8 @@ def calibrated(blueprint: Blueprint, device: torch.device) -> Blueprint:
         )
     sampling = _for_calibration(lambda options: Sampling.of(source, **options), settings)
     is_foreign = blueprint.layout is not None  # Other tools' layouts have static scales for all layers or none.
-    key = key_of(
-        __version__, source_key(source), lora_key(blueprint.lora), blueprint.dtype, settings.model_dump(), is_foreign
-    )
+    samples = [sample.prompt for sample in sampling.samples], sampling.arguments, sampling.scheduler
+    key = key_of(__version__, source_key(source), lora_key(blueprint.lora), blueprint.dtype, samples, is_foreign)
     names = [path.name for _, path in _jobs(blueprint.selection, key, Path()).values()]
     jobs = _jobs(blueprint.selection, key, pruned_cache("calibration", keep=set(names)))
     if pending := {place: job for place, job in jobs.items() if _read_result(job[1]) is None}:

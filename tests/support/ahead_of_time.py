@@ -19,7 +19,7 @@ CASES = [
     ("triton_fp8", "fp8", 512),
     *(("triton_mx", name, 512) for name in ("mxfp8", "mxfp4", "mxfp4-floor-mxfp8")),
     *(("triton_unpacking", name, 512) for name in ("fp8", "mxfp4")),
-    *(("triton_unpacking", name, 1) for name in ("int8-weight-only", "mxfp8")),
+    *(("triton_unpacking", name, 1) for name in ("int8-weight-only", "nvfp4")),
 ]
 
 

@@ -12,8 +12,6 @@ from dqc.recipe import Recipe, Setting
 
 # Unquantized activations cost time, not bytes. They are priced at this many bytes a weight, so they are not free.
 WEIGHT_ONLY_PRICE = 0.25
-# Above the base: 8 bits, weight-only, untouched.
-LEVELS = (1, 2, 3)
 
 
 @dataclass(frozen=True)
@@ -58,15 +56,21 @@ def tunable_rows(plan: Plan, recipe: Recipe) -> list[LayerPlan]:
     return [r for r in plan if r.spec and structure.is_denoiser(r.component) and r.component not in recipe.components]
 
 
-def setting_at(level: int, row: LayerPlan) -> Setting | None:
-    """None if that rung is no higher for this layer. Of the 8-bit methods, INT8 is the closest by far."""
+def settings_above(row: LayerPlan, base: Recipe) -> list[Setting | None]:
+    """Weight-only, 8 bits, 8 bits weight-only, and untouched, with None for a rung that this layer has no use for.
+
+    Of the 8-bit methods, INT8 is the closest by far.
+    """
     assert row.spec is not None
-    is_4_bit = row.spec.weights.element == "e2m1"
-    if level == 1:
-        return Setting(method="int8") if is_4_bit else None
-    if level == 2:
-        return Setting(method="int8" if is_4_bit else row.method, activations="none") if row.spec.activations else None
-    return Setting(method="none")
+    is_4_bit, has_activations = row.spec.weights.element == "e2m1", row.spec.activations is not None
+    options = base.to_dict() if row.method == base.method else {"method": row.method}
+    kept = {key: value for key, value in options.items() if key in Setting.model_fields and key != "static_activations"}
+    return [
+        Setting(**kept | {"activations": "none"}) if has_activations else None,
+        Setting(method="int8") if is_4_bit else None,
+        Setting(method="int8", activations="none") if is_4_bit and has_activations else None,
+        Setting(method="none"),
+    ]
 
 
 def best_moves(ladders: Mapping[str, Sequence[Rung]], room: float) -> list[Move]:

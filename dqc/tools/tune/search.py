@@ -51,10 +51,8 @@ class Search:
             raise DqcError("The recipe's top level quantizes no layer of a denoiser, so there is nothing to tune.")
 
     def rank_layers(self, max_bytes: float, fused: bool) -> None:
-        settings: list[dict[str, Setting]] = [
-            {row.full_name: setting for row in self._rows if (setting := ladder.setting_at(level, row))}
-            for level in ladder.LEVELS
-        ]
+        by_level = zip(*(ladder.settings_above(row, self.base) for row in self._rows), strict=True)
+        settings = [{r.full_name: own for r, own in zip(self._rows, level, strict=True) if own} for level in by_level]
         *settings, untouched = filter(None, settings)
         arms = [self._base_arm, *(self._arm(self._raised(own), "a rung") for own in settings)]
         probed = self.samples[: effects.MOST_SAMPLES]

@@ -70,11 +70,12 @@ def text() -> Iterator[str]:
     """Signal-to-noise of the last hidden state, with the weights and activations of every linear quantized."""
     model, tokenizer = transformers.T5EncoderModel.from_pretrained(T5), transformers.AutoTokenizer.from_pretrained(T5)
     every = {"include": [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]}
-    held_out = [tokenizer(prompt, return_tensors="pt") for prompt in builtin_prompts()]
+    # In one batch, because SDNQ leaves the activations of short inputs unquantized.
+    held_out = tokenizer(builtin_prompts(), return_tensors="pt", padding=True)
     inputs = [dict(tokenizer(one, return_tensors="pt")) for one in calibration_texts(320)]
 
     def encode(encoder: nn.Module) -> Tensor:
-        return torch.cat([encoder(**tokens)[0][0] for tokens in held_out])
+        return encoder(**held_out)[0][held_out["attention_mask"].bool()]
 
     expected, plans = encode(model), []
     for keys in TEXT_RECIPES:

@@ -9,6 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from dqc.kernels.cpu.int8_rows import rotate_quickly
 from dqc.layers.weight_view import WeightView, refuse_write
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import dense_weight
@@ -54,7 +55,9 @@ class QuantLayer(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         columns = math.prod(self.weight_shape[1:])
-        return dense_weight(self.spec, self.fields, columns, dtype or self.compute_dtype).reshape(self.weight_shape)
+        return dense_weight(self.spec, self.fields, columns, dtype or self.compute_dtype, rotate_quickly).reshape(
+            self.weight_shape
+        )
 
     @property
     def weight(self) -> Tensor:

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.backends import Backend
+from dqc.kernels.cpu.int8_rows import rotate_quickly
 from dqc.quant_methods import QuantSpec
-from dqc.quant_methods.rotation import rotate_by_matmul
 from dqc.quant_methods.scheme import narrow_to
 from dqc.quant_methods.weight import input_scheme, quantized_of
 
@@ -23,7 +23,7 @@ def multiply(
     if spec.smoothing:
         inputs = narrow_to(inputs * fields["mul_scale"], x.dtype)
     if scheme is None and spec.weights.rotation:  # Otherwise the rotation is a part of quantizing.
-        inputs = narrow_to(rotate_by_matmul(_for_matmul(inputs), spec.weights.rotation), x.dtype)
+        inputs = narrow_to(rotate_quickly(_for_matmul(inputs), spec.weights.rotation), x.dtype)
     result = backend.linear(inputs, scheme, quantized_of(spec, fields, x.shape[1]), bias)
     if spec.low_rank:
         dense = _for_matmul(x)

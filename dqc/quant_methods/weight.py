@@ -7,7 +7,7 @@ So a layer multiplies its input by `mul_scale`, then rotates and quantizes it, w
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
@@ -66,8 +66,14 @@ def quantized_of(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int) ->
     return Quantized(spec.weights, fields["weight_codes"], fields["weight_scale"], columns, outer_scales)
 
 
-def dense_weight(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int, dtype: torch.dtype) -> Tensor:
-    weight = rotate_by_matmul(quantized_of(spec, fields, columns).dequantize(), spec.weights.rotation)
+def dense_weight(
+    spec: QuantSpec,
+    fields: Mapping[str, Tensor],
+    columns: int,
+    dtype: torch.dtype,
+    rotate: Callable[[Tensor, int], Tensor] = rotate_by_matmul,
+) -> Tensor:
+    weight = rotate(quantized_of(spec, fields, columns).dequantize(), spec.weights.rotation)
     if spec.smoothing:
         weight = weight * fields["mul_scale"]
     if spec.low_rank:

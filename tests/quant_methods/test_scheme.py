@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dqc import DqcError, streaming
+from dqc.kernels.cpu.int8_rows import rotate_quickly
 from dqc.quant_methods import METHODS, spec_for
 from dqc.quant_methods.rotation import rotate, rotate_by_matmul
 from dqc.streaming import WeightSource, quantize_weight
@@ -149,5 +150,5 @@ def test_the_rotation_is_a_kronecker_power_in_the_widest_group_that_fits(columns
         hadamard = np.kron(hadamard, four)
     matrix = torch.randn(3, columns)
     expected = matrix.numpy() @ np.kron(np.eye(columns // group), hadamard)
-    for turn in (rotate, rotate_by_matmul):
+    for turn in (rotate, rotate_by_matmul, rotate_quickly):
         np.testing.assert_allclose(turn(matrix, 256), expected, atol=1e-5)

@@ -87,6 +87,16 @@ extern "C" int quantize_bf16_rows(const uint16_t* x, int64_t rows, int64_t colum
   return quantize_rows(x, rows, columns, group, codes, scales, threads);
 }
 
+// For weight-only layers, whose values are rotated but not quantized. `group` divides `count`.
+extern "C" int rotate_groups(const float* x, int64_t count, int64_t group, float* out, int64_t threads) {
+#pragma omp parallel for num_threads(threads) if (count > WORTH_THREADS)
+  for (int64_t first = 0; first < count; first += group) {
+    std::copy_n(x + first, group, out + first);
+    rotate(out + first, group, group);
+  }
+  return 0;
+}
+
 // In place: `sums` comes in as INT32 and leaves as FP32.
 extern "C" int rescale_in_place(char* sums, int64_t rows, int64_t channels, const float* __restrict row_scales,
                                 const float* __restrict channel_scales, const float* __restrict bias, int64_t threads) {

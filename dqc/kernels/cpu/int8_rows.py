@@ -8,7 +8,7 @@ from torch import Tensor
 from dqc.kernels.cpu import library
 from dqc.kernels.operator import operator
 from dqc.quant_methods import WHOLE, Scheme
-from dqc.quant_methods.rotation import group_for
+from dqc.quant_methods.rotation import group_for, rotate_by_matmul
 
 
 def covers(scheme: Scheme) -> bool:
@@ -32,6 +32,21 @@ def quantize_int8_rows(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     codes, scales = _empty(x, rotation)
     library.call(name, x.contiguous(), *x.shape, group_for(rotation, x.shape[1]), codes, scales)
     return codes, scales
+
+
+@operator(lambda x, group: x.new_empty(x.shape))
+def rotate_groups(x: Tensor, group: int) -> Tensor:
+    result = x.new_empty(x.shape)
+    library.call("rotate_groups", x.contiguous(), x.numel(), group, result)
+    return result
+
+
+def rotate_quickly(matrix: Tensor, limit: int) -> Tensor:
+    """On a CPU, a matmul would cost a small convolution more than its own work does."""
+    group = group_for(limit, matrix.shape[1])
+    if group and matrix.is_cpu and matrix.dtype == torch.float32 and _is_built():
+        return rotate_groups(matrix, group)
+    return rotate_by_matmul(matrix, limit)
 
 
 def rescale_in_place(sums: Tensor, row_scales: Tensor, channel_scales: Tensor, bias: Tensor | None) -> Tensor:

@@ -11,7 +11,7 @@ from dqc.plan import LayerPlan, Plan
 from dqc.recipe import Recipe, Setting
 
 # Unquantized activations cost time, not bytes. They are priced at this many bytes a weight, so they are not free.
-WEIGHT_ONLY_PRICE = 0.25
+WEIGHT_ONLY_PRICE = 1 / 32
 
 
 @dataclass(frozen=True)

@@ -99,7 +99,7 @@ def tune(
         search.rank_layers(math.inf if max_bytes is None else max_bytes, fused)
         length, confirmed, tries = _find(search, unseen)
 
-        failures = list(confirmed.failures)
+        failures, raised = list(confirmed.failures), _raised_layers(search, length)
         if max_bytes is not None and confirmed.weight_bytes > max_bytes:
             failures.append(f"even the base recipe takes {format_bytes(confirmed.weight_bytes)}")
         tuning = Tuning(
@@ -113,9 +113,9 @@ def tune(
             confirmed=confirmed,
             base=search.score(0, unseen[tries - 1])[0],
             frontier=[search.point(length) for length in sorted(search.scored)],
-            raised=_raised_layers(search, length),
+            raised=raised,
             lpips=scorer.setup,
-            notes=[*filter(None, [scorer.note]), *_notes(searched, unseen[0], tries)],
+            notes=[*filter(None, [scorer.note]), *_notes(searched, unseen[0], tries, raised)],
             seconds=time.perf_counter() - start,
             environment=describe_environment(device) | {"ranks": str(ranks.size)},
             command=command,
@@ -187,7 +187,11 @@ def _raised_layers(search: Search, length: int) -> list[RaisedLayer]:
     ]
 
 
-def _notes(searched: Sequence[Sample], unseen: Sequence[Sample], tries: int) -> Iterator[str]:
+def _notes(
+    searched: Sequence[Sample], unseen: Sequence[Sample], tries: int, raised: list[RaisedLayer]
+) -> Iterator[str]:
+    if slowed := sum("weight-only" in layer.after and "weight-only" not in layer.before for layer in raised):
+        yield f"{slowed} layers became weight-only. That costs no bytes, but speed on cards with the format built in."
     if searched[0].prompt is not None and searched[0].prompt == unseen[0].prompt:
         yield "With one prompt, only the seeds of the confirmation were new. Give more prompts."
     if len(unseen) < 6:

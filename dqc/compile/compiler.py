@@ -128,7 +128,7 @@ class Compiler:
             "suppress_errors": False,
             "error_on_recompile": self.stats.forbid_recompiles,
         }
-        # Round to BF16 wherever eager mode does. docs/serving.md has the measured drift.
+        # Round to BF16 wherever eager mode does. docs/performance.md has the measured drift.
         inductor: dict[str, Any] = {"emulate_precision_casts": True}
         if inductor_config.post_grad_custom_pre_pass is None:
             inductor["post_grad_custom_pre_pass"] = ShareRepeatedWork()

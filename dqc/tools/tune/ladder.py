@@ -66,7 +66,7 @@ def settings_above(row: LayerPlan, base: Recipe) -> list[Setting | None]:
     options = base.to_dict() if row.method == base.method else {"method": row.method}
     kept = {key: value for key, value in options.items() if key in Setting.model_fields and key != "static_activations"}
     return [
-        Setting(**kept | {"activations": "none"}) if has_activations else None,
+        Setting.model_validate(kept | {"activations": "none"}) if has_activations else None,
         Setting(method="int8") if is_4_bit else None,
         Setting(method="int8", activations="none") if is_4_bit and has_activations else None,
         Setting(method="none"),

@@ -40,7 +40,8 @@ def run_demo(out: Path, compile: bool, command: str | None = None) -> Report:
     quantize_files(TOY_FLUX, Recipe.of("int8"), out / CHECKPOINT, force=True)
     return compare(
         TOY_FLUX,
-        {"int8": out / CHECKPOINT, "mxfp4": "mxfp4"},
+        # Weight-only blocks share most of int8's compiled kernels, which keeps the demo short.
+        {"int8": out / CHECKPOINT, "mxfp4 weights": Recipe(method="mxfp4", activations="none")},
         TOY_PROMPTS,
         out=out / REPORT,
         steps=TOY_STEPS,

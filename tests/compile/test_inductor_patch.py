@@ -12,6 +12,7 @@ from torch.utils._sympy.functions import FloorDiv
 import dqc
 from dqc.compile import inductor_patch
 from dqc.compile.inductor_patch import divides_exactly
+from tests.support.cli import python
 from tests.support.models import flux
 
 a, b, c = sympy.symbols("a b c", integer=True, positive=True)
@@ -36,12 +37,18 @@ def split_joined_tokens():
         return SIMDKernel._split_iteration_ranges([a + b, sympy.Integer(15360)], [[15360 * a + 15360 * b], []])[0]
 
 
-@pytest.mark.skipif(not IS_AFFECTED, reason="only torch 2.13 has the fault; `make test-vllm` runs this")
-def test_the_real_cant_split_is_gone():
+def fail_then_patch():
     with pytest.raises(CantSplit):
         split_joined_tokens()
     assert inductor_patch.apply()
     assert split_joined_tokens() == [[a + b], [15360]]
+
+
+@pytest.mark.skipif(not IS_AFFECTED, reason="only torch 2.13 has the fault; `make test-vllm` runs this")
+def test_the_real_cant_split_is_gone():
+    # In a new process, since importing vLLM-Omni patches the same method.
+    result = python("-c", f"from {__name__} import fail_then_patch; fail_then_patch()")
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.mark.skipif(IS_AFFECTED, reason="torch 2.13 needs the patch")

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import copy
+import itertools
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -18,6 +20,8 @@ from dqc.layers.state import answer_for_weights
 from dqc.layers.steps import follow_steps
 
 T = TypeVar("T")
+# Several times the largest real models. A config's layer count alone could otherwise fill the memory.
+MAX_MODULES = 50_000
 
 
 def find_class(library: object, name: object) -> Any:
@@ -50,7 +54,7 @@ def build_on_meta(model_class: Any, config: dict[str, Any], dtype: torch.dtype =
 
     config = {key: copy.deepcopy(value) for key, value in config.items() if key != CONFIG_KEY}
     try:
-        with init_empty_weights(), default_dtype(dtype):
+        with init_empty_weights(), default_dtype(dtype), _bounded_module_count():
             if library_of(model_class) == "diffusers":
                 model = model_class.from_config(config)
             else:
@@ -115,6 +119,18 @@ def _stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:
     if library_of(type(model)) == "transformers" and dtype != torch.float16:
         return any(hint in name for hint in model._keep_in_fp32_modules_strict or ())  # The rest guard FP16's range.
     return structure.is_fp32_island(model, name)
+
+
+@contextmanager
+def _bounded_module_count() -> Iterator[None]:
+    builder, count = threading.get_ident(), itertools.count(1)
+
+    def check(parent: nn.Module, name: str, child: nn.Module) -> None:
+        if threading.get_ident() == builder and next(count) > MAX_MODULES:  # The hook sees every thread's modules.
+            raise ValueError(f"it describes more than {MAX_MODULES:,} modules, which is dqc's limit")
+
+    with nn.modules.module.register_module_module_registration_hook(check):
+        yield
 
 
 @contextmanager

@@ -96,7 +96,7 @@ def layers_table(candidate: CandidateReport, count: int | None = TOP_LAYERS) -> 
         [layer.name, layer.method, "NaN" if layer.relative_l2 is None else f"{layer.relative_l2:.2%}"]
         for layer in candidate.layers[:count]
     ]
-    caption = "Each layer's output against the dense layer's, on the same input. Try the first few under `ignore`."
+    caption = "Each layer's output against the dense layer's, on the same input. Try ignoring the first few."
     return Table(f"Error by layer: {candidate.name}", ["Layer", "Method", "Relative L2"], rows, caption)
 
 

@@ -14,6 +14,12 @@ from dqc.generation.sampling import Sampling
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS, TOY_STEPS
 from dqc.tools.metrics.pixels import Frames, psnr
 
+RECIPES = {
+    "none": dqc.Recipe(method="none"),
+    "int8": dqc.Recipe(method="int8"),
+    "int8, unrotated": dqc.Recipe.of({"method": "int8", "rotation": False}),
+}
+
 
 def pictures(pipe: Any) -> list[Frames]:
     sampling = Sampling.of(Source.open(TOY_FLUX), TOY_PROMPTS, seeds=2, steps=TOY_STEPS, arguments=TOY_ARGUMENTS)
@@ -22,13 +28,13 @@ def pictures(pipe: Any) -> list[Frames]:
 
 
 def main() -> None:
-    for method in ("none", "int8"):
-        eager = pictures(dqc.load(TOY_FLUX, method))
+    for name, recipe in RECIPES.items():
+        eager = pictures(dqc.load(TOY_FLUX, recipe))
         for emulate in (False, True):
-            pipe = dqc.load(TOY_FLUX, method)
+            pipe = dqc.load(TOY_FLUX, recipe)
             dqc.compile_blocks(pipe, options={"emulate_precision_casts": emulate})
             score = fmean(psnr(a, b)[0] for a, b in zip(eager, pictures(pipe), strict=True))
-            print(f"{method}, emulate_precision_casts={emulate}: PSNR {score:.1f} dB against eager", flush=True)
+            print(f"{name}, emulate_precision_casts={emulate}: PSNR {score:.1f} dB against eager", flush=True)
 
 
 if __name__ == "__main__":

@@ -9,10 +9,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dqc.kernels.cpu.int8_rows import rotate_quickly
+from dqc.layers.product import dense_weight
 from dqc.layers.weight_view import WeightView, refuse_write
 from dqc.quant_methods import Fields, QuantSpec
-from dqc.quant_methods.weight import dense_weight
 
 # Floats are held as integers of the same width, because `.to(dtype)` and diffusers' loader round every float.
 DISGUISES = {torch.float8_e4m3fn: torch.uint8, torch.bfloat16: torch.int16, torch.float32: torch.int32}
@@ -55,9 +54,7 @@ class QuantLayer(nn.Module):
 
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         columns = math.prod(self.weight_shape[1:])
-        return dense_weight(self.spec, self.fields, columns, dtype or self.compute_dtype, rotate_quickly).reshape(
-            self.weight_shape
-        )
+        return dense_weight(self.spec, self.fields, columns, dtype or self.compute_dtype).reshape(self.weight_shape)
 
     @property
     def weight(self) -> Tensor:

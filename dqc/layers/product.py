@@ -32,6 +32,16 @@ def multiply(
     return result.contiguous()
 
 
+def dense_weight(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int, dtype: torch.dtype) -> Tensor:
+    """The same map as one matrix."""
+    weight = rotate_quickly(quantized_of(spec, fields, columns).dequantize(), spec.weights.rotation)
+    if spec.smoothing:
+        weight = weight * fields["mul_scale"]
+    if spec.low_rank:
+        weight = torch.addmm(weight, fields["low_rank_up"].float(), fields["low_rank_down"].float())
+    return narrow_to(weight, dtype)
+
+
 def _for_matmul(x: Tensor) -> Tensor:
     """FP16 could overflow on the way, and most CPUs multiply BF16 slowly."""
     return x.float() if x.is_cpu or x.dtype == torch.float16 else x

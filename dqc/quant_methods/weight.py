@@ -7,13 +7,12 @@ So a layer multiplies its input by `mul_scale`, then rotates and quantizes it, w
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
-from dqc.quant_methods.rotation import rotate_by_matmul
-from dqc.quant_methods.scheme import ELEMENTS, WHOLE, Quantized, Scheme, StaticScheme, narrow_to
+from dqc.quant_methods.scheme import ELEMENTS, WHOLE, Quantized, Scheme, StaticScheme
 from dqc.quant_methods.spec import QuantSpec
 
 # Field -> tensor, in its true dtype. Each is a matrix.
@@ -64,21 +63,6 @@ def part_of(values: Tensor, block: tuple[int, int], rows: range, columns: range)
 def quantized_of(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int) -> Quantized:
     outer_scales = fields.get("weight_scale_2")
     return Quantized(spec.weights, fields["weight_codes"], fields["weight_scale"], columns, outer_scales)
-
-
-def dense_weight(
-    spec: QuantSpec,
-    fields: Mapping[str, Tensor],
-    columns: int,
-    dtype: torch.dtype,
-    rotate: Callable[[Tensor, int], Tensor] = rotate_by_matmul,
-) -> Tensor:
-    weight = rotate(quantized_of(spec, fields, columns).dequantize(), spec.weights.rotation)
-    if spec.smoothing:
-        weight = weight * fields["mul_scale"]
-    if spec.low_rank:
-        weight = torch.addmm(weight, fields["low_rank_up"].float(), fields["low_rank_down"].float())
-    return narrow_to(weight, dtype)
 
 
 def input_scheme(spec: QuantSpec, fields: Mapping[str, Tensor], wide: bool = False) -> Scheme | None:

@@ -96,7 +96,7 @@ def test_fused_and_swapped_rows_keep_their_scales(tmp_path, kind):
 
     from dqc.checkpoint.foreign.comfy import read_comfy
     from dqc.checkpoint.tensor_files import read_header
-    from dqc.quant_methods.weight import dense_weight
+    from dqc.layers.product import dense_weight
 
     expected = convert(write(path := tmp_path / "flux.safetensors", fused_flux(), "", kind))
     stored = read_comfy(path, read_header(path), FluxTransformer2DModel, {"num_layers": 1, "num_single_layers": 1})

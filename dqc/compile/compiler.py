@@ -1,4 +1,4 @@
-"""Run blocks through `torch.compile`, with settings that reach no other compile in the process, and keep count."""
+"""Run blocks through `torch.compile`, and keep count."""
 
 from __future__ import annotations
 
@@ -6,8 +6,8 @@ import logging
 import threading
 import time
 import types
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,13 +15,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from dqc.compile import settings
 from dqc.compile.cache import ArtefactCache
 from dqc.errors import DqcError, RunError, first_line
 
 logger = logging.getLogger(__name__)
-
-# A UNet's resnets share one `forward` but differ in width. Past its usual limit of 8, Dynamo runs eagerly.
-RECOMPILE_LIMIT = 256
 
 
 @dataclass
@@ -68,6 +66,7 @@ class Compiler:
             self._forwards = {kind: torch.compile(_private_copy(kind.forward), **options) for kind in kinds}
         except Exception as error:  # torch raises TypeError, RuntimeError and its own kinds at bad options.
             raise DqcError(f"torch.compile refused the options {options}: {first_line(error)}") from error
+        settings.keep_graphs_in_order()
         self.stats.from_cache = cache is not None and cache.restore()
 
     def run(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -98,7 +97,8 @@ class Compiler:
         if self.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         # Threads that arrive together would each compile the same graph.
-        with nullcontext() if type(block) in self._started else self._lock, self._settings():
+        alone = nullcontext() if type(block) in self._started else self._lock
+        with settings.applied(self._floats_are_fixed, self.stats.forbid_recompiles), alone:
             result = self._forwards[type(block)](block, *args, **kwargs)
             self._started.add(type(block))
         if counters["unique_graphs"] != before:
@@ -115,27 +115,6 @@ class Compiler:
             self.stats.seconds += now[1] - max(start, counted_until)
             if self.cache:
                 self.cache.save()
-
-    @contextmanager
-    def _settings(self) -> Iterator[None]:
-        from torch._inductor import config as inductor_config
-
-        from dqc.compile.sharing import ShareRepeatedWork
-
-        dynamo = {
-            "recompile_limit": RECOMPILE_LIMIT,
-            "specialize_float": self._floats_are_fixed,
-            "suppress_errors": False,
-            "error_on_recompile": self.stats.forbid_recompiles,
-        }
-        # Round to BF16 wherever eager mode does. docs/performance.md has the measured drift.
-        inductor: dict[str, Any] = {"emulate_precision_casts": True}
-        if inductor_config.post_grad_custom_pre_pass is None:
-            inductor["post_grad_custom_pre_pass"] = ShareRepeatedWork()
-        # Otherwise sizes that are equal in the first call, like a square picture's sides, are assumed always to be.
-        shapes: Any = torch.fx.experimental._config
-        with torch._dynamo.config.patch(dynamo), inductor_config.patch(inductor), shapes.patch(use_duck_shape=False):
-            yield
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
         return self

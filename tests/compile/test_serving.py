@@ -3,6 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch import nn
 
 import dqc
 from dqc.errors import RunError
@@ -35,6 +36,31 @@ def test_a_late_recompile_can_be_an_error_that_the_server_survives():
         run_flux(model, batch=2)
     assert torch.equal(run_flux(model), expected)
     assert (stats.graphs, stats.fallbacks) == (2, {})
+
+
+class Tiny(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.layer(x) + x
+
+
+def test_threads_that_mix_batch_sizes_always_find_their_graph_and_leak_no_setting():
+    # Blocks that do next to nothing, so that the threads are forever looking up graphs at the same moment.
+    model, limit = nn.Sequential(*(Tiny() for _ in range(10))), torch._dynamo.config.recompile_limit
+    stats = dqc.compile_blocks(model, backend="eager")
+
+    @torch.no_grad()
+    def request(batch):
+        return model(torch.zeros(batch, 4)).sum().item()
+
+    expected = [request(1), request(3)]
+    stats.forbid_recompiles = True
+    with ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(request, [1, 3] * 400)) == expected * 400
+    assert (stats.graphs, torch._dynamo.config.recompile_limit) == (2, limit)
 
 
 def test_with_fallback_a_block_that_fails_to_compile_runs_eagerly_and_says_so(caplog):

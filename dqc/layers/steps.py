@@ -20,10 +20,12 @@ logger = logging.getLogger(__name__)
 
 
 class _ThisThread(threading.local):
-    # Layers read only this flag, so a compiled block needs two graphs however many steps there are.
-    wide = False
-    declared: tuple[int, int] | None = None
-    forced: bool | None = None
+    # No class defaults: torch 2.11 would trace those instead of the thread's values.
+    def __init__(self) -> None:
+        # Layers read only this flag, so a compiled block needs two graphs however many steps there are.
+        self.wide = False
+        self.declared: tuple[int, int] | None = None
+        self.forced: bool | None = None
 
 
 current = _ThisThread()

@@ -1,3 +1,4 @@
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -71,10 +72,12 @@ def test_compiled_requests_at_different_steps_neither_recompile_nor_leak():
         if calls.count <= 4:
             together.wait()
 
-    def request(count):
-        scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config)
-        return paint(diffusers.FluxPipeline(**pipe.components | {"scheduler": scheduler}), steps=count)
+    def own_pipeline():
+        stateful = {name: copy.deepcopy(getattr(pipe, name)) for name in ("scheduler", "tokenizer", "tokenizer_2")}
+        return diffusers.FluxPipeline(**pipe.components | stateful)
 
     pipe.transformer.x_embedder.register_forward_pre_hook(meet)
     with ThreadPoolExecutor(2) as pool:
-        assert all(map(torch.equal, pool.map(request, expected), expected.values()))
+        requests = [pool.submit(paint, own_pipeline(), steps=count) for count in expected]
+    assert [request.exception() for request in requests] == [None, None]
+    assert all(map(torch.equal, (request.result() for request in requests), expected.values()))

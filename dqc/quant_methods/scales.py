@@ -44,6 +44,10 @@ def _fp32_encode(amax: Tensor, largest: float) -> Tensor:
     return scales.clamp_(*fp32_scale_range(largest)).add_(amax * 0)
 
 
+def _fp32_decode(scales: Tensor) -> Tensor:
+    return scales.float()  # Not `Tensor.float` itself, at which torch 2.11 breaks the graph.
+
+
 def _e8m0_encode(amax: Tensor, largest: float, round_up: bool) -> Tensor:
     fraction, exponent = math.frexp(largest)
     bits = amax.view(torch.int32)
@@ -77,7 +81,7 @@ def _e4m3_encode(amax: Tensor, largest: float) -> Tensor:
     return fp8.E4M3.encode(scales.clamp_min_(2.0**-9).add_(amax * 0))
 
 
-FP32 = ScaleFormat(torch.float32, _fp32_encode, Tensor.float)
+FP32 = ScaleFormat(torch.float32, _fp32_encode, _fp32_decode)
 E8M0_UP = ScaleFormat(torch.uint8, _e8m0_up, _e8m0_decode)
 E8M0_FLOOR = ScaleFormat(torch.uint8, _e8m0_floor, _e8m0_decode)
 E8M0_BEST = replace(E8M0_UP, neighbours=(-1,))

@@ -16,7 +16,7 @@ from dqc.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command
 from tests.support.exports import EXPORTS, export
-from tests.support.models import CALIBRATION, QUICK, paint
+from tests.support.models import CALIBRATION, QUICK, paint, relative_error
 
 CPU = torch.device("cpu")
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -32,9 +32,13 @@ def test_an_export_opens_as_the_model_that_was_planned(case, tmp_path, monkeypat
     planned, opened = load_blueprint(calibrated(blueprint, CPU), CPU, ()), dqc.load(tmp_path / "out")
     for ours, theirs in zip(dqc.plan_of(planned), dqc.plan_of(opened), strict=True):
         assert theirs.method == ours.method
-        weights = (pipe.transformer.get_submodule(ours.name).weight.float() for pipe in (planned, opened))
-        torch.testing.assert_close(*weights, rtol=0.01 * ("nvfp4" in case), atol=0)  # A reciprocal moves a last bit.
-    torch.testing.assert_close(paint(opened), paint(planned), rtol=0, atol=0.3 * ("nvfp4" in case))
+        layers = [pipe.transformer.get_submodule(ours.name) for pipe in (planned, opened)]
+        # A reciprocal moves a last bit of nvfp4's scales.
+        torch.testing.assert_close(*(layer.weight.float() for layer in layers), rtol=0.01 * ("nvfp4" in case), atol=0)
+        if hasattr(layers[0], "input_scale"):
+            torch.testing.assert_close(*(layer.fields["input_scale"] for layer in layers), rtol=1e-6, atol=0)
+    # That bit rounds some 4-bit activations the other way, so single pixels can differ by chance.
+    assert relative_error(paint(opened), paint(planned)) <= 0.04 * ("nvfp4" in case)
 
 
 def test_the_plan_shows_what_a_layout_switched_off():

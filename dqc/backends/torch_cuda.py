@@ -56,17 +56,8 @@ class BlockScaledMm(Backend):
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
         inputs = self.quantize(x, activations)
-        is_fp4 = weight.codes.dtype == torch.uint8
-        dtype = torch.float4_e2m1fn_x2 if is_fp4 else torch.float8_e4m3fn
-        block_bytes = activations.block_columns // (2 if is_fp4 else 1)
-        # Four blocks wide, as the scales' tiles are.
-        left, right = (
-            _pad(codes, rows, 4 * block_bytes).view(dtype) for codes, rows in ((inputs.codes, 1), (weight.codes, 16))
-        )
-        blocks = F.ScalingType.BlockWise1x32 if weight.outer_scales is None else F.ScalingType.BlockWise1x16
-        tiles = F.SwizzleType.SWIZZLE_32_4_4
-        scales = _swizzle(inputs.scales), blocks, _swizzle(weight.scales), blocks
-        result = F.scaled_mm(left, right.T, *scales, tiles, tiles, output_dtype=x.dtype)[:, : weight.rows]
+        operands = inputs.codes, inputs.scales, weight.codes, weight.scales
+        result = _block_scaled_mm(*operands, activations.block_columns, x.dtype)[:, : weight.rows]
         if inputs.outer_scales is not None and weight.outer_scales is not None:
             return rescale(result, inputs.outer_scales, weight.outer_scales, bias, x.dtype)
         return result if bias is None else result.add_(bias)
@@ -104,6 +95,29 @@ class Dequantized(Backend):
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         inputs = x if activations is None else narrow_to(activations.round_trip(x), x.dtype)
         return F.linear(inputs, weight.dequantize(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+@torch.library.custom_op("dqc::block_scaled_mm", mutates_args=())
+def _block_scaled_mm(
+    left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, block_columns: int, dtype: torch.dtype
+) -> Tensor:
+    """Opaque to the compiler, which would make a second graph for one tile of rows, and on torch 2.11 none."""
+    is_fp4 = right.dtype == torch.uint8
+    element = torch.float4_e2m1fn_x2 if is_fp4 else torch.float8_e4m3fn
+    # Four blocks wide, as the scales' tiles are.
+    tile_bytes = 4 * block_columns // (2 if is_fp4 else 1)
+    left, right = _pad(left, 1, tile_bytes).view(element), _pad(right, 16, tile_bytes).view(element)
+    blocks = F.ScalingType.BlockWise1x32 if block_columns == 32 else F.ScalingType.BlockWise1x16
+    tiles = F.SwizzleType.SWIZZLE_32_4_4
+    scales = _swizzle(left_scales), blocks, _swizzle(right_scales), blocks
+    return F.scaled_mm(left, right.T, *scales, tiles, tiles, output_dtype=dtype)
+
+
+@_block_scaled_mm.register_fake
+def _(
+    left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, block_columns: int, dtype: torch.dtype
+) -> Tensor:
+    return left.new_empty(left.shape[0], right.shape[0] + -right.shape[0] % 16, dtype=dtype)
 
 
 def _swizzle(scales: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from dqc.backends import BACKENDS
+from dqc.backends import BACKENDS, torch_cuda
 from dqc.quant_methods.scheme import ELEMENTS
 from tests.support.models import SPECS, relative_error
 
@@ -85,7 +85,15 @@ def test_any_shape_is_padded_to_the_rules_and_gives_the_reference(monkeypatch, b
 
 @pytest.mark.skipif(torch.version.cuda is None, reason="fake CUDA tensors need a CUDA build of torch")
 @pytest.mark.parametrize(("backend", "name"), CASES + BLOCK_SCALED)
-def test_torchs_own_shape_checks_pass_on_fake_cuda_tensors(backend, name):
+def test_torchs_own_shape_checks_pass_on_fake_cuda_tensors(monkeypatch, backend, name):
+    operator = torch_cuda._block_scaled_mm
+
+    def described_truly(*operands):
+        described, made = operator(*operands), operator._init_fn(*operands)
+        assert (described.shape, described.stride(), described.dtype) == (made.shape, made.stride(), made.dtype)
+        return made
+
+    monkeypatch.setattr(torch_cuda, "_block_scaled_mm", described_truly)
     spec = SPECS[name]
     with FakeTensorMode():
         for rows, channels, columns in SHAPES:
@@ -93,3 +101,20 @@ def test_torchs_own_shape_checks_pass_on_fake_cuda_tensors(backend, name):
             weight = spec.weights.empty(channels, columns, "cuda")
             result = BACKENDS[backend].linear(x, spec.activations, weight, x.new_empty(channels))
             assert (result.shape, result.dtype, result.device) == ((rows, channels), x.dtype, x.device)
+
+
+@pytest.mark.parametrize(("backend", "name"), CASES[:3] + BLOCK_SCALED + [("dequantized", "mxfp4")])
+def test_the_compiler_traces_each_whole_and_once_for_any_long_input(backend, name):
+    spec, graphs = SPECS[name], []
+    weight, bias = spec.weights.empty(256, 512, "meta"), torch.empty(256, dtype=torch.bfloat16, device="meta")
+
+    def layer(rows):
+        return BACKENDS[backend].linear(rows, spec.activations, weight, bias)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(layer, fullgraph=True, backend=lambda graph, inputs: graphs.append(graph) or graph)
+    for rows in (200, 77, 4608, 1025):
+        x = bias.new_empty(rows, 512)
+        torch._dynamo.maybe_mark_dynamic(x, 0)
+        assert compiled(x).shape == (rows, 256)
+    assert len(graphs) == 1

@@ -3,10 +3,11 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
+OLDEST_BIN := .venv-oldest/bin
 # The tests' models are too small to gain from threads, so each core runs its own files instead.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test lint test-vllm gpu-check
+.PHONY: setup demo test lint test-vllm test-oldest gpu-check
 
 setup: .venv/.installed
 
@@ -32,9 +33,20 @@ test-vllm: .venv-vllm/.installed
 		tests/quant_methods tests/layers/test_linear.py tests/checkpoint/test_round_trip.py \
 		tests/compile/test_regional.py::test_inductor_computes_what_eager_does $(ARGS)
 
+# Each release's Dynamo traces differently, so these compile on the oldest torch that dqc supports.
+test-oldest: .venv-oldest/.installed
+	OMP_NUM_THREADS=1 $(OLDEST_BIN)/pytest $(PARALLEL) tests/compile/test_regional.py tests/layers/test_steps.py \
+		tests/backends/test_torch_cuda.py \
+		tests/compile/test_serving.py::test_threads_that_mix_batch_sizes_always_find_their_graph_and_leak_no_setting $(ARGS)
+
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@
+
+.venv-oldest/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-oldest
+	$(OLDEST_BIN)/pip install --quiet "torch==2.11.*" --editable ".[dev]"
 	touch $@
 
 .venv-vllm/.installed: pyproject.toml requirements-vllm.txt

@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save
 from torch import nn
@@ -35,7 +34,6 @@ CALLS_PER_SAMPLE = 6
 # Far from the seeds of `compare` and `tune`, whose scores must come from samples that nothing was fitted to.
 FIRST_SEED = 1 << 29
 PROMPTS = Path(__file__).with_name("prompts.txt")
-_SPEC = TypeAdapter(QuantSpec)
 
 # (component, layer) -> (the spec that it asks for, the file for its result).
 Jobs = dict[tuple[str, str], tuple[QuantSpec, Path]]
@@ -141,7 +139,7 @@ def _fit(
                     samples = [calls.get(component, []) for calls in recording]
                     for name, fit, outcome in fit_model(models[component], wanted, samples, must_be_static):
                         tensors = {field: values.cpu().contiguous() for field, values in fit.fields.items()}
-                        facts = {"spec": _SPEC.dump_json(fit.spec).decode(), "outcome": outcome}
+                        facts = {"spec": fit.spec.to_json(), "outcome": outcome}
                         write_atomically(jobs[component, name][1], save(tensors, facts))
                         advance(1)
     except (OSError, SafetensorError) as error:
@@ -153,7 +151,7 @@ def _fit(
 def _read_result(path: Path) -> tuple[QuantSpec, str] | None:
     try:
         with safe_open(path, "pt") as file:
-            result = _SPEC.validate_json(file.metadata()["spec"]), file.metadata()["outcome"]
+            result = QuantSpec.from_json(file.metadata()["spec"]), file.metadata()["outcome"]
         os.utime(path)  # For `pruned_cache`.
     except (OSError, SafetensorError, ValueError, KeyError, TypeError):
         return None

@@ -47,16 +47,13 @@ def keep_graphs_in_order() -> None:
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
 
+@cache
 def _turn() -> AbstractContextManager[object]:
     """Where threads share torch's settings, as on 2.11, calls that overlap would restore each other's for good."""
-    with _TURN:
-        return _TURN if _threads_share_settings() else nullcontext()
-
-
-@cache
-def _threads_share_settings() -> bool:
     config = torch._dynamo.config
     new_thread = Context()  # Later releases keep each setting in a context variable.
-    before = new_thread.run(getattr, config, "verbose")
-    with config.patch(verbose=not before):
-        return bool(new_thread.run(getattr, config, "verbose") != before)
+    with _TURN:
+        before = new_thread.run(getattr, config, "verbose")
+        with config.patch(verbose=not before):
+            is_shared = new_thread.run(getattr, config, "verbose") != before
+    return _TURN if is_shared else nullcontext()

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
-from pydantic import TypeAdapter
 from torch import Tensor, nn
 
 from dqc.backends import BACKENDS, Problem, choose
@@ -14,8 +13,6 @@ from dqc.layers import steps
 from dqc.layers.base import QuantLayer
 from dqc.layers.product import multiply
 from dqc.quant_methods import Fields, QuantSpec
-
-_SPEC = TypeAdapter(QuantSpec)
 
 
 class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
@@ -30,7 +27,7 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
 
     def __init__(self, dense: nn.Linear, spec: QuantSpec, fields: Fields) -> None:
         super().__init__(dense, spec, fields)
-        self._spec_json = _SPEC.dump_json(spec).decode()
+        self._spec_json = spec.to_json()
 
     @property
     def kernel(self) -> str:
@@ -71,11 +68,11 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
 
     def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         wide = bool(self.spec.wide_steps) and steps.current.wide
-        # Offload hooks and autocast bring inputs of another device or dtype without telling the layer.
-        if not torch.compiler.is_compiling():  # A change to the layer would invalidate the graph being built.
-            self.prepare(rows.device, rows.dtype)
         backend = self.wide_backend if wide else self.backend
+        # Offload hooks and autocast bring inputs of another device or dtype without telling the layer.
         if backend is None or self._prepared_for != (rows.device, rows.dtype):
+            if not torch.compiler.is_compiling():  # A change to the layer would invalidate the graph being built.
+                self.prepare(rows.device, rows.dtype)
             problem = self.out_features, self.in_features, rows.dtype, rows.device, self.few_rows
             backend = _choose_late(self._spec_json, wide, problem, self.pin)
         return multiply(BACKENDS[backend], self.spec, self.fields, rows, bias, wide)
@@ -95,7 +92,7 @@ def _choose_late(
     spec_json: str, wide: bool, problem: tuple[int, int, torch.dtype, torch.device, bool], pin: tuple[str, ...]
 ) -> str:
     """It takes plain values, since torch 2.11 passes no layer or dataclass to a function that it runs while tracing."""
-    return choose(Problem(_SPEC.validate_json(spec_json).matmul(wide), *problem), pin).name
+    return choose(Problem(QuantSpec.from_json(spec_json).matmul(wide), *problem), pin).name
 
 
 class _StraightThrough(torch.autograd.Function):

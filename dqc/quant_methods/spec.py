@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from pydantic import TypeAdapter
+
 from dqc.quant_methods.scheme import WHOLE, Scheme
 
 
@@ -77,3 +79,13 @@ class QuantSpec:
             "wide-steps": bool(self.wide_steps),
         }
         return " ".join(word for word, applies in words.items() if applies)
+
+    def to_json(self) -> str:
+        return _JSON.dump_json(self).decode()
+
+    @staticmethod
+    def from_json(text: str) -> QuantSpec:
+        return _JSON.validate_json(text)
+
+
+_JSON = TypeAdapter(QuantSpec)

@@ -7,7 +7,7 @@ OLDEST_BIN := .venv-oldest/bin
 # The tests' models are too small to gain from threads, so each core runs its own files instead.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
 
-.PHONY: setup demo test lint test-vllm test-oldest gpu-check
+.PHONY: setup demo test test-slow lint test-vllm test-oldest gpu-check
 
 setup: .venv/.installed
 
@@ -15,7 +15,10 @@ demo: setup
 	$(BIN)/dqc demo
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
+
+test-slow: setup
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

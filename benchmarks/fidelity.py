@@ -21,7 +21,7 @@ from torch import Tensor, nn
 
 import dqc
 from dqc.backends.hardware import best_device
-from dqc.calibration.run import PROMPTS as CALIBRATION_PROMPTS
+from dqc.calibration.samples import PROMPTS as CALIBRATION_PROMPTS
 from dqc.generation.generator import Generator
 from dqc.generation.prompts import builtin_prompts, read_prompts
 from dqc.generation.sampling import Sampling
@@ -96,8 +96,8 @@ def weights() -> Iterator[str]:
     model = transformers.T5EncoderModel.from_pretrained(T5)
     matrices = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)]
 
-    def score(round_trip: Callable[[Tensor], Tensor]) -> str:
-        return f"{fmean(decibels(matrix, round_trip(matrix)) for matrix in matrices):.3f} dB"
+    def score(fake_quantize: Callable[[Tensor], Tensor]) -> str:
+        return f"{fmean(decibels(matrix, fake_quantize(matrix)) for matrix in matrices):.3f} dB"
 
     for method in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
         spec = dqc.Recipe.of(method).spec
@@ -105,7 +105,7 @@ def weights() -> Iterator[str]:
         theirs = (
             [f"torchao {name} {score(run)}" for name, run in _torchao(method).items()] if find_spec("torchao") else []
         )
-        yield ", ".join([f"{method}: dqc {score(spec.weights.round_trip)}", *theirs])
+        yield ", ".join([f"{method}: dqc {score(spec.weights.fake_quantize)}", *theirs])
 
 
 def _torchao(method: str) -> dict[str, Callable[[Tensor], Tensor]]:

@@ -26,7 +26,7 @@ from dqc.backends.check import Trial
 from dqc.backends.hardware import best_device, describe
 from dqc.cli.printing import print_table
 from dqc.errors import first_line
-from dqc.files import json_text
+from dqc.io.text import json_text
 from dqc.quant_methods import METHODS, spec_for
 from dqc.tools.bench.peers import installed_peers
 from dqc.tools.bench.run import bench

@@ -23,8 +23,8 @@ from diffusers import FluxTransformer2DModel, TorchAoConfig
 
 import dqc
 from dqc.checkpoint.classes import default_dtype
-from dqc.file_to_file import quantize_files
 from dqc.kernels.cpu import library
+from dqc.loading.file_to_file import quantize_files
 from dqc.tools.memory import PeakMemory
 
 

@@ -13,14 +13,14 @@ from dqc.errors import DqcError, RunError
 if TYPE_CHECKING:
     from dqc.api import compile_blocks, load, plan_of, quantize, save
     from dqc.compile.compiler import CompileStats
-    from dqc.fleet.replicas import send_weights
-    from dqc.fleet.updates import RankResult, update_weights
-    from dqc.fleet.wire import Peer
     from dqc.integrations.pretrained import DqcConfig, register
     from dqc.layers.steps import denoising_step
-    from dqc.plan import Plan
-    from dqc.recipe import Recipe
-    from dqc.serving import warm_up
+    from dqc.planning.plan import Plan
+    from dqc.planning.recipe import Recipe
+    from dqc.serving.replicas import send_weights
+    from dqc.serving.updates import RankResult, update_weights
+    from dqc.serving.warm_up import warm_up
+    from dqc.serving.wire import Peer
     from dqc.tools.compare import compare, compare_folders
     from dqc.tools.report.schema import Report
     from dqc.tools.tune import tune
@@ -36,16 +36,16 @@ _HOMES = {
     "quantize": "api",
     "save": "api",
     "CompileStats": "compile.compiler",
-    "send_weights": "fleet.replicas",
-    "RankResult": "fleet.updates",
-    "update_weights": "fleet.updates",
-    "Peer": "fleet.wire",
+    "send_weights": "serving.replicas",
+    "RankResult": "serving.updates",
+    "update_weights": "serving.updates",
+    "Peer": "serving.wire",
     "DqcConfig": "integrations.pretrained",
     "register": "integrations.pretrained",
     "denoising_step": "layers.steps",
-    "Plan": "plan",
-    "Recipe": "recipe",
-    "warm_up": "serving",
+    "Plan": "planning.plan",
+    "Recipe": "planning.recipe",
+    "warm_up": "serving.warm_up",
     "compare": "tools.compare",
     "compare_folders": "tools.compare",
     "Report": "tools.report.schema",

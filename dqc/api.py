@@ -8,26 +8,24 @@ from typing import Any
 
 import torch
 
-from dqc import convert, structure
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.calibration import calibrated_live
-from dqc.checkpoint import classes
-from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
 from dqc.checkpoint.single_file import open_source
-from dqc.checkpoint.write import SHARD_BYTES, write_live
 from dqc.compile.compiler import CompileStats
 from dqc.compile.regional import compile_regions
 from dqc.errors import DqcError
-from dqc.files import StrPath
-from dqc.fleet.loading import load_from_anywhere
-from dqc.fleet.wire import Peer
-from dqc.plan import Plan
-from dqc.recipe import Recipe, RecipeLike
-from dqc.selection import recipes_by_component, select
+from dqc.io.text import StrPath
+from dqc.loading.in_place import quantize_in_place
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_files import SHARD_BYTES, write_live
+from dqc.planning import convert, structure
+from dqc.planning.plan import Plan
+from dqc.planning.recipe import Recipe, RecipeLike
+from dqc.serving.start import load_from_anywhere
+from dqc.serving.wire import Peer
 
 
 def load(
@@ -61,8 +59,8 @@ def load(
     device, pin = parse_device(device), parse_pin(backend)
     dtype = None if dtype is None else parse_dtype(dtype)
     options = HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config)
-    blueprint = Blueprint.draw(open_source(model, options, headers_only=bool(cache or peer)), recipe, dtype, lora)
-    return load_from_anywhere(blueprint, device, pin, peer, cache)
+    load_plan = LoadPlan.of(open_source(model, options, headers_only=bool(cache or peer)), recipe, dtype, lora)
+    return load_from_anywhere(load_plan, device, pin, peer, cache)
 
 
 def quantize(
@@ -76,14 +74,7 @@ def quantize(
 
     A pipeline makes its own samples to calibrate on. A lone model needs `inputs`: the keywords of two or more calls.
     """
-    recipe, models = Recipe.of(recipe), structure.models_of(pipe_or_module)
-    selection = select(recipe, recipes_by_component(recipe, models), models)
-    convert.require_convertible(models, selection, pin := parse_pin(backend))
-    with calibrated_live(pipe_or_module, selection, recipe.calibration, inputs) as (selection, fitted):
-        convert.quantize_in_place(models, selection, pin, fitted)
-    for component in selection:
-        classes.mark_quantized(models[component])
-    return convert.describe(models, selection)
+    return quantize_in_place(pipe_or_module, Recipe.of(recipe), parse_pin(backend), inputs)
 
 
 def plan_of(pipe_or_module: Any) -> Plan:

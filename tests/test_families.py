@@ -6,9 +6,9 @@ import transformers
 
 import dqc
 from dqc.checkpoint.classes import build_on_meta
-from dqc.convert import describe, install, quant_layers
-from dqc.selection import select
-from dqc.structure import repeated_blocks
+from dqc.planning.convert import describe, install, quant_layers
+from dqc.planning.selection import select
+from dqc.planning.structure import repeated_blocks
 from tests.support import pipelines
 from tests.support.families import FAMILIES
 from tests.support.models import relative_error

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 import pytest
 
 import dqc
-from dqc.checkpoint import journal, manifest, stream
-from dqc.file_to_file import quantize_files
+from dqc.checkpoint import journal, manifest
 from dqc.generation.generator import Generator
+from dqc.loading import stream
+from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import TOY_FLAGS, dqc_command, python
 

@@ -90,7 +90,7 @@ def test_merging_while_streaming_equals_diffusers_fusing(loras, tmp_path, monkey
     fused.set_adapters(["a", "b"], [0.5, 1.0])
     fused.fuse_lora(components=["transformer", "text_encoder"])
     fused.unload_lora_weights()
-    monkeypatch.setattr("dqc.checkpoint.stream.COPY_PIECE", 1001)
+    monkeypatch.setattr("dqc.checkpoint.tensor_files.COPY_PIECE", 1001)
     merged = toy(dtype="float32", lora={loras[0]: 0.5, both: 1})
     for part in ("transformer", "text_encoder"):
         torch.testing.assert_close(getattr(merged, part).state_dict(), getattr(fused, part).state_dict())

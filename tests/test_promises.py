@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 import dqc
 from dqc.checkpoint import manifest
 from dqc.cli.main import app
-from dqc.file_to_file import quantize_files
+from dqc.loading.file_to_file import quantize_files
 from tests.support.models import RECIPES, flux, relative_error, run_flux
 
 FIXTURES = Path(__file__).with_name("fixtures")

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dqc
-from dqc.file_to_file import quantize_files
 from dqc.generation.prompts import read_prompts
+from dqc.loading.file_to_file import quantize_files
 from tests.support.models import flux
 
 PARTS = [

@@ -19,7 +19,8 @@ from dqc.backends.base import Backend, Problem
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.reference import Reference
 from dqc.errors import DqcError, suggest
-from dqc.files import cache_folder, write_atomically
+from dqc.io.cache import cache_folder
+from dqc.io.publish import write_atomically
 from dqc.quant_methods import METHODS, spec_for
 
 logger = logging.getLogger(__name__)

@@ -81,7 +81,7 @@ class CpuFloat(Backend):
         return cpu_float_matmul(inputs, weight.codes, weight.single_scales, scheme.block_rows, scheme.block_columns)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        result = self.product(x.float() if activations is None else activations.round_trip(x), weight)
+        result = self.product(x.float() if activations is None else activations.fake_quantize(x), weight)
         return narrow_to(result if bias is None else result.add_(bias), x.dtype)
 
 

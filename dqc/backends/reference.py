@@ -18,5 +18,5 @@ class Reference(Backend):
         return None
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        inputs = x.float() if activations is None else activations.round_trip(x)
+        inputs = x.float() if activations is None else activations.fake_quantize(x)
         return narrow_to(F.linear(inputs, weight.dequantize(), None if bias is None else bias.float()), x.dtype)

@@ -93,7 +93,7 @@ class Dequantized(Backend):
         return "is for accelerators" if problem.device.type == "cpu" else None
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        inputs = x if activations is None else narrow_to(activations.round_trip(x), x.dtype)
+        inputs = x if activations is None else narrow_to(activations.fake_quantize(x), x.dtype)
         return F.linear(inputs, weight.dequantize(x.dtype), None if bias is None else bias.to(x.dtype))
 
 

@@ -112,6 +112,10 @@ class TritonUnpacking(Backend):
 
         if activations is not None:
             has_kernel = _has_kernel(x, activations)
-            x = quantize.round_trip(x, activations) if has_kernel else narrow_to(activations.round_trip(x), x.dtype)
+            x = (
+                quantize.fake_quantize(x, activations)
+                if has_kernel
+                else narrow_to(activations.fake_quantize(x), x.dtype)
+            )
         blocks = weight.scheme.block_rows, weight.scheme.block_columns
         return triton_unpacking_matmul(x, weight.codes, weight.single_scales, bias, *blocks)

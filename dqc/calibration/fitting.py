@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dqc.backends import BACKENDS
-from dqc.calibration.gptq import round_compensating
+from dqc.calibration.gptq import round_with_gptq
 from dqc.calibration.observation import Observation
 from dqc.layers.product import multiply
 from dqc.quant_methods import Fields, QuantSpec
@@ -68,13 +68,15 @@ class _Fitter:
     def low_rank(self, fit: Fit, rank: int) -> Fit:
         """The branch carries the directions in which the layer's output is largest, so the rest has less to lose."""
         start = torch.randn(len(self.weight), 2 * rank, generator=torch.Generator().manual_seed(0))
-        basis, gram = start.to(self.weight.device), self.seen.gram
+        basis, hessian = start.to(self.weight.device), self.seen.hessian
         # With the diagonal added, channels count by their own size too, as their quantization errors do.
-        gram = (gram + gram.diagonal().diag()) / gram.diagonal().mean().clamp_min(torch.finfo(gram.dtype).tiny)
+        hessian = (hessian + hessian.diagonal().diag()) / hessian.diagonal().mean().clamp_min(
+            torch.finfo(hessian.dtype).tiny
+        )
         for _ in range(SUBSPACE_ITERATIONS):
-            basis = torch.linalg.qr(self.weight @ (gram @ (self.weight.T @ basis))).Q
+            basis = torch.linalg.qr(self.weight @ (hessian @ (self.weight.T @ basis))).Q
         projected = basis.T @ self.weight
-        up = basis @ torch.linalg.eigh((projected @ gram @ projected.T).double()).eigenvectors[:, -rank:].float()
+        up = basis @ torch.linalg.eigh((projected @ hessian @ projected.T).double()).eigenvectors[:, -rank:].float()
         branch = {"low_rank_up": up.to(LOW_RANK_DTYPE), "low_rank_down": (up.T @ self.weight).to(LOW_RANK_DTYPE)}
         return self.quantized(replace(fit.spec, low_rank=rank), fit.fields | branch)
 
@@ -82,7 +84,10 @@ class _Fitter:
         def relative(sizes: Tensor) -> Tensor:
             return (sizes / sizes.mean()).nan_to_num(1).clamp_min(0.01)  # A silent channel may speak later.
 
-        inputs, columns = relative(self.seen.gram.diagonal().sqrt()), relative(self._remainder(fit.fields).norm(dim=0))
+        inputs, columns = (
+            relative(self.seen.hessian.diagonal().sqrt()),
+            relative(self._remainder(fit.fields).norm(dim=0)),
+        )
         scales = ((columns ** (1 - strength) / inputs**strength)[None] for strength in SMOOTHING_STRENGTHS)
         fits = (
             self.quantized(replace(fit.spec, smoothing=True), fit.fields | {"mul_scale": scale}) for scale in scales
@@ -92,12 +97,12 @@ class _Fitter:
         return min(fits, key=lambda tried: self.error(tried, rows))
 
     def compensated(self, fit: Fit) -> Fit:
-        group, gram = fit.spec.weights.rotation, self.seen.gram
+        group, hessian = fit.spec.weights.rotation, self.seen.hessian
         if fit.spec.smoothing:
-            gram = gram * fit.fields["mul_scale"] * fit.fields["mul_scale"].T
-        gram = rotate_by_matmul(rotate_by_matmul(gram, group).T, group)
+            hessian = hessian * fit.fields["mul_scale"] * fit.fields["mul_scale"].T
+        hessian = rotate_by_matmul(rotate_by_matmul(hessian, group).T, group)
         remainder, nearest = self._remainder(fit.fields), quantized_of(fit.spec, fit.fields, self.weight.shape[1])
-        rounded = round_compensating(rotate_by_matmul(remainder, group), gram, nearest)
+        rounded = round_with_gptq(rotate_by_matmul(remainder, group), hessian, nearest)
         return Fit(replace(fit.spec, gptq=True), fit.fields | fields_of(rounded))
 
     def static(self, fit: Fit) -> Fit:

@@ -16,11 +16,11 @@ DAMPING = 0.1
 BATCH = 128
 
 
-def round_compensating(weight: Tensor, gram: Tensor, nearest: Quantized) -> Quantized:
-    """`weight` and `gram` are in the basis of `nearest`, whose scales are kept. Important columns go first."""
+def round_with_gptq(weight: Tensor, hessian: Tensor, nearest: Quantized) -> Quantized:
+    """`weight` and `hessian` are in the basis of `nearest`, whose scales are kept. Important columns go first."""
     element, (rows, columns) = ELEMENTS[nearest.scheme.element], weight.shape
-    order = gram.diagonal().argsort(descending=True, stable=True)
-    spread = _error_spread(gram[order][:, order])
+    order = hessian.diagonal().argsort(descending=True, stable=True)
+    spread = _error_spread(hessian[order][:, order])
     blocks = nearest.scheme.split(torch.ones_like(weight)) * nearest.multipliers
     steps = blocks.flatten(2).flatten(0, 1)[:rows, :columns].T[order].clamp_min(torch.finfo(torch.float32).tiny)
     pending, codes = weight.T[order], torch.empty_like(steps)  # [columns, rows]
@@ -34,10 +34,10 @@ def round_compensating(weight: Tensor, gram: Tensor, nearest: Quantized) -> Quan
     return replace(nearest, codes=element.encode(codes[order.argsort()].T.contiguous()))
 
 
-def _error_spread(gram: Tensor) -> Tensor:
+def _error_spread(hessian: Tensor) -> Tensor:
     """The upper Cholesky factor of the inverse, each row divided by its diagonal."""
-    identity = torch.eye(len(gram), device=gram.device)
-    damped = gram / gram.diagonal().mean().clamp_min(torch.finfo(torch.float32).tiny) + DAMPING * identity
+    identity = torch.eye(len(hessian), device=hessian.device)
+    damped = hessian / hessian.diagonal().mean().clamp_min(torch.finfo(torch.float32).tiny) + DAMPING * identity
     # Factoring from the far corner gives that factor's inverse, which saves inverting the whole matrix.
     upper = torch.linalg.cholesky(damped.flip(0, 1)).flip(0, 1)
     inverse = torch.linalg.solve_triangular(upper, identity, upper=True)

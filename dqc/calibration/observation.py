@@ -35,7 +35,7 @@ class Observation:
         self._layer, self._random = layer, torch.Generator().manual_seed(0)
         self.fitting, self.held_out = Reservoir(self._random), Reservoir(self._random)
         # The sum of xᵀx over the rows.
-        self.gram = torch.zeros(columns, columns, device=device)
+        self.hessian = torch.zeros(columns, columns, device=device)
         self.channel_maxima = torch.zeros(columns, device=device)
 
     @staticmethod
@@ -50,7 +50,7 @@ class Observation:
         some = rows[torch.randperm(len(rows), generator=self._random)[:ROWS_PER_CALL]].float()
         (self.held_out if is_held_out else self.fitting).add(some)
         if not is_held_out:
-            self.gram.addmm_(some.T, some)
+            self.hessian.addmm_(some.T, some)
             self.channel_maxima = torch.maximum(self.channel_maxima, rows.abs().amax(0).float())
 
     def _rows(self, inputs: Tensor) -> Tensor:
@@ -60,4 +60,4 @@ class Observation:
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         padded = F.pad(inputs.reshape(-1, *inputs.shape[-3:]), layer._reversed_padding_repeated_twice, mode)
         patches = F.unfold(padded, layer.kernel_size, layer.dilation, stride=layer.stride)
-        return patches.transpose(1, 2).reshape(-1, len(self.gram))  # A grouped convolution's groups are pooled.
+        return patches.transpose(1, 2).reshape(-1, len(self.hessian))  # A grouped convolution's groups are pooled.

@@ -34,7 +34,7 @@ def fit_model(
     for group in _groups(model, sorted(wanted, key=lambda name: order.index(name) if name in order else len(order))):
         seen = _observe(model, group, samples, [name for name in order if name in group])
         for name in group:
-            if not seen[name].gram.isfinite().all():
+            if not seen[name].hessian.isfinite().all():
                 raise DqcError(f"The inputs of {name} hold NaN or Inf before any quantizing. Try --dtype bfloat16.")
             weight = model.get_parameter(f"{name}.weight").detach().flatten(1).float()
             fit, outcome = fit_layer(weight, wanted[name], seen.pop(name), must_be_static)

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from dqc import structure
 from dqc.checkpoint.layout import CONFIG_KEY, QuantizationConfig
 from dqc.errors import DqcError, first_line
 from dqc.layers.state import answer_for_weights
 from dqc.layers.steps import follow_steps
+from dqc.planning import structure
 
 T = TypeVar("T")
 # Several times the largest real models. A config's layer count alone could otherwise fill the memory.

@@ -3,26 +3,15 @@
 from __future__ import annotations
 
 import hashlib
-import json
-import uuid
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-import torch
-from PIL import Image
 
 from dqc.checkpoint.lora import Loras, files_and_scales
 from dqc.checkpoint.manifest import checksum
 from dqc.checkpoint.source import Source
-from dqc.files import cache_folder, write_atomically
+from dqc.io.cache import Cache
+from dqc.io.keys import key_of
 
 SAMPLES, SAMPLE_BYTES = 256, 256
-
-
-def key_of(*parts: Any) -> str:
-    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_describe).encode()).hexdigest()[:32]
 
 
 def source_key(source: Source) -> str:
@@ -69,27 +58,9 @@ def _small_files(source: Source) -> list[Path]:
 
 def _digest(path: Path) -> str:
     """Remembered by the file's place, size and times, so that each machine reads a file for this only once."""
-    note = cache_folder() / "checksums" / key_of(_identity(path))
-    with suppress(OSError, ValueError):
-        return json.loads(note.read_text())
-    digest = checksum(path)
-    with suppress(OSError):
-        note.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(note, json.dumps(digest))
-    return digest
+    return Cache.named("checksums").remember(_identity(path), lambda: checksum(path))
 
 
 def _identity(path: Path) -> tuple[str, int, int, int]:
     status = path.stat()
     return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return [str(value.dtype), value.detach().cpu().double().numpy()]
-    if isinstance(value, Image.Image | np.ndarray):
-        array = np.asarray(value)
-        return [array.shape, str(array.dtype), hashlib.sha256(array.tobytes()).hexdigest()]
-    if isinstance(value, type | torch.dtype):
-        return str(value)
-    return uuid.uuid4().hex  # Nothing shows whether a callback still does the same, so it never matches.

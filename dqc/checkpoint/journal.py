@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from dqc.checkpoint import manifest
-from dqc.checkpoint.stream import Piece
+from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
-from dqc.files import json_text, read_json_object, write_atomically
-from dqc.outputs import JOURNAL
+from dqc.io.publish import JOURNAL, write_atomically
+from dqc.io.text import json_text, read_json_object
 
 # Each entry waits for the disk, and a run shorter than this leaves nothing behind.
 SECONDS_BETWEEN_ENTRIES = 5.0

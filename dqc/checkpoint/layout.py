@@ -10,8 +10,8 @@ import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
-from dqc.convert import quant_layers
 from dqc.errors import DqcError
+from dqc.planning.convert import quant_layers
 from dqc.quant_methods import Fields, QuantSpec
 
 FORMAT_VERSION = 1

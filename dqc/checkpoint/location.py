@@ -14,7 +14,7 @@ from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionN
 
 from dqc.checkpoint.tensor_files import StoredTensor, read_header
 from dqc.errors import DqcError, first_line
-from dqc.files import StrPath
+from dqc.io.text import StrPath
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb")

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqc import structure
 from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import ReadableTensor, read_header
 from dqc.errors import DqcError, first_line
-from dqc.files import StrPath
+from dqc.io.text import StrPath
+from dqc.planning import structure
 
 # "FILE" or "FILE:SCALE", several of those, or file -> scale.
 Loras = StrPath | Sequence[StrPath] | Mapping[StrPath, float]

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import xxhash
 
-from dqc import progress
 from dqc.checkpoint.layout import FORMAT_VERSION, require_known_version
 from dqc.errors import DqcError
-from dqc.files import json_text, read_json_object
+from dqc.io import progress
+from dqc.io.text import json_text, read_json_object
 
 MANIFEST = "dqc_manifest.json"
 FLUSH_SECONDS = 0.2

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqc import convert, progress
 from dqc.checkpoint import classes
 from dqc.checkpoint.foreign.export import Layout
 from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
 from dqc.checkpoint.source import MODEL_CONFIG, StoredModel
-from dqc.checkpoint.stream import Piece
-from dqc.checkpoint.tensor_files import StoredTensor, create_file
-from dqc.files import json_text
+from dqc.checkpoint.tensor_files import Piece, StoredTensor, create_file
+from dqc.io import progress
+from dqc.io.text import json_text
+from dqc.planning import convert
 
 
 def whole_tensors(model: nn.Module) -> Iterator[Piece]:

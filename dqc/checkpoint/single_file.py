@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dqc import structure
 from dqc.checkpoint import classes
 from dqc.checkpoint.foreign import comfy
 from dqc.checkpoint.layout import COMPUTE_DTYPES
@@ -14,7 +13,8 @@ from dqc.checkpoint.location import HubOptions, Location
 from dqc.checkpoint.source import MODEL_CONFIG, Source, StoredModel, folder_of, list_components
 from dqc.checkpoint.tensor_files import DTYPES, HeldTensor, commonest_dtype, read_header
 from dqc.errors import DqcError, first_line
-from dqc.files import StrPath, read_json_object
+from dqc.io.text import StrPath, read_json_object
+from dqc.planning import structure
 
 
 def open_source(model: StrPath, options: HubOptions | None = None, headers_only: bool = False) -> Source:

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqc import structure
 from dqc.checkpoint import classes
 from dqc.checkpoint.foreign.configs import read_foreign
 from dqc.checkpoint.layout import (
@@ -22,7 +21,8 @@ from dqc.checkpoint.layout import (
 from dqc.checkpoint.location import HubOptions, Location
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
 from dqc.errors import DqcError
-from dqc.files import StrPath, read_json_object
+from dqc.io.text import StrPath, read_json_object
+from dqc.planning import structure
 
 PIPELINE_INDEX = "model_index.json"
 MODEL_CONFIG = "config.json"

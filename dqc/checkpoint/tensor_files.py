@@ -11,9 +11,10 @@ import math
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -37,6 +38,7 @@ DTYPES = {
     "C64": torch.complex64,
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+COPY_PIECE = 1 << 22
 _LENGTH = struct.Struct("<Q")
 
 
@@ -95,6 +97,19 @@ class StoredTensor(ReadableTensor):
         with self.path.open("r+b") as file:
             file.seek(self.offset + start * self.dtype.itemsize)
             file.write(values.detach().to("cpu", self.dtype).reshape(-1).view(torch.uint8).numpy().data)
+
+
+class Piece(NamedTuple):
+    """Values for the tensor that is called `name` on disk, from its flat position `start` on."""
+
+    name: str
+    start: int
+    values: Tensor
+
+
+def pieces_of(name: str, stored: ReadableTensor) -> Iterator[Piece]:
+    for start in range(0, stored.numel, COPY_PIECE):
+        yield Piece(name, start, stored.read(start, min(start + COPY_PIECE, stored.numel)))
 
 
 def commonest_dtype(tensors: Iterable[ReadableTensor], among: Iterable[torch.dtype]) -> torch.dtype:

@@ -11,7 +11,7 @@ from typer import Argument, Option
 from dqc.cli import options
 from dqc.cli.printing import print_notes, print_table
 from dqc.cli.session import session
-from dqc.files import format_bytes
+from dqc.io.sizes import format_bytes
 
 if TYPE_CHECKING:
     from dqc.tools.bench.run import Benchmark
@@ -40,8 +40,8 @@ def bench(
 ) -> None:
     """Time one forward of the denoiser with each method, beside BF16, FP32 and other tools."""
     with session(as_json, debug) as current:
+        from dqc.planning.recipe import Recipe
         from dqc.quant_methods import METHODS
-        from dqc.recipe import Recipe
         from dqc.tools.bench import run
 
         recipes = {Path(name).name: Recipe.of(name) for name in method or METHODS}

@@ -27,14 +27,14 @@ def inspect(
     """Show what a checkpoint or a model holds, from its configs and headers."""
     with session(as_json, debug) as current:
         from dqc.checkpoint import manifest
-        from dqc.checkpoint.blueprint import Blueprint
         from dqc.checkpoint.location import HubOptions
         from dqc.checkpoint.single_file import open_source
+        from dqc.loading.load_plan import LoadPlan
 
         source = open_source(
             model, HubOptions(revision, variant, subfolder, None, offline, config=config), headers_only=not verify
         )
-        plan = Blueprint.draw(source, None).plan
+        plan = LoadPlan.of(source, None).plan
         verified = manifest.verify(source.location.folder) if verify else None
 
         def for_people(console: Console) -> None:

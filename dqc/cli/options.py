@@ -11,7 +11,7 @@ from typer import Argument, Option
 from dqc.errors import DqcError
 
 if TYPE_CHECKING:
-    from dqc.recipe import Recipe
+    from dqc.planning.recipe import Recipe
 
 SAMPLING, GATES, LOADING = "Sampling", "Scores and gates", "Loading"
 
@@ -83,7 +83,7 @@ def all_prompts(file: Path | None, texts: list[str] | None) -> list[str] | None:
 
 def recipe_from_flags(method: str | None, file: Path | None, ignore: list[str] | None, **flags: Any) -> Recipe:
     """Flags replace the file's values, except --ignore, which adds to them."""
-    from dqc.recipe import Recipe
+    from dqc.planning.recipe import Recipe
 
     if (method is None) == (file is None):
         raise DqcError("Pass either -m METHOD or --recipe FILE.")

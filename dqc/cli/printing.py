@@ -10,10 +10,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from dqc.files import format_bytes
+from dqc.io.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from dqc.plan import LayerPlan, Plan
+    from dqc.planning.plan import LayerPlan, Plan
     from dqc.tools.report.schema import Report
 
 

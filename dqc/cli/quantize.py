@@ -12,7 +12,7 @@ from dqc.cli import options
 from dqc.cli.printing import print_plan
 from dqc.cli.session import session
 from dqc.errors import DqcError
-from dqc.files import parse_bytes
+from dqc.io.sizes import parse_bytes
 
 Patterns = list[str] | None
 
@@ -62,7 +62,7 @@ def quantize(
             include=include,
         )
         from dqc.checkpoint.location import HubOptions
-        from dqc.file_to_file import quantize_files
+        from dqc.loading.file_to_file import quantize_files
 
         plan = quantize_files(
             model,

@@ -17,9 +17,9 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
-from dqc import progress
 from dqc.errors import DqcError, RunError, first_line
-from dqc.files import json_text
+from dqc.io import progress
+from dqc.io.text import json_text
 
 GATE_FAILED, BAD_INPUT, RUN_FAILED, INTERRUPTED = 1, 2, 3, 130
 

@@ -20,7 +20,7 @@ _TURN = threading.RLock()
 def applied(floats_are_fixed: bool, forbid_recompiles: bool) -> Iterator[None]:
     from torch._inductor import config as inductor_config
 
-    from dqc.compile.sharing import ShareRepeatedWork
+    from dqc.compile.cse import CommonSubexpressionElimination
 
     dynamo = {
         "recompile_limit": RECOMPILE_LIMIT,
@@ -34,7 +34,7 @@ def applied(floats_are_fixed: bool, forbid_recompiles: bool) -> Iterator[None]:
         # Round to BF16 wherever eager mode does. docs/performance.md has the measured drift.
         inductor: dict[str, Any] = {"emulate_precision_casts": True}
         if inductor_config.post_grad_custom_pre_pass is None:
-            inductor["post_grad_custom_pre_pass"] = ShareRepeatedWork()
+            inductor["post_grad_custom_pre_pass"] = CommonSubexpressionElimination()
         with inductor_config.patch(inductor):
             yield
 

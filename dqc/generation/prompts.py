@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from dqc.errors import DqcError
-from dqc.files import StrPath, read_text
+from dqc.io.text import StrPath, read_text
 
 MAX_BYTES = 16_000_000
 MAX_PROMPTS = 100_000

@@ -13,8 +13,8 @@ from PIL import Image, ImageOps
 from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
-from dqc.files import StrPath, read_json_object
 from dqc.generation.prompts import builtin_prompts, checked, read_prompts
+from dqc.io.text import StrPath, read_json_object
 
 # dqc sets these itself, so that both sides get the same and their outputs can be read.
 RESERVED = ("prompt", "class_labels", "generator", "output_type", "return_dict")

@@ -21,19 +21,18 @@ from torch import nn
 from transformers.quantizers import auto as transformers_registry
 from transformers.utils.quantization_config import QuantizationConfigMixin as TransformersConfig
 
-from dqc import convert
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.calibration import calibrated
-from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import parse_dtype
-from dqc.checkpoint.load import load_blueprint
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.source import Source
-from dqc.checkpoint.write import write_in_place
 from dqc.errors import DqcError
-from dqc.files import parse_bytes
-from dqc.recipe import Recipe, RecipeLike
+from dqc.io.sizes import parse_bytes
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_files import write_in_place
+from dqc.loading.to_memory import load_into_memory
+from dqc.planning import convert
+from dqc.planning.recipe import Recipe, RecipeLike
 
 HUB_ARGUMENTS = ("revision", "variant", "subfolder", "token", "local_files_only", "cache_dir")
 # dqc's loader behaves as these ask anyway.
@@ -103,11 +102,11 @@ def _load(model_class: type, name: Any, given: dict[str, Any]) -> nn.Module:
     if len(devices) > 1 or devices & {"auto", "balanced", "sequential", "disk"}:
         raise DqcError("dqc loads a model onto one device. Name it in device_map, and offload after loading.")
     source = Source.open(name, options, model_class=model_class)
-    blueprint = Blueprint.draw(
+    load_plan = LoadPlan.of(
         source, config and Recipe.of(config.recipe), None if dtype == "auto" else parse_dtype(dtype)
     )
     device = parse_device(devices.pop())
-    return load_blueprint(calibrated(blueprint, device), device, parse_pin(config and config.backend))
+    return load_into_memory(load_plan, device, parse_pin(config and config.backend))
 
 
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:

@@ -14,12 +14,12 @@ from dqc.layers.weight_view import WeightView, refuse_write
 from dqc.quant_methods import Fields, QuantSpec
 
 # Floats are held as integers of the same width, because `.to(dtype)` and diffusers' loader round every float.
-DISGUISES = {torch.float8_e4m3fn: torch.uint8, torch.bfloat16: torch.int16, torch.float32: torch.int32}
+STORAGE_DTYPES = {torch.float8_e4m3fn: torch.uint8, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 
 
 def freeze(tensor: Tensor) -> nn.Parameter:
     """A Parameter rather than a buffer, which some offload hooks leave behind."""
-    return nn.Parameter(tensor.view(DISGUISES.get(tensor.dtype, tensor.dtype)), requires_grad=False)
+    return nn.Parameter(tensor.view(STORAGE_DTYPES.get(tensor.dtype, tensor.dtype)), requires_grad=False)
 
 
 class QuantLayer(nn.Module):

@@ -67,7 +67,7 @@ class Scheme:
         codes = ELEMENTS[self.element].encode(_join(normalized, *matrix.shape))
         return Quantized(self, _materialized(codes), stored_scales, matrix.shape[1], outer_scales)
 
-    def round_trip(self, matrix: Tensor) -> Tensor:
+    def fake_quantize(self, matrix: Tensor) -> Tensor:
         """The values of `quantize(matrix).dequantize()`, without making the codes."""
         normalized, stored_scales, outer_scales = self._normalize(matrix, None)
         rounded = ELEMENTS[self.element].round_(normalized)

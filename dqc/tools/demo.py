@@ -5,8 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 
 from dqc.backends.hardware import best_device
-from dqc.file_to_file import quantize_files
-from dqc.recipe import Recipe
+from dqc.loading.file_to_file import quantize_files
+from dqc.planning.recipe import Recipe
 from dqc.tools.compare import compare
 from dqc.tools.doctor import cxx_compiler
 from dqc.tools.report.schema import Report

@@ -13,7 +13,7 @@ from dqc.backends import BACKENDS, Problem, choose
 from dqc.backends.check import Trial
 from dqc.compile import inductor_patch
 from dqc.errors import DqcError
-from dqc.files import cache_folder
+from dqc.io.cache import cache_folder
 from dqc.quant_methods import METHODS, spec_for
 from dqc.tools.environment import describe_environment
 from dqc.tools.metrics.backbone import HOW_TO_SUPPLY, find_backbone

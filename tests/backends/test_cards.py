@@ -5,8 +5,8 @@ import torch
 
 import dqc
 from dqc.backends import Problem, expected, hardware, native_methods
-from dqc.convert import prepare
-from dqc.file_to_file import quantize_files
+from dqc.loading.file_to_file import quantize_files
+from dqc.planning.convert import choose_backends
 from tests.support.models import SPECS
 
 pytest.importorskip("triton")
@@ -24,7 +24,7 @@ FIRST_CHOICES = {
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.setattr("dqc.convert.best_device", lambda: CUDA)
+    monkeypatch.setattr("dqc.planning.convert.best_device", lambda: CUDA)
     return lambda capability: monkeypatch.setattr(
         hardware, "cuda_capability", lambda device: capability if device == CUDA else (0, 0)
     )
@@ -53,7 +53,7 @@ def test_a_card_without_fp8_is_told_that_int8_would_be_faster(card, flux_folder,
     assert native_methods(CUDA) == ["int8"]
     assert "int8 would be faster" in quantize_files(flux_folder, dqc.Recipe.of("fp8"), None).notes[0]
     monkeypatch.setattr("dqc.layers.linear.choose", lambda problem, pin: expected(problem))
-    prepare(dqc.load(flux_folder, "fp8"), (), CUDA)
+    choose_backends(dqc.load(flux_folder, "fp8"), (), CUDA)
     assert "int8 would be faster" in caplog.text
     card((9, 0))
     assert quantize_files(flux_folder, dqc.Recipe.of("fp8"), None).notes == ()

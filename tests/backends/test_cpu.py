@@ -48,9 +48,12 @@ def test_int8_sums_that_would_overflow_are_left_to_floats():
 
 WITHOUT_VNNI = """
 import torch
-from dqc.backends import BACKENDS, Problem, choose
+from dqc.backends import BACKENDS
+from dqc.backends import Problem
+from dqc.backends import choose
 from dqc.backends.check import Trial
-from dqc.quant_methods import METHODS, spec_for
+from dqc.quant_methods import METHODS
+from dqc.quant_methods import spec_for
 
 problems = {method: Problem(spec_for(method), 250, 515, torch.float32, torch.device("cpu")) for method in METHODS}
 trial = Trial.of(problems["int8"])

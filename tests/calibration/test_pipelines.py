@@ -6,8 +6,8 @@ import torch
 import dqc
 from dqc.calibration import replay
 from dqc.calibration.observation import Observation
-from dqc.file_to_file import quantize_files
 from dqc.generation.generator import Generator
+from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.loras import write_lora
 from tests.support.models import CALIBRATION, EVERY_TECHNIQUE, paint, relative_error, toy
@@ -61,7 +61,7 @@ def test_an_observation_does_not_grow():
     seen, sizes = Observation(torch.nn.Linear(32, 8)), set()
     for _ in range(5):
         seen.add(torch.randn(3000, 32), is_held_out=False)
-        sizes.add((seen.fitting.rows.shape, seen.gram.shape))
+        sizes.add((seen.fitting.rows.shape, seen.hessian.shape))
     assert len(sizes) == 1
 
 

@@ -12,8 +12,8 @@ import dqc
 from dqc.checkpoint import manifest
 from dqc.checkpoint.tensor_files import StoredTensor
 from dqc.errors import RunError
-from dqc.file_to_file import quantize_files
-from dqc.outputs import only_writer
+from dqc.io.publish import only_writer
+from dqc.loading.file_to_file import quantize_files
 from tests.support.models import flux
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"

@@ -7,12 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dqc
-from dqc.calibration import calibrated
-from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.foreign.export_layouts import layout_named
-from dqc.checkpoint.load import load_blueprint
 from dqc.checkpoint.source import Source
-from dqc.file_to_file import quantize_files
+from dqc.loading.file_to_file import quantize_files
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_memory import load_into_memory
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command
 from tests.support.exports import EXPORTS, export
@@ -25,11 +24,11 @@ LAYER = "single_transformer_blocks.0.proj_mlp"
 
 @pytest.mark.parametrize("case", EXPORTS)
 def test_an_export_opens_as_the_model_that_was_planned(case, tmp_path, monkeypatch):
-    monkeypatch.setattr("dqc.streaming.CPU_PIECE", 20_000)
+    monkeypatch.setattr("dqc.layers.weight_pieces.CPU_PIECE", 20_000)
     export(case, tmp_path / "out")
     recipe = dqc.Recipe.of(EXPORTS[case] | {"calibration": CALIBRATION | {"steps": 2}})
-    blueprint = Blueprint.draw(Source.open(TOY_FLUX), recipe, layout=layout_named(case.split()[0], recipe))
-    planned, opened = load_blueprint(calibrated(blueprint, CPU), CPU, ()), dqc.load(tmp_path / "out")
+    load_plan = LoadPlan.of(Source.open(TOY_FLUX), recipe, layout=layout_named(case.split()[0], recipe))
+    planned, opened = load_into_memory(load_plan, CPU, ()), dqc.load(tmp_path / "out")
     for ours, theirs in zip(dqc.plan_of(planned), dqc.plan_of(opened), strict=True):
         assert theirs.method == ours.method
         layers = [pipe.transformer.get_submodule(ours.name) for pipe in (planned, opened)]

@@ -12,7 +12,7 @@ from tests.support.cli import python
 MEASURE = """
 import sys, torch, diffusers, dqc
 from pathlib import Path
-from dqc.file_to_file import quantize_files
+from dqc.loading.file_to_file import quantize_files
 from dqc.tools.memory import PeakMemory
 
 diffusers.FluxTransformer2DModel

@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import dqc
 from dqc.checkpoint.tensor_files import StoredTensor
-from dqc.file_to_file import quantize_files
+from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.models import RECIPES, flux, paint, run_flux, toy, unet
 
@@ -28,7 +28,7 @@ def test_in_memory_while_loading_and_through_a_checkpoint_are_bit_identical(flux
     live = diffusers.FluxTransformer2DModel.from_pretrained(flux_folder, dtype=torch.bfloat16)
     plan = dqc.quantize(live, recipe)
     dqc.save(live, tmp_path / "saved")
-    monkeypatch.setattr("dqc.streaming.CPU_PIECE", 1000)
+    monkeypatch.setattr("dqc.layers.weight_pieces.CPU_PIECE", 1000)
     streamed = write(flux_folder, recipe, tmp_path / "streamed")
     for model in (dqc.load(flux_folder, recipe), dqc.load(tmp_path / "saved"), dqc.load(tmp_path / "streamed")):
         assert torch.equal(run_flux(model), run_flux(live))

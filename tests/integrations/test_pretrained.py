@@ -5,8 +5,8 @@ import transformers
 from diffusers.quantizers import PipelineQuantizationConfig
 
 import dqc
-from dqc.convert import quant_layers
 from dqc.integrations import pretrained
+from dqc.planning.convert import quant_layers
 from dqc.tools.demo import TOY_FLUX
 from tests.support.models import flux, paint, run_flux, toy
 

@@ -43,20 +43,20 @@ def test_quantizing_gives_the_twins_bits(scheme, columns):
         twin, ours = scheme.quantize(view), quantize.quantize(view.to(DEVICE), scheme)
         assert torch.equal(ours.codes.cpu().view(torch.uint8), twin.codes.view(torch.uint8))
         assert torch.equal(ours.scales.cpu(), twin.scales)
-        assert torch.equal(quantize.round_trip(view.to(DEVICE), scheme).cpu(), twin.dequantize())
+        assert torch.equal(quantize.fake_quantize(view.to(DEVICE), scheme).cpu(), twin.dequantize())
 
 
 @pytest.mark.parametrize(("method", "columns"), [("int8", 256), ("mxfp8", 192)])
 def test_wide_rotations_give_the_twins_bits(method, columns):
     scheme, x = spec_for(method, rotation=256).activations, torch.randn(2, columns)
-    assert torch.equal(quantize.round_trip(x.to(DEVICE), scheme).cpu(), scheme.round_trip(x))
+    assert torch.equal(quantize.fake_quantize(x.to(DEVICE), scheme).cpu(), scheme.fake_quantize(x))
 
 
 @pytest.mark.parametrize("scheme", sorted(SCHEMES, key=repr), ids=repr)
 def test_quantizing_hides_no_nan_or_inf(scheme):
     x = torch.tensor([[1, math.nan], [math.inf, 1]], dtype=torch.float16, device=DEVICE)
     assert quantize.quantize(x, scheme).dequantize().isnan().all()
-    assert quantize.round_trip(x, scheme).isnan().all()
+    assert quantize.fake_quantize(x, scheme).isnan().all()
 
 
 @pytest.mark.parametrize(("backend", "name"), CASES)
@@ -112,7 +112,7 @@ def test_the_operators_describe_their_results_truly():
     codes, scales = torch.ops.dqc.triton_quantize(x, "e2m1", "e8m0_up", 32, 0)
     calls = {
         "triton_quantize": (x, "int8", "fp32", 0, 256),
-        "triton_round_trip": (x.T, "e4m3", "e8m0_up", 32, 0),
+        "triton_fake_quantize": (x.T, "e4m3", "e8m0_up", 32, 0),
         unpacking_matmul.triton_unpacking_matmul.__name__: (x, codes, scales, None, 1, 32),
     }
     if DEVICE.type == "cpu" or cuda_capability(DEVICE) >= (10, 0):

@@ -10,11 +10,12 @@ from gfloat import formats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dqc import DqcError, streaming
+from dqc import DqcError
 from dqc.kernels.cpu.int8_rows import rotate_quickly
+from dqc.layers import weight_pieces
+from dqc.layers.weight_pieces import WeightSource, quantize_weight
 from dqc.quant_methods import METHODS, spec_for
 from dqc.quant_methods.rotation import rotate, rotate_by_matmul
-from dqc.streaming import WeightSource, quantize_weight
 from tests.support.models import SPECS
 
 SCHEMES = sorted({s for spec in SPECS.values() for s in (spec.weights, spec.activations) if s}, key=repr)
@@ -92,7 +93,7 @@ def test_nan_and_inf_are_never_hidden(scheme, poison):
     matrix = torch.randn(3, 40)
     matrix[1, 5] = poison
     assert scheme.quantize(matrix).dequantize()[1].isnan().any()
-    assert scheme.round_trip(matrix)[1].isnan().any()
+    assert scheme.fake_quantize(matrix)[1].isnan().any()
     with pytest.raises(DqcError, match=r"block\.weight holds NaN or Inf"):
         quantize_weight(WeightSource.of("block.weight", matrix), scheme, CPU)
 
@@ -102,11 +103,11 @@ def test_pieces_and_round_trips_equal_the_whole(scheme, rows, columns, piece):
     matrix = wide_ranging(rows, columns)
     untouched, whole = matrix.clone(), scheme.quantize(matrix)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(streaming, "CPU_PIECE", piece)
+        patch.setattr(weight_pieces, "CPU_PIECE", piece)
         pieced = quantize_weight(WeightSource.of("w", matrix), scheme, CPU)
     assert torch.equal(pieced.codes.view(torch.uint8), whole.codes.view(torch.uint8))
     assert torch.equal(pieced.multipliers, whole.multipliers)
-    assert torch.equal(scheme.round_trip(matrix), whole.dequantize())
+    assert torch.equal(scheme.fake_quantize(matrix), whole.dequantize())
     assert torch.equal(matrix, untouched)
 
 
@@ -126,10 +127,10 @@ def test_nvfp4_is_e2m1_times_e4m3_times_one_fp32_scale():
     scales = (np.abs(blocks).max(2, keepdims=True) / outer / 6).astype(ml_dtypes.float8_e4m3fn).astype("f") * outer
     plain = ((blocks / scales).clip(-6, 6).astype(ml_dtypes.float4_e2m1fn).astype("f") * scales).reshape(9, 64)
     searching = spec_for("nvfp4").weights
-    np.testing.assert_array_equal(replace(searching, scale="e4m3").round_trip(torch.tensor(matrix)), plain)
+    np.testing.assert_array_equal(replace(searching, scale="e4m3").fake_quantize(torch.tensor(matrix)), plain)
     errors = [
         ((result - matrix).reshape(9, 4, 16) ** 2).sum(2)
-        for result in (searching.round_trip(torch.tensor(matrix)).numpy(), plain)
+        for result in (searching.fake_quantize(torch.tensor(matrix)).numpy(), plain)
     ]
     assert (errors[0] <= errors[1] * 1.0001).all()
     assert errors[0].sum() < 0.85 * errors[1].sum()

@@ -1,7 +1,7 @@
 """The recipes that each foreign layout holds."""
 
 import dqc
-from dqc.file_to_file import quantize_files
+from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.models import CALIBRATION
 

@@ -17,7 +17,7 @@ import torch
 
 import dqc
 from dqc.checkpoint import journal, manifest
-from dqc.tools.tune import effects
+from dqc.tools.tune import sensitivity
 from tests.support import pipelines
 from tests.support.cli import dqc_command
 
@@ -98,7 +98,7 @@ def restore():
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
 torch.set_num_threads(1)  # Threads do not survive a fork.
-tempfile.tempdir, journal.SECONDS_BETWEEN_ENTRIES, effects.CALLS = str(ROOT), 0.02, 1
+tempfile.tempdir, journal.SECONDS_BETWEEN_ENTRIES, sensitivity.CALLS = str(ROOT), 0.02, 1
 pipelines.unconditional().save_pretrained(SOURCE)
 source = digest(SOURCE)
 assert dqc_command(*arguments("int8")).exit_code == 0

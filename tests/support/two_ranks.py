@@ -9,8 +9,8 @@ import torch
 from torch import distributed
 
 import dqc
-from dqc.checkpoint.stream import Stream
-from dqc.fleet import wire
+from dqc.loading.stream import Stream
+from dqc.serving import wire
 from tests.support.models import flux, run_flux
 
 FOLDER, OTHER = sys.argv[1:]

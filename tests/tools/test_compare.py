@@ -1,6 +1,5 @@
 import gc
 import json
-import os
 import shutil
 import weakref
 
@@ -11,10 +10,9 @@ from PIL import Image
 from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 
 import dqc
-from dqc.file_to_file import quantize_files
-from dqc.files import pruned_cache
 from dqc.generation.generator import Generator
-from dqc.tools.compare import arms, store
+from dqc.loading.file_to_file import quantize_files
+from dqc.tools.compare import model_run, store
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 from dqc.tools.report.schema import Report
 from tests.support import pipelines
@@ -116,16 +114,6 @@ def test_the_reference_is_reused_until_something_that_affects_it_changes(tmp_pat
         assert count() == 1
 
 
-def test_the_cache_drops_its_oldest_records(tmp_path, monkeypatch):
-    monkeypatch.setenv("DQC_CACHE", str(tmp_path))
-    folder = pruned_cache("records")
-    for age in range(4):
-        (folder / f"{age}.safetensors").write_bytes(bytes(10))
-        os.utime(folder / f"{age}.safetensors", (0, 100 - age))
-    pruned_cache("records", keep={"3.safetensors"}, limit=25)
-    assert sorted(path.stem for path in folder.iterdir()) == ["0", "1", "3"]
-
-
 def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, generated, monkeypatch):
     def run():
         return dqc.compare(TOY_FLUX, "fp8", TOY_PROMPTS[:3], out=tmp_path, probes=0, cache=False, **QUICK)
@@ -148,7 +136,7 @@ def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, gener
 
 
 def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
-    models, pictures, load, output = [], [], arms.load_blueprint, store.Record.output
+    models, pictures, load, output = [], [], model_run.load_into_memory, store.Record.output
 
     def loading(*arguments, **options):
         assert not any(model() for model in models)
@@ -161,7 +149,7 @@ def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
         pictures.append(weakref.ref((result := output(record)).frames))
         return result
 
-    monkeypatch.setattr(arms, "load_blueprint", loading)
+    monkeypatch.setattr(model_run, "load_into_memory", loading)
     monkeypatch.setattr(store.Record, "output", reading)
     gc.collect()
     dqc.compare(TOY_FLUX, ["int8", "none"], TOY_PROMPTS[:4], probes=0, cache=False, **QUICK)

@@ -8,13 +8,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dqc
-from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.source import Source
 from dqc.generation.calls import Call
 from dqc.generation.generator import Generator
-from dqc.recipe import Setting
+from dqc.loading.load_plan import LoadPlan
+from dqc.planning.recipe import Setting
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
-from dqc.tools.tune import effects
+from dqc.tools.tune import sensitivity
 from dqc.tools.tune.patterns import short_overrides, with_overrides
 from tests.support import pipelines
 from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
@@ -25,7 +25,7 @@ FLAGS = ("--steps", 2, "--seeds", 2, "--dtype", "float32", "--json")
 
 @pytest.fixture(autouse=True)
 def _few_probes(monkeypatch):
-    monkeypatch.setattr(effects, "CALLS", 8)
+    monkeypatch.setattr(sensitivity, "CALLS", 8)
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +44,7 @@ def test_one_backward_pass_predicts_each_layers_own_effect(tmp_path):
     with dense.register_forward_pre_hook(lambda _, a, k: calls.append(Call.record(tmp_path, a, k)), with_kwargs=True):
         expected = run_flux(dense)
     dqc.quantize(twin := copy.deepcopy(dense), "fp8")
-    for name, effect in effects.measure("", copy.deepcopy(dense), twin, calls * 100, 0).items():
+    for name, effect in sensitivity.measure("", copy.deepcopy(dense), twin, calls * 100, 0).items():
         dqc.quantize(alone := copy.deepcopy(dense), {"method": "fp8", "include": [name]})
         actual = float((run_flux(alone) - expected).square().sum() / expected.square().sum())
         assert effect == pytest.approx(actual, rel=0.6, abs=1e-11), name
@@ -59,13 +59,13 @@ def toy_source():
 @given(st.randoms(use_true_random=False))
 def test_short_patterns_mean_exactly_the_layers_that_were_raised(toy_source, random):
     base = dqc.Recipe.of({"method": "mxfp4", "ignore": "*.to_k"})
-    plan, share = Blueprint.draw(toy_source, base).plan, random.random()
+    plan, share = LoadPlan.of(toy_source, base).plan, random.random()
     raised = {
         r.full_name: Setting(method=random.choice(["fp8", "none"]))
         for r in plan
         if r.spec and random.random() < share / 2
     }
-    after = Blueprint.draw(toy_source, with_overrides(base, short_overrides(plan, raised))).plan
+    after = LoadPlan.of(toy_source, with_overrides(base, short_overrides(plan, raised))).plan
     assert [row.method for row in after] == [raised.get(row.full_name, row).method for row in plan]
     whole = {row.full_name: Setting(method="fp8") for row in plan if row.name.endswith(".attn.to_v")}
     assert len(short_overrides(plan, whole)) == 2
@@ -85,7 +85,7 @@ def test_it_finds_the_planted_layer_and_confirms_on_other_samples(planted, tmp_p
     command = "tune", planted, "-m", "int8", "--min-psnr", 40, "-o", out, *FLAGS
     assert dqc_command(*command).exit_code == 130
     assert not out.exists()
-    monkeypatch.delattr(effects, "measure")  # The ranking was finished, so it is not made again.
+    monkeypatch.delattr(sensitivity, "measure")  # The ranking was finished, so it is not made again.
     result = dqc_command(*command)
     assert result.exit_code == 0, result.stderr
     found = json.loads(result.stdout)

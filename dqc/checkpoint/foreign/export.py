@@ -10,13 +10,13 @@ from typing import Any, ClassVar, NoReturn
 
 from torch import nn
 
-from dqc import structure
 from dqc.checkpoint.foreign import omni_names
-from dqc.checkpoint.stream import Piece
+from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
+from dqc.planning import structure
+from dqc.planning.recipe import Recipe, Setting
+from dqc.planning.selection import Decision, Selection
 from dqc.quant_methods import QuantSpec, spec_for
-from dqc.recipe import Recipe, Setting
-from dqc.selection import Decision, Selection
 
 
 class Layout(ABC):

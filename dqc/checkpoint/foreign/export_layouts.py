@@ -10,12 +10,12 @@ from torch import Tensor, nn
 
 from dqc.checkpoint.foreign import omni_names
 from dqc.checkpoint.foreign.export import Layout, kind_of
-from dqc.checkpoint.stream import Piece
-from dqc.convert import quant_layers
+from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError, suggest
+from dqc.planning.convert import quant_layers
+from dqc.planning.recipe import Recipe
+from dqc.planning.selection import weighted_layers
 from dqc.quant_methods import QuantSpec, fp4
-from dqc.recipe import Recipe
-from dqc.selection import weighted_layers
 
 
 def _only_kind(model: nn.Module) -> str:

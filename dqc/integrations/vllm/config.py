@@ -19,11 +19,11 @@ from dqc.backends import parse_pin
 from dqc.checkpoint.foreign import omni_names
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.errors import DqcError, suggest
-from dqc.files import read_json_object
 from dqc.integrations.vllm.linear import DenseLinearMethod, DqcLinearMethod
+from dqc.io.text import read_json_object
+from dqc.planning.recipe import Recipe, RecipeLike
+from dqc.planning.selection import decide_unseen
 from dqc.quant_methods import QuantSpec
-from dqc.recipe import Recipe, RecipeLike
-from dqc.selection import decide_unseen
 
 logger = logging.getLogger(__name__)
 

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.layers.linear import LinearMethodBase, UnquantizedLinearMethod
 
-from dqc import structure
 from dqc.checkpoint.layout import disk_name
 from dqc.errors import DqcError
 from dqc.integrations.vllm.sharding import Part, parts_of
 from dqc.layers import QuantLinear
+from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
+from dqc.planning import structure
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields, field_blocks, fields_of, part_of
-from dqc.streaming import WeightSource, quantize_weight, require_finite
 
 ShardId = str | int | tuple[int, ...] | None
 

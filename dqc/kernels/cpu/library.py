@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from dqc.errors import RunError, first_line
-from dqc.files import cache_folder
+from dqc.io.cache import cache_folder
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")}

@@ -1,4 +1,4 @@
-"""Quantize activations in one pass over memory. The twins are `Scheme.quantize` and `Scheme.round_trip`."""
+"""Quantize activations in one pass over memory. The twins are `Scheme.quantize` and `Scheme.fake_quantize`."""
 
 import torch
 import triton
@@ -67,9 +67,9 @@ def quantize(x: Tensor, scheme: Scheme) -> Quantized:
     return Quantized(scheme, codes, scales, x.shape[1])
 
 
-def round_trip(x: Tensor, scheme: Scheme) -> Tensor:
+def fake_quantize(x: Tensor, scheme: Scheme) -> Tensor:
     """In `x`'s dtype."""
-    return triton_round_trip(x, scheme.element, scheme.scale, scheme.block_columns, scheme.rotation)
+    return triton_fake_quantize(x, scheme.element, scheme.scale, scheme.block_columns, scheme.rotation)
 
 
 def _empty(x: Tensor, element: str, scale: str, block_columns: int, rotation: int) -> tuple[Tensor, Tensor]:
@@ -85,7 +85,7 @@ def triton_quantize(x: Tensor, element: str, scale: str, block_columns: int, rot
 
 
 @operator(lambda x, *scheme: x.new_empty(x.shape))
-def triton_round_trip(x: Tensor, element: str, scale: str, block_columns: int, rotation: int) -> Tensor:
+def triton_fake_quantize(x: Tensor, element: str, scale: str, block_columns: int, rotation: int) -> Tensor:
     values = x.new_empty(x.shape)
     _run(x, values, None, element, scale, block_columns, rotation)
     return values

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from dqc.plan import Plan
+from dqc.planning.plan import Plan
 
 
 def _torchao(model: nn.Module, plan: Plan, method: str) -> nn.Module:

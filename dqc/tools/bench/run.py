@@ -15,11 +15,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor, nn
 
-from dqc import api, progress
+from dqc import api
 from dqc.backends.hardware import best_device, parse_device
 from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.errors import DqcError, first_line
-from dqc.recipe import Recipe
+from dqc.io import progress
+from dqc.planning.recipe import Recipe
 from dqc.tools.bench import workloads
 from dqc.tools.bench.peers import Peer, installed_peers
 from dqc.tools.bench.timing import Timing, time_in_turns

@@ -9,8 +9,8 @@ from statistics import median
 import torch
 from pydantic import BaseModel
 
-from dqc import progress
 from dqc.backends.check import synchronize
+from dqc.io import progress
 
 
 class Timing(BaseModel):

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import torch
 
-from dqc import structure
-from dqc.calibration import calibrated
-from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
-from dqc.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_memory import ready_to_stream
+from dqc.planning import structure
+from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
 
 REFERENCE = "reference"
 Candidates = Sequence[RecipeLike] | Mapping[str, RecipeLike] | str
@@ -28,8 +28,8 @@ class Candidate:
     source: Source
     recipe: Recipe | None
 
-    def blueprint(self, dtype: torch.dtype, device: torch.device) -> Blueprint:
-        return calibrated(Blueprint.draw(self.source, self.recipe, dtype), device)
+    def load_plan(self, dtype: torch.dtype, device: torch.device) -> LoadPlan:
+        return ready_to_stream(LoadPlan.of(self.source, self.recipe, dtype), device)
 
 
 def resolve(candidates: Candidates, reference: Source) -> list[Candidate]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from dqc.recipe import Recipe
+from dqc.planning.recipe import Recipe
 
 
 def python_call(function: Callable[..., Any], values: Mapping[str, Any]) -> str:

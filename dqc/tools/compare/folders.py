@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, ImageSequence
 
-from dqc import progress
 from dqc.backends.hardware import best_device
 from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX
 from dqc.errors import DqcError
-from dqc.files import StrPath
+from dqc.io import progress
+from dqc.io.text import StrPath
 from dqc.tools.compare import judging
 from dqc.tools.compare.command import python_call
 from dqc.tools.compare.scoring import Output, Scorer

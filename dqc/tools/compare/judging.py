@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from itertools import combinations
 
 from dqc.tools.metrics.statistics import Summary, sign_of, summarize
-from dqc.tools.report.schema import CandidateReport, Duel, Gates, PairScore, SampleReport, Scores
+from dqc.tools.report.schema import CandidateReport, Gates, PairedComparison, PairScore, SampleReport, Scores
 
 
 def summarize_scores(pairs: Sequence[PairScore], prompts: Sequence[str | None]) -> Scores:
@@ -29,7 +29,7 @@ def judge(name: str, samples: list[SampleReport], gates: Gates, reference_faults
     return CandidateReport(name=name, passed=not failures, failures=failures, samples=samples, **dict(scores))
 
 
-def duels(candidates: Sequence[CandidateReport]) -> Iterator[Duel]:
+def duels(candidates: Sequence[CandidateReport]) -> Iterator[PairedComparison]:
     """Paired by sample: how hard a prompt is cancels out, which separate intervals cannot show."""
     sound = [candidate for candidate in candidates if not faults(candidate.samples)]
     for first, second in combinations(sound, 2):
@@ -37,7 +37,9 @@ def duels(candidates: Sequence[CandidateReport]) -> Iterator[Duel]:
         gaps = [getattr(a, metric) - getattr(b, metric) for a, b in zip(first.samples, second.samples, strict=True)]
         difference = summarize(gaps, [sample.prompt for sample in first.samples])
         winner = {better: first.name, -better: second.name}.get(sign_of(difference, len(gaps)))
-        yield Duel(first=first.name, second=second.name, metric=metric, difference=difference, winner=winner)
+        yield PairedComparison(
+            first=first.name, second=second.name, metric=metric, difference=difference, winner=winner
+        )
 
 
 def missed(gates: Gates, scores: Scores) -> Iterator[str]:

@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc import convert, structure
-from dqc.checkpoint.blueprint import skeleton
 from dqc.checkpoint.source import Source
-from dqc.checkpoint.stream import Stream
 from dqc.layers import QuantConv2d, QuantLayer
-from dqc.plan import qualified
+from dqc.loading.load_plan import skeleton
+from dqc.loading.stream import Stream
+from dqc.planning import convert, structure
+from dqc.planning.plan import qualified
 from dqc.tools.metrics.tensors import tensor_error
 from dqc.tools.report.schema import LayerError
 

@@ -8,8 +8,8 @@ from statistics import fmean, median
 
 from dqc.generation.sampling import Sample
 from dqc.tools.compare import judging
-from dqc.tools.compare.arms import Arm, Job
 from dqc.tools.compare.candidates import REFERENCE
+from dqc.tools.compare.model_run import Job, ModelRun
 from dqc.tools.compare.scoring import Output, Scorer
 from dqc.tools.compare.store import Facts
 from dqc.tools.metrics.tensors import TensorError
@@ -38,13 +38,13 @@ class Scored:
     pictures: dict[str, bytes] = field(default_factory=dict)
 
 
-def score_sample(arms: Sequence[Arm], sample: Sample, scorer: Scorer) -> list[Scored]:
+def score_sample(arms: Sequence[ModelRun], sample: Sample, scorer: Scorer) -> list[Scored]:
     """The first arm is the reference."""
     baseline = arms[0].record(Job.EAGER, sample).output()
     return [_score_arm(number, arm, sample, baseline, scorer) for number, arm in enumerate(arms)]
 
 
-def _score_arm(number: int, arm: Arm, sample: Sample, baseline: Output, scorer: Scorer) -> Scored:
+def _score_arm(number: int, arm: ModelRun, sample: Sample, baseline: Output, scorer: Scorer) -> Scored:
     name = arm.candidate.name
     outputs: dict[Job, Output] = {
         job: arm.record(job, sample).output() for job in arm.jobs(sample) if job != Job.FORCED
@@ -70,7 +70,7 @@ def _score_arm(number: int, arm: Arm, sample: Sample, baseline: Output, scorer: 
     return Scored(report, facts, scores, pictures)
 
 
-def reference_report(arm: Arm, scored: list[Scored]) -> ReferenceReport:
+def reference_report(arm: ModelRun, scored: list[Scored]) -> ReferenceReport:
     return ReferenceReport(
         weight_bytes=arm.plan.bytes,
         eager=_run(scored, Job.EAGER),
@@ -82,7 +82,7 @@ def reference_report(arm: Arm, scored: list[Scored]) -> ReferenceReport:
     )
 
 
-def candidate_report(arm: Arm, scored: list[Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
+def candidate_report(arm: ModelRun, scored: list[Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
     samples = [one.report for one in scored]
     report = judging.judge(arm.candidate.name, samples, gates, reference.failures)
     report.recipe = arm.candidate.recipe.to_dict() if arm.candidate.recipe else None

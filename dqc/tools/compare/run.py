@@ -11,20 +11,22 @@ from typing import Any
 
 import torch
 
-from dqc import api, progress
+from dqc import api
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
 from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
 from dqc.errors import DqcError
-from dqc.files import StrPath, pruned_cache
 from dqc.generation import bf16
 from dqc.generation.sampling import Sampling
+from dqc.io import progress
+from dqc.io.cache import Cache
+from dqc.io.text import StrPath
 from dqc.tools.compare import judging, results
-from dqc.tools.compare.arms import Arm, Conditions
 from dqc.tools.compare.candidates import REFERENCE, Candidate, Candidates, resolve
 from dqc.tools.compare.command import python_call
+from dqc.tools.compare.model_run import Conditions, ModelRun
 from dqc.tools.compare.scoring import Scorer
 from dqc.tools.environment import describe_environment
 from dqc.tools.ranks import Ranks, joined
@@ -89,9 +91,11 @@ def compare(
         inputs = tuple(candidate.source.location.folder for candidate in others)
         folder = stack.enter_context(report_folder(out, (source.location.folder, *inputs), ranks.is_first))
 
-        kept = pruned_cache("references") if cache else folder.work
-        reference = Arm(Candidate(REFERENCE, source, None), conditions, kept)
-        arms = [reference, *(Arm(candidate, conditions, folder.work, reference) for candidate in others)]
+        references = Cache.named("references")
+        references.prune()
+        kept = references.folder if cache else folder.work
+        reference = ModelRun(Candidate(REFERENCE, source, None), conditions, kept)
+        arms = [reference, *(ModelRun(candidate, conditions, folder.work, reference) for candidate in others)]
         for arm in arms:
             arm.run(ranks.share(sampling.samples))
         scored = _score(arms, scorer, ranks, folder)
@@ -121,7 +125,7 @@ def compare(
         return report
 
 
-def _score(arms: list[Arm], scorer: Scorer, ranks: Ranks, folder: ReportFolder) -> list[list[results.Scored]]:
+def _score(arms: list[ModelRun], scorer: Scorer, ranks: Ranks, folder: ReportFolder) -> list[list[results.Scored]]:
     """By arm, then sample. Ranks send one sample at a time, so they need no shared disk and pictures never pile up."""
     samples = arms[0].conditions.sampling.samples
     by_arm: list[list[results.Scored]] = [[] for _ in arms]
@@ -137,7 +141,7 @@ def _score(arms: list[Arm], scorer: Scorer, ranks: Ranks, folder: ReportFolder) 
     return by_arm
 
 
-def _notes(arms: list[Arm], report: Report) -> Iterator[str]:
+def _notes(arms: list[ModelRun], report: Report) -> Iterator[str]:
     conditions = arms[0].conditions
     if bf16.is_emulated(conditions.device, conditions.dtype):
         yield (

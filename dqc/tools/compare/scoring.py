@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from dqc.errors import DqcError
-from dqc.files import StrPath
+from dqc.io.text import StrPath
 from dqc.tools.metrics import pixels
 from dqc.tools.metrics.backbone import HOW_TO_SUPPLY, find_backbone
 from dqc.tools.metrics.perceptual import Lpips

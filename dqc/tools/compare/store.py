@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import BaseModel
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import load, save
 from torch import Tensor
 
-from dqc.files import write_atomically
+from dqc.errors import RunError
+from dqc.io.cache import Cache, Entry
 from dqc.tools.compare.scoring import Output
 from dqc.tools.metrics.pixels import Frames
 from dqc.tools.metrics.tensors import TensorError
@@ -33,38 +32,43 @@ class Facts(BaseModel):
     kernels: dict[str, int]
     trajectory: list[TensorError | None] = []
     layers: list[LayerError] = []
+    # How many steps' latents the record holds.
+    kept_steps: int = 0
 
 
 @dataclass(frozen=True)
 class Record:
-    path: Path
+    """One generated sample, as cache entries: its facts, its frames, and the latents of each step."""
+
+    cache: Cache
+    key: Any
 
     def is_whole(self) -> bool:
         """A damaged record is simply made again."""
-        try:
-            self.facts()
-            os.utime(self.path)  # For `pruned_cache`.
-        except (OSError, SafetensorError, ValueError, TypeError, KeyError):
-            return False
-        return True
+        stored = self._entry("facts").read()
+        parts = ["frames", *range(Facts.model_validate_json(stored).kept_steps)] if stored else []
+        return bool(parts) and all(self._entry(part).read() is not None for part in parts)
 
     def write(self, frames: Frames, facts: Facts, latents: list[Tensor]) -> None:
-        tensors = {"frames": torch.from_numpy(frames), **{f"latents.{i}": value for i, value in enumerate(latents)}}
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        contiguous = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        write_atomically(self.path, save(contiguous, {"facts": facts.model_dump_json()}))
+        parts: dict[str | int, Tensor] = {"frames": torch.from_numpy(frames), **dict(enumerate(latents))}  # type: ignore[dict-item]
+        for part, values in parts.items():
+            self._entry(part).write(save({"values": values.contiguous()}))
+        self._entry("facts").write(facts.model_copy(update={"kept_steps": len(latents)}).model_dump_json().encode())
 
     def facts(self) -> Facts:
-        with safe_open(self.path, "pt") as file:
-            return Facts.model_validate_json(file.metadata()["facts"])
+        return Facts.model_validate_json(self._read("facts"))
 
     def output(self) -> Output:
         facts = self.facts()
-        return Output(self._tensor("frames").numpy(), facts.is_video, facts.finite)
+        return Output(load(self._read("frames"))["values"].numpy(), facts.is_video, facts.finite)
 
     def latents(self, step: int) -> Tensor:
-        return self._tensor(f"latents.{step}")
+        return load(self._read(step))["values"]
 
-    def _tensor(self, name: str) -> Tensor:
-        with safe_open(self.path, "pt") as file:
-            return file.get_tensor(name).clone()
+    def _entry(self, part: str | int) -> Entry:
+        return self.cache.entry(self.key, part)
+
+    def _read(self, part: str | int) -> bytes:
+        if (content := self._entry(part).read()) is None:
+            raise RunError(f"A sample vanished from {self.cache.folder}. Run again, and it is made anew.")
+        return content

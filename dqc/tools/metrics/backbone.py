@@ -13,7 +13,7 @@ import huggingface_hub
 import torch
 
 from dqc.errors import DqcError
-from dqc.files import StrPath
+from dqc.io.text import StrPath
 
 TORCHVISION_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 HUB_REPO, HUB_FILE = "timm/vgg16.tv_in1k", "model.safetensors"

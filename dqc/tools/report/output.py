@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dqc.errors import DqcError, RunError
-from dqc.files import StrPath, json_text, write_atomically
-from dqc.outputs import only_writer, refuse_overlap, require_room
+from dqc.io.publish import only_writer, refuse_overlap, require_room, write_atomically
+from dqc.io.text import StrPath, json_text
 from dqc.tools.report.markdown import render_markdown
 from dqc.tools.report.page import write_page
 from dqc.tools.report.pictures import IMAGES

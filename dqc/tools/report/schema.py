@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dqc.errors import DqcError
-from dqc.files import StrPath, read_json_object
+from dqc.io.text import StrPath, read_json_object
 from dqc.tools.metrics.statistics import Summary
 from dqc.tools.metrics.tensors import TensorError
 
@@ -126,7 +126,7 @@ class CandidateReport(Scores, ModelReport):
     samples: list[SampleReport]
 
 
-class Duel(BaseModel):
+class PairedComparison(BaseModel):
     first: str
     second: str
     metric: str
@@ -148,7 +148,7 @@ class Report(BaseModel):
     environment: dict[str, str]
     command: str
     reference: ReferenceReport
-    duels: list[Duel]
+    duels: list[PairedComparison]
     candidates: list[CandidateReport]
 
     @classmethod

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from dqc.files import format_bytes
+from dqc.io.sizes import format_bytes
 from dqc.tools.metrics.statistics import MIN_INDEPENDENT, Summary
-from dqc.tools.report.schema import CandidateReport, Duel, ModelReport, PairScore, Report, Run, Scores
+from dqc.tools.report.schema import CandidateReport, ModelReport, PairedComparison, PairScore, Report, Run, Scores
 
 ABSENT = "–"
 TOP_LAYERS = 10
@@ -117,7 +117,7 @@ def _sources_table(report: Report) -> Table:
 
 
 def _duels_table(report: Report) -> Table:
-    def outcome(duel: Duel) -> str:
+    def outcome(duel: PairedComparison) -> str:
         if duel.winner:
             return f"{duel.winner} is closer"
         enough = len(report.candidates[0].samples) >= MIN_INDEPENDENT
@@ -147,7 +147,7 @@ def _runs_table(report: Report) -> Table:
         if run
     ]
     caption = "Latency is the median for one sample, after a warm-up. On a CPU, memory is the whole process's."
-    return Table("Speed and memory", ["Arm", "Latency", "Compiling", "Peak memory", "Kernels"], rows, caption)
+    return Table("Speed and memory", ["ModelRun", "Latency", "Compiling", "Peak memory", "Kernels"], rows, caption)
 
 
 def _latents_table(report: Report) -> Table:

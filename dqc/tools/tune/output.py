@@ -11,9 +11,9 @@ from pathlib import Path
 import yaml
 
 from dqc.errors import DqcError, RunError
-from dqc.files import StrPath, json_text, write_atomically
-from dqc.outputs import only_writer, refuse_overlap, require_room
-from dqc.recipe import RECIPE_SUFFIXES
+from dqc.io.publish import only_writer, refuse_overlap, require_room, write_atomically
+from dqc.io.text import StrPath, json_text
+from dqc.planning.recipe import RECIPE_SUFFIXES
 from dqc.tools.report.output import LEAST_ROOM
 from dqc.tools.tune import page
 from dqc.tools.tune.schema import Tuning

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dqc.files import format_bytes
+from dqc.io.sizes import format_bytes
 from dqc.tools.report import wording
 from dqc.tools.report.page import TEMPLATES
 from dqc.tools.report.plots import Plot, finish, new_axes

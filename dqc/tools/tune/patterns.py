@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from dqc.plan import LayerPlan, Plan
-from dqc.recipe import Recipe, Setting
+from dqc.planning.plan import LayerPlan, Plan
+from dqc.planning.recipe import Recipe, Setting
 
 
 def with_overrides(recipe: Recipe, overrides: Mapping[str, Setting]) -> Recipe:

@@ -14,18 +14,19 @@ import torch
 
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.calibration import calibrated
-from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
 from dqc.errors import DqcError
-from dqc.files import StrPath, format_bytes, parse_bytes
 from dqc.generation.sampling import Sample, Sampling
-from dqc.recipe import Calibration, Recipe, RecipeLike
-from dqc.tools.compare.arms import Arm, Conditions
+from dqc.io.sizes import format_bytes, parse_bytes
+from dqc.io.text import StrPath
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_memory import ready_to_stream
+from dqc.planning.recipe import Calibration, Recipe, RecipeLike
 from dqc.tools.compare.candidates import REFERENCE, Candidate
 from dqc.tools.compare.command import python_call
+from dqc.tools.compare.model_run import Conditions, ModelRun
 from dqc.tools.compare.scoring import Scorer
 from dqc.tools.environment import describe_environment
 from dqc.tools.ranks import joined
@@ -89,12 +90,12 @@ def tune(
         work = stack.enter_context(output.work_folder(out, force, source.location.folder, ranks.is_first))
 
         searched, *unseen = _sets_of_samples(sampling.samples)
-        if Blueprint.draw(source, base, conditions.dtype).awaits_calibration:
+        if LoadPlan.of(source, base, conditions.dtype).awaits_calibration:
             base = _sampled_alike(base, searched if prompts else (), steps, scheduler, arguments)
             if ranks.is_first:  # The others then find it in the cache, if they share one.
-                calibrated(Blueprint.draw(source, base, conditions.dtype), device)
+                ready_to_stream(LoadPlan.of(source, base, conditions.dtype), device)
             ranks.from_first(None)
-        reference = Arm(Candidate(REFERENCE, source, None), conditions, work)
+        reference = ModelRun(Candidate(REFERENCE, source, None), conditions, work)
         search = Search(reference, base, gates, scorer, ranks, searched, work)
         search.rank_layers(math.inf if max_bytes is None else max_bytes, fused)
         length, confirmed, tries = _find(search, unseen)

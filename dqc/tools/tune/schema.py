@@ -7,8 +7,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from dqc.files import StrPath
-from dqc.recipe import Recipe
+from dqc.io.text import StrPath
+from dqc.planning.recipe import Recipe
 from dqc.tools.report.schema import Gates, LpipsSetup, Scores, read_report
 
 

@@ -11,15 +11,15 @@ from pathlib import Path
 from dqc.checkpoint.foreign.omni_names import fused_name
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
-from dqc.recipe import Recipe, Setting
+from dqc.planning.recipe import Recipe, Setting
 from dqc.tools.compare import judging
-from dqc.tools.compare.arms import Arm, Job
 from dqc.tools.compare.candidates import Candidate
+from dqc.tools.compare.model_run import Job, ModelRun
 from dqc.tools.compare.scoring import Scorer
 from dqc.tools.ranks import Ranks
 from dqc.tools.report.schema import Gates, PairScore
-from dqc.tools.tune import effects, ladder
-from dqc.tools.tune.ladder import Move, Rung
+from dqc.tools.tune import levels, sensitivity
+from dqc.tools.tune.levels import Move, PrecisionLevel
 from dqc.tools.tune.patterns import short_overrides, with_overrides
 from dqc.tools.tune.schema import Point
 
@@ -33,7 +33,7 @@ MOST_RECIPES = 16
 class Search:
     """A recipe is known by its length: how many moves of `path` it has made."""
 
-    reference: Arm
+    reference: ModelRun
     base: Recipe
     gates: Gates
     scorer: Scorer
@@ -41,35 +41,37 @@ class Search:
     samples: Sequence[Sample]
     work: Path
     path: list[Move] = field(default_factory=list)
-    ladders: dict[str, list[Rung]] = field(default_factory=dict)
+    ladders: dict[str, list[PrecisionLevel]] = field(default_factory=dict)
     scored: dict[int, tuple[Point, list[PairScore]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._base_arm = self._arm(self.base, "the base recipe")
-        self._rows = ladder.tunable_rows(self._base_arm.plan, self.base)
+        self._rows = levels.tunable_rows(self._base_arm.plan, self.base)
         if not self._rows:
             raise DqcError("The recipe's top level quantizes no layer of a denoiser, so there is nothing to tune.")
 
     def rank_layers(self, max_bytes: float, fused: bool) -> None:
-        by_level = zip(*(ladder.settings_above(row, self.base) for row in self._rows), strict=True)
+        by_level = zip(*(levels.settings_above(row, self.base) for row in self._rows), strict=True)
         settings = [{r.full_name: own for r, own in zip(self._rows, level, strict=True) if own} for level in by_level]
         *settings, untouched = filter(None, settings)
         arms = [self._base_arm, *(self._arm(self._raised(own), "a rung") for own in settings)]
-        probed = self.samples[: effects.MOST_SAMPLES]
+        probed = self.samples[: sensitivity.MOST_SAMPLES]
         shares = self.ranks.everyones(
-            effects.Probe(self.reference, arms, self.work).run(self.ranks.share(probed), len(probed))
+            sensitivity.Probe(self.reference, arms, self.work).run(self.ranks.share(probed), len(probed))
         )
         groups: dict[str, list[str]] = {}
         for row in self._rows:
             groups.setdefault(fused_name(row.full_name) if fused else row.full_name, []).append(row.full_name)
         self.ladders = {names[0]: [] for names in groups.values()}
-        levels: list[Mapping[str, Setting | None]] = [dict.fromkeys(self.ladders), *settings, untouched]
-        for number, (arm, own) in enumerate(zip([*arms, self.reference], levels, strict=True)):
+        settings_by_level: list[Mapping[str, Setting | None]] = [dict.fromkeys(self.ladders), *settings, untouched]
+        for number, (arm, own) in enumerate(zip([*arms, self.reference], settings_by_level, strict=True)):
             rows = {row.full_name: row for row in arm.plan}
             for names in (names for names in groups.values() if names[0] in own):
                 effect = sum(share[number].get(name, 0) for share in shares for name in names) if arm.reference else 0
-                self.ladders[names[0]].append(Rung(own[names[0]], tuple(rows[name] for name in names), effect))
-        self.path = ladder.best_moves(self.ladders, max_bytes - self._base_arm.plan.bytes)
+                self.ladders[names[0]].append(
+                    PrecisionLevel(own[names[0]], tuple(rows[name] for name in names), effect)
+                )
+        self.path = levels.best_moves(self.ladders, max_bytes - self._base_arm.plan.bytes)
 
     def recipe(self, length: int) -> Recipe:
         rungs = (move.higher for move in self.path[:length])
@@ -129,6 +131,6 @@ class Search:
     def _raised(self, settings: dict[str, Setting]) -> Recipe:
         return with_overrides(self.base, short_overrides(self._base_arm.plan, settings))
 
-    def _arm(self, recipe: Recipe, name: str) -> Arm:
+    def _arm(self, recipe: Recipe, name: str) -> ModelRun:
         candidate = Candidate(name, self.reference.candidate.source, recipe)
-        return Arm(candidate, self.reference.conditions, self.work, self.reference)
+        return ModelRun(candidate, self.reference.conditions, self.work, self.reference)

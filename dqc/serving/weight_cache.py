@@ -21,15 +21,15 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 from torch import nn
 
-from dqc import __version__
 from dqc.checkpoint import manifest
-from dqc.checkpoint.blueprint import Blueprint
-from dqc.checkpoint.fingerprint import content_key, key_of
+from dqc.checkpoint.fingerprint import content_key
 from dqc.checkpoint.source import Source
-from dqc.checkpoint.write import write_models
 from dqc.errors import DqcError, first_line
-from dqc.files import StrPath
-from dqc.selection import chosen_layers
+from dqc.io.keys import key_of, source_digest
+from dqc.io.text import StrPath
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_files import write_models
+from dqc.planning.selection import chosen_layers
 
 logger = logging.getLogger(__name__)
 DONE = ".done"
@@ -40,14 +40,14 @@ ABANDONED_SECONDS = 24 * 3600
 class WeightCache:
     """Whatever goes wrong with it is a warning, and costs time only."""
 
-    def __init__(self, url: StrPath, blueprint: Blueprint) -> None:
-        self.url, self.blueprint = str(url), blueprint
+    def __init__(self, url: StrPath, load_plan: LoadPlan) -> None:
+        self.url, self.load_plan = str(url), load_plan
         self.key = key_of(
-            __version__,
-            content_key(blueprint.source, list(blueprint.streams), blueprint.lora, blueprint.awaits_calibration),
-            blueprint.dtype,
-            repr(chosen_layers(blueprint.selection)),
-            blueprint.recipe.calibration.model_dump(),
+            source_digest(),
+            content_key(load_plan.source, list(load_plan.streams), load_plan.lora, load_plan.awaits_calibration),
+            load_plan.dtype,
+            repr(chosen_layers(load_plan.selection)),
+            load_plan.recipe.calibration.model_dump(),
         )
 
     @contextmanager
@@ -90,7 +90,7 @@ class WeightCache:
         return store, f"{root.rstrip('/')}/{self.key}"
 
     def _entry(self, store: Any, mark: str, stack: ExitStack) -> Source | None:
-        entry, source = mark.removesuffix(DONE), self.blueprint.source
+        entry, source = mark.removesuffix(DONE), self.load_plan.source
         folder = Path(entry)
         if not isinstance(store, LocalFileSystem):
             folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -100,7 +100,7 @@ class WeightCache:
                     store.get_file(name, str(copy))
         try:
             manifest.verify(folder)
-            kinds = {name: source.models[name].model_class for name in self.blueprint.streams}
+            kinds = {name: source.models[name].model_class for name in self.load_plan.streams}
             cached = {name: Source.open(folder / name, model_class=kind).models[""] for name, kind in kinds.items()}
         except DqcError as error:
             logger.warning("Dropping a damaged entry of the cache %s: %s", _shown(self.url), error)

@@ -7,17 +7,17 @@ from pathlib import Path
 import torch
 
 from dqc.backends.hardware import best_device, parse_device
-from dqc.calibration import calibrated
-from dqc.checkpoint.blueprint import Blueprint
 from dqc.checkpoint.foreign.export_layouts import layout_named
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
 from dqc.checkpoint.single_file import open_source
-from dqc.checkpoint.write import SHARD_BYTES, new_checkpoint, write_blueprint
-from dqc.files import StrPath
-from dqc.plan import Plan
-from dqc.recipe import Recipe
+from dqc.io.text import StrPath
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_files import SHARD_BYTES, new_checkpoint, write_to_files
+from dqc.loading.to_memory import ready_to_stream
+from dqc.planning.plan import Plan
+from dqc.planning.recipe import Recipe
 
 
 def quantize_files(
@@ -36,11 +36,11 @@ def quantize_files(
     """Without `out`, a dry run. Either way, all that can be refused is refused before weights are downloaded."""
     dtype, device = None if dtype is None else parse_dtype(dtype), parse_device(device or best_device())
     foreign = layout_named(layout, recipe)
-    blueprint = Blueprint.draw(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
+    load_plan = LoadPlan.of(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
     if out is None:
-        return blueprint.plan
-    inputs = blueprint.source.location.folder, *(stored.origin for stored in blueprint.source.models.values())
-    with new_checkpoint(out.expanduser(), blueprint.plan.bytes, force, inputs) as folder:
-        blueprint = calibrated(blueprint.downloaded(), device)
-        write_blueprint(blueprint, folder, device, shard_bytes)
-    return blueprint.plan
+        return load_plan.plan
+    inputs = load_plan.source.location.folder, *(stored.origin for stored in load_plan.source.models.values())
+    with new_checkpoint(out.expanduser(), load_plan.plan.bytes, force, inputs) as folder:
+        load_plan = ready_to_stream(load_plan, device)
+        write_to_files(load_plan, folder, device, shard_bytes)
+    return load_plan.plan

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from dqc import convert, progress, structure
 from dqc.checkpoint import classes
-from dqc.checkpoint.blueprint import Blueprint
-from dqc.checkpoint.fingerprint import key_of, sampled_key
+from dqc.checkpoint.fingerprint import sampled_key
 from dqc.checkpoint.layout import disk_tensors
-from dqc.checkpoint.load import allocate, assemble
 from dqc.errors import DqcError, first_line
-from dqc.fleet import wire
-from dqc.fleet.wire import Peer
+from dqc.io import progress
+from dqc.io.keys import key_of
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_memory import allocate, assemble
+from dqc.planning import convert, structure
+from dqc.serving import wire
+from dqc.serving.wire import Peer
 
 logger = logging.getLogger(__name__)
 # The attribute in which `dqc.load` leaves the key of the files that a model came from. Updates keep it.
@@ -44,12 +46,12 @@ def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
     return not mismatch
 
 
-def receive(blueprint: Blueprint, peer: Peer, device: torch.device, pin: tuple[str, ...]) -> Any:
-    """The loaded pipeline or model, or None, with a warning. After None, the blueprint can still be loaded."""
+def receive(load_plan: LoadPlan, peer: Peer, device: torch.device, pin: tuple[str, ...]) -> Any:
+    """The loaded pipeline or model, or None, with a warning. After None, the load_plan can still be loaded."""
     _require_group()
-    models = {name: stream.model for name, stream in blueprint.streams.items()}
+    models = {name: stream.model for name, stream in load_plan.streams.items()}
     try:
-        wire.send_json(peer, {name: (_plan_key(model), _origin(blueprint, name)) for name, model in models.items()})
+        wire.send_json(peer, {name: (_plan_key(model), _origin(load_plan, name)) for name, model in models.items()})
         if not (mismatch := wire.receive_json(peer)):
             for name, model in models.items():
                 _receive_model(name, model, peer, device)
@@ -59,18 +61,18 @@ def receive(blueprint: Blueprint, peer: Peer, device: torch.device, pin: tuple[s
         logger.warning("Rank %d gave no weights, so they are loaded from disk: %s", peer.rank, mismatch)
         return None
     for model in models.values():
-        convert.prepare(model, pin, device)
+        convert.choose_backends(model, pin, device)
         classes.mark_quantized(model)
-    return assemble(blueprint, models, device)
+    return assemble(load_plan, models, device)
 
 
-def note_origins(pipe_or_module: Any, blueprint: Blueprint) -> None:
-    for name in blueprint.streams:
-        setattr(structure.models_of(pipe_or_module)[name], ORIGIN, _origin(blueprint, name))
+def note_origins(pipe_or_module: Any, load_plan: LoadPlan) -> None:
+    for name in load_plan.streams:
+        setattr(structure.models_of(pipe_or_module)[name], ORIGIN, _origin(load_plan, name))
 
 
-def _origin(blueprint: Blueprint, component: str) -> str:
-    return sampled_key(blueprint.source, component, blueprint.lora)
+def _origin(load_plan: LoadPlan, component: str) -> str:
+    return sampled_key(load_plan.source, component, load_plan.lora)
 
 
 def _receive_model(name: str, model: nn.Module, peer: Peer, device: torch.device) -> None:

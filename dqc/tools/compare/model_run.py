@@ -13,15 +13,18 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dqc import api, progress
-from dqc.checkpoint.fingerprint import key_of, source_key
-from dqc.checkpoint.load import load_blueprint
+from dqc import api
+from dqc.checkpoint.fingerprint import source_key
 from dqc.compile.compiler import CompileStats
 from dqc.errors import DqcError
 from dqc.generation.generator import Generator
 from dqc.generation.sampling import Sample, Sampling
-from dqc.outputs import require_room
-from dqc.plan import Plan
+from dqc.io import progress
+from dqc.io.cache import Cache
+from dqc.io.keys import key_of
+from dqc.io.publish import require_room
+from dqc.loading.to_memory import load_into_memory
+from dqc.planning.plan import Plan
 from dqc.tools.compare.candidates import Candidate
 from dqc.tools.compare.layer_errors import LayerProbe
 from dqc.tools.compare.store import Facts, Record
@@ -61,20 +64,20 @@ class Conditions:
 
 
 @dataclass
-class Arm:
+class ModelRun:
     """One model's outputs. `reference` is None for the reference itself."""
 
     candidate: Candidate
     conditions: Conditions
     folder: Path
-    reference: Arm | None = None
+    reference: ModelRun | None = None
     plan: Plan = field(init=False)
     # The jobs that were found on disk, and so were timed in an earlier run.
     reused: int = 0
 
     def __post_init__(self) -> None:
         conditions, sampling = self.conditions, self.conditions.sampling
-        self.plan = self.candidate.blueprint(conditions.dtype, conditions.device).plan
+        self.plan = self.candidate.load_plan(conditions.dtype, conditions.device).plan
         self.key: str = key_of(
             source_key(self.candidate.source),
             [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
@@ -96,7 +99,7 @@ class Arm:
             job == Job.FORCED and sample.index == 0,
             job == Job.COMPILED and self.conditions.compile_fallback,
         )
-        return Record(self.folder / f"{key_of(self.key, job, sample.prompt, sample.seed, extras)}.safetensors")
+        return Record(Cache(self.folder), (self.key, job, sample.prompt, sample.seed, extras))
 
     def run(self, samples: Sequence[Sample]) -> None:
         jobs = [(job, sample) for sample in samples for job in self.jobs(sample)]
@@ -111,8 +114,8 @@ class Arm:
     def _load_and_run(self, pending: list[tuple[Job, Sample]]) -> None:
         conditions = self.conditions
         # From the stored weights, as `dqc quantize` does, so that a method scores the same as its checkpoint.
-        blueprint = self.candidate.blueprint(conditions.dtype, conditions.device)
-        pipe = load_blueprint(blueprint, conditions.device, conditions.pin, round_first=False)
+        load_plan = self.candidate.load_plan(conditions.dtype, conditions.device)
+        pipe = load_into_memory(load_plan, conditions.device, conditions.pin, round_first=False)
         generator = Generator(pipe, conditions.sampling, conditions.device, conditions.dtype)
         with progress.task(f"Generating {self.candidate.name}", len(pending)) as advance:
             for compiled in (False, True):

@@ -7,11 +7,9 @@ with respect to a layer's ε is v·(the change that the layer causes), whose mea
 from __future__ import annotations
 
 import gc
-import json
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,39 +19,39 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from dqc import convert, progress, structure
-from dqc.checkpoint.blueprint import Blueprint
-from dqc.checkpoint.fingerprint import key_of
-from dqc.checkpoint.load import fill, load_blueprint
 from dqc.errors import DqcError, RunError, first_line
-from dqc.files import write_atomically
 from dqc.generation import bf16
-from dqc.generation.calls import Call, record_calls
+from dqc.generation.calls import Call, Recording, record_calls
 from dqc.generation.generator import Generator
 from dqc.generation.sampling import Sample
-from dqc.plan import qualified
-from dqc.tools.compare.arms import Arm
+from dqc.io import progress
+from dqc.io.cache import Cache, Entry
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_memory import fill, load_into_memory
+from dqc.planning import convert, structure
+from dqc.planning.plan import qualified
+from dqc.tools.compare.model_run import ModelRun
 
 # Each call is one random probe of every layer, and this many bring a layer's figure to within about a fifth.
 CALLS = 64
 MOST_SAMPLES = 16
 # Layer -> effect.
-Effects = dict[str, float]
+Sensitivities = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Probe:
     """Measures candidates against the reference arm's model, keeping each sample's result in `folder`."""
 
-    reference: Arm
-    candidates: Sequence[Arm]
+    reference: ModelRun
+    candidates: Sequence[ModelRun]
     folder: Path
 
-    def run(self, own: Sequence[Sample], total: int) -> list[Effects]:
+    def run(self, own: Sequence[Sample], total: int) -> list[Sensitivities]:
         """For each candidate, the sums over `own`, which is this rank's share of `total` samples."""
         if pending := [s for s in own if any(self._recall(arm, s) is None for arm in self.candidates)]:
-            with tempfile.TemporaryDirectory() as recordings:
-                self._measure(pending, -(-CALLS // total), Path(recordings))
+            with Recording() as recording:
+                self._measure(pending, -(-CALLS // total), recording)
             gc.collect()
         sums: list[Counter[str]] = [Counter() for _ in self.candidates]
         for arm, kept in zip(self.candidates, sums, strict=True):
@@ -61,41 +59,38 @@ class Probe:
                 kept.update({name: effect / total for name, effect in (self._recall(arm, sample) or {}).items()})
         return list(map(dict, sums))
 
-    def _measure(self, samples: Sequence[Sample], calls_each: int, recordings: Path) -> None:
-        self.folder.mkdir(parents=True, exist_ok=True)
+    def _measure(self, samples: Sequence[Sample], calls_each: int, recording: Recording) -> None:
         conditions = self.reference.conditions
         device = conditions.device
         dtype = torch.float32 if bf16.is_emulated(device, conditions.dtype) else conditions.dtype
-        pipe = load_blueprint(Blueprint.draw(self.reference.candidate.source, None, dtype), device, ())
+        pipe = load_into_memory(LoadPlan.of(self.reference.candidate.source, None, dtype), device, ())
         denoisers = {name: model for name, model in structure.models_of(pipe).items() if structure.is_denoiser(name)}
         generator = Generator(pipe, conditions.sampling, device, dtype)
         with progress.task("Ranking layers", len(samples) * (1 + len(self.candidates))) as advance:
             calls = {}
             for sample in samples:
-                calls[sample] = record_calls(generator, sample, denoisers, recordings, calls_each)
+                calls[sample] = record_calls(generator, sample, denoisers, recording, calls_each)
                 advance(1)
             del pipe, generator  # The text encoders' room goes to the quantized denoiser.
             for arm in self.candidates:
-                streams = arm.candidate.blueprint(conditions.dtype, device).streams
+                streams = arm.candidate.load_plan(conditions.dtype, device).streams
                 twins = {name: fill(name, streams[name], device, round_first=False) for name in denoisers}
                 for sample in samples:
-                    effects: Effects = {}
+                    effects: Sensitivities = {}
                     for name, own in calls[sample].items():
                         effects |= measure(name, denoisers[name], twins[name], own, sample.seed + sample.index)
-                    write_atomically(self._path(arm, sample), json.dumps(effects))
+                    self._entry(arm, sample).write_json(effects)
                     advance(1)
                 del twins, streams
 
-    def _path(self, arm: Arm, sample: Sample) -> Path:
-        return self.folder / f"{key_of(arm.key, sample.prompt, sample.seed)}.json"
+    def _entry(self, arm: ModelRun, sample: Sample) -> Entry:
+        return Cache(self.folder).entry(arm.key, sample.prompt, sample.seed)
 
-    def _recall(self, arm: Arm, sample: Sample) -> Effects | None:
-        with suppress(OSError, ValueError):
-            return json.loads(self._path(arm, sample).read_text())
-        return None
+    def _recall(self, arm: ModelRun, sample: Sample) -> Sensitivities | None:
+        return self._entry(arm, sample).read_json()
 
 
-def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Effects:
+def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Sensitivities:
     layers = convert.quant_layers(twin)
     if not layers:
         return {}

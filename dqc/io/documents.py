@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from dqc.errors import DqcError
-from dqc.files import read_text
+from dqc.io.text import read_text
 
 MAX_BYTES = 256_000
 MAX_DEPTH = 16

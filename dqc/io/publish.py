@@ -6,6 +6,7 @@ import ctypes
 import os
 import shutil
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,11 +14,23 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dqc.errors import DqcError, RunError
-from dqc.files import format_bytes
+from dqc.io.sizes import format_bytes
 
 # A staged folder that holds this file has work worth resuming.
 JOURNAL = ".dqc-journal.json"
 _AT_CWD, _RENAME_EXCHANGE = -100, 2
+
+
+def write_atomically(path: Path, content: str | bytes) -> None:
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
+            file.flush()
+            os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
 
 
 def require_room(folder: Path, size: float, output: object) -> None:

@@ -19,9 +19,9 @@ from pydantic import (
     model_validator,
 )
 
-from dqc.documents import read_document
 from dqc.errors import DqcError, suggest
-from dqc.files import StrPath
+from dqc.io.documents import read_document
+from dqc.io.text import StrPath
 from dqc.quant_methods import METHODS, QuantSpec, spec_for
 from dqc.quant_methods.rotation import GROUPS
 

@@ -9,13 +9,13 @@ from fnmatch import fnmatchcase
 
 from torch import nn
 
-from dqc import structure
 from dqc.errors import DqcError, suggest
 from dqc.layers import REPLACEMENTS, QuantLayer
-from dqc.plan import qualified
+from dqc.planning import structure
+from dqc.planning.plan import qualified
+from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
-from dqc.recipe import Recipe, Setting
 
 
 @dataclass(frozen=True)

@@ -10,36 +10,26 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from dqc.calibration import FittedLayer
 from dqc.checkpoint import classes
 from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_fields, disk_name, disk_tensors, tied_names
 from dqc.checkpoint.lora import Factors, MergedTensor
 from dqc.checkpoint.source import StoredModel
-from dqc.checkpoint.tensor_files import ReadableTensor, read_header
-from dqc.convert import quant_layers
+from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
+from dqc.layers.weight_pieces import WeightSource, quantize_pieces, require_finite
+from dqc.planning.convert import quant_layers
 from dqc.quant_methods.weight import field_blocks, fields_of
-from dqc.streaming import WeightSource, quantize_pieces, require_finite
 
 logger = logging.getLogger(__name__)
 
-COPY_PIECE = 1 << 22
 _DENSE = (*COMPUTE_DTYPES.values(), torch.float64)
 _FOREIGN_SCALE = re.compile(r"(weight_scale|scale_weight|scaled_fp8|comfy_quant)")
-
-
-class Piece(NamedTuple):
-    """Values for the tensor that is called `name` on disk, from its flat position `start` on."""
-
-    name: str
-    start: int
-    values: Tensor
 
 
 @dataclass(frozen=True)
@@ -48,8 +38,10 @@ class Stream:
     model: nn.Module
     # By the names of `disk_tensors(model)`.
     stored: dict[str, ReadableTensor]
-    # The layers that are dense in the files.
+    # The layers that are unquantized in the files.
     to_quantize: dict[str, QuantLayer]
+    # Those of them that calibration has quantized already.
+    fitted: Mapping[str, FittedLayer]
 
     @classmethod
     def match(
@@ -57,12 +49,9 @@ class Stream:
         model: nn.Module,
         source: StoredModel,
         changes: Mapping[str, Factors] | None = None,
-        fitted: Mapping[str, Path] | None = None,
+        fitted: Mapping[str, FittedLayer] | None = None,
     ) -> Stream:
-        """Pair each tensor of the model with one in the files, or say why they do not belong together.
-
-        `fitted` names a file for each layer that calibration has quantized already.
-        """
+        """Pair each tensor of the model with one in the files, or say why they do not belong together."""
         layers = quant_layers(model)
         to_quantize = {} if source.quantization else layers
         wanted = disk_tensors(model)
@@ -75,7 +64,7 @@ class Stream:
             for alias in found.keys() & others:
                 found.setdefault(first, found.pop(alias))
         if source.quantization:
-            _undo_disguises(found, wanted, layers)
+            _restore_true_dtypes(found, wanted, layers)
         exact = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
         _require_agreement(wanted, found, source, exact if source.quantization else set())
         for name, pairs in (changes or {}).items():
@@ -84,11 +73,11 @@ class Stream:
                     f"The LoRA changes {name}, which the model lacks. Load it with load_lora_weights instead."
                 )
             found[name] = MergedTensor(found[name].path, torch.float32, found[name].shape, found[name], pairs)
-        stored = {name: found[name] for name in wanted}
-        for name, path in (fitted or {}).items():
-            spec = to_quantize.pop(name).spec
-            stored |= {f"{name}.{disk_name(field, spec)}": tensor for field, tensor in read_header(path).items()}
-        return cls(model, stored, to_quantize)
+        return cls(model, {name: found[name] for name in wanted}, to_quantize, fitted or {})
+
+    @property
+    def awaits_calibration(self) -> bool:
+        return any(layer.spec.is_calibrated and name not in self.fitted for name, layer in self.to_quantize.items())
 
     @property
     def nbytes(self) -> int:
@@ -103,7 +92,9 @@ class Stream:
         targets = disk_tensors(self.model)
         for name, stored in self.stored.items():
             layer_name, _, field = name.rpartition(".")
-            if field == "weight" and layer_name in self.to_quantize:
+            if field == "weight" and layer_name in self.fitted:
+                yield self._calibrated(layer_name)
+            elif field == "weight" and layer_name in self.to_quantize:
                 yield self._quantized(layer_name, stored, device, round_first)
             else:
                 yield self._copied(name, stored, targets[name].dtype)
@@ -114,6 +105,10 @@ class Stream:
             if dtype in _DENSE and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
                 require_finite(name, values)
             yield piece._replace(values=values)
+
+    def _calibrated(self, name: str) -> Iterator[Piece]:
+        for field, values in self.fitted[name].fields().items():
+            yield Piece(f"{name}.{disk_name(field, self.to_quantize[name].spec)}", 0, values)
 
     def _quantized(self, name: str, stored: ReadableTensor, device: torch.device, round_first: bool) -> Iterator[Piece]:
         layer = self.to_quantize[name]
@@ -131,12 +126,9 @@ class Stream:
                 yield Piece(f"{name}.{disk_name(field, layer.spec)}", first * values.shape[1], values)
 
 
-def pieces_of(name: str, stored: ReadableTensor) -> Iterator[Piece]:
-    for start in range(0, stored.numel, COPY_PIECE):
-        yield Piece(name, start, stored.read(start, min(start + COPY_PIECE, stored.numel)))
-
-
-def _undo_disguises(found: dict[str, ReadableTensor], wanted: dict[str, Tensor], layers: dict[str, QuantLayer]) -> None:
+def _restore_true_dtypes(
+    found: dict[str, ReadableTensor], wanted: dict[str, Tensor], layers: dict[str, QuantLayer]
+) -> None:
     """Without `dqc.register`, `save_pretrained` writes the layers' parameters as they are in memory."""
     for prefix, layer in layers.items():
         names = {f"{prefix}.{field}": f"{prefix}.{disk_name(field, layer.spec)}" for field in layer.fields}

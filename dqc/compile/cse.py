@@ -11,7 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass, get_hash_for_file
 PURE_NAMESPACES = ("aten", "prims", "dqc")
 
 
-class ShareRepeatedWork(CustomGraphPass):
+class CommonSubexpressionElimination(CustomGraphPass):
     """It runs on the functional graph, where equal calls on equal arguments give equal results."""
 
     def __call__(self, graph: fx.Graph) -> None:

@@ -3,8 +3,8 @@ import torch
 from torch import nn
 
 import dqc
-from dqc.convert import quant_layers
-from dqc.plan import weight_bytes
+from dqc.planning.convert import quant_layers
+from dqc.planning.plan import weight_bytes
 from tests.support.models import flux, run_flux, toy, unet
 
 

@@ -3,38 +3,26 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from dqc import convert, structure
+from dqc.calibration import Fitted, with_fitted_decisions
 from dqc.checkpoint import classes
 from dqc.checkpoint.foreign.export import Layout
 from dqc.checkpoint.lora import Loras, read_changes
 from dqc.checkpoint.source import Source, StoredModel
-from dqc.checkpoint.stream import Stream
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
-from dqc.plan import ComponentSize, Plan
-from dqc.recipe import Recipe
-from dqc.selection import Decision, Selection, chosen_layers, recipes_by_component, select
-
-
-class FittedLayer(NamedTuple):
-    """What calibration made of a layer's decision, and the file that holds its fields."""
-
-    decision: Decision
-    path: Path
-
-
-# Component -> layer -> result.
-Fitted = dict[str, dict[str, FittedLayer]]
+from dqc.loading.stream import Stream
+from dqc.planning import convert, structure
+from dqc.planning.plan import ComponentSize, Plan
+from dqc.planning.recipe import Recipe
+from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class LoadPlan:
     source: Source
     dtype: torch.dtype
     selection: Selection
@@ -46,7 +34,7 @@ class Blueprint:
     layout: Layout | None
 
     @classmethod
-    def draw(
+    def of(
         cls,
         source: Source,
         recipe: Recipe | None,
@@ -54,7 +42,7 @@ class Blueprint:
         lora: Loras | None = None,
         layout: Layout | None = None,
         fitted: Fitted | None = None,
-    ) -> Blueprint:
+    ) -> LoadPlan:
         """A recipe that needs calibration can be planned without `fitted`, but not streamed."""
         dtype, recipe = dtype or source.dtype, recipe or Recipe(method="none")
         recipes = recipes_by_component(recipe, source.models)
@@ -74,28 +62,19 @@ class Blueprint:
                     f"The format {layout.name} is written from unquantized weights, with a method. Name those."
                 )
             selection = layout.amend(selection, models)
-        files: dict[str, dict[str, Path]] = {}
-        for component, layers in (fitted or {}).items():
-            selection[component] |= {name: layer.decision for name, layer in layers.items()}
-            files[component] = {name: layer.path for name, layer in layers.items()}
+        fitted = fitted or {}
+        selection = with_fitted_decisions(selection, fitted)
         for component, name, spec in chosen_layers(selection):
             convert.install(models[component], name, spec)
         streams = {
-            name: Stream.match(models[name], source.models[name], changes.get(name), files.get(name)) for name in models
+            name: Stream.match(models[name], source.models[name], changes.get(name), fitted.get(name))
+            for name in models
         }
         return cls(source, dtype, selection, streams, recipe, lora, layout)
 
-    def downloaded(self) -> Blueprint:
-        """For one that was drawn from a hub model's headers: the same, with the weights here to be read."""
-        if self.source.is_here:
-            return self
-        return Blueprint.draw(self.source.downloaded(), self.recipe, self.dtype, self.lora, self.layout)
-
     @property
     def awaits_calibration(self) -> bool:
-        return any(
-            layer.spec.is_calibrated for stream in self.streams.values() for layer in stream.to_quantize.values()
-        )
+        return any(stream.awaits_calibration for stream in self.streams.values())
 
     @property
     def plan(self) -> Plan:

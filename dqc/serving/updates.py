@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from dqc import convert, structure
 from dqc.errors import DqcError, RunError, first_line, suggest
-from dqc.fleet.wire import device_of
 from dqc.layers import QuantLayer
-from dqc.plan import qualified
+from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
+from dqc.planning import convert, structure
+from dqc.planning.plan import qualified
 from dqc.quant_methods.weight import fields_of
-from dqc.streaming import WeightSource, quantize_weight, require_finite
+from dqc.serving.wire import device_of
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 Targets = dict[str, QuantLayer | Tensor]

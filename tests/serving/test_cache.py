@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import dqc
-from dqc.fleet import cache as cache_module
+from dqc.serving import weight_cache as cache_module
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import python
 from tests.support.loras import write_lora
@@ -15,7 +15,7 @@ from tests.support.models import paint, run_flux, toy
 
 
 def forbid_quantizing(monkeypatch):
-    monkeypatch.delattr("dqc.checkpoint.stream.quantize_pieces")
+    monkeypatch.delattr("dqc.loading.stream.quantize_pieces")
 
 
 @pytest.fixture

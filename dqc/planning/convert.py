@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
-from dqc import progress, structure
 from dqc.backends import Problem, choose, expected, native_methods
 from dqc.backends.hardware import best_device
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS, QuantLayer, QuantLinear
-from dqc.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
+from dqc.layers.weight_pieces import require_finite
+from dqc.planning import structure
+from dqc.planning.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
+from dqc.planning.selection import Selection, chosen_layers, weighted_layers
 from dqc.quant_methods import Fields, QuantSpec
-from dqc.quant_methods.weight import empty_fields, fields_of
-from dqc.selection import Selection, chosen_layers, weighted_layers
-from dqc.streaming import WeightSource, quantize_weight, require_finite
+from dqc.quant_methods.weight import empty_fields
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ def install(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None 
     return layer
 
 
-def prepare(model: nn.Module, pin: tuple[str, ...], device: torch.device | None = None) -> None:
+def choose_backends(model: nn.Module, pin: tuple[str, ...], device: torch.device | None = None) -> None:
     """Choose each layer's backend, for `device` or else for where the layer is."""
     linears = [layer for layer in model.modules() if isinstance(layer, QuantLinear)]
     for layer in linears:
@@ -62,28 +62,6 @@ def require_convertible(models: Mapping[str, nn.Module], selection: Selection, p
                 choose(
                     Problem(matmul, dense.out_features, dense.in_features, dense.weight.dtype, dense.weight.device), pin
                 )
-
-
-def quantize_in_place(
-    models: Mapping[str, nn.Module],
-    selection: Selection,
-    pin: tuple[str, ...],
-    fitted: Callable[[str, str], Fields | None],
-) -> None:
-    """`fitted(component, layer)` has the tensors of the layers that calibration quantized."""
-    chosen = chosen_layers(selection)
-    with progress.task("Quantizing", len(chosen)) as advance, torch.inference_mode(False):
-        for component, name, spec in chosen:
-            weight = models[component].get_parameter(f"{name}.weight")
-            fields = fitted(component, name) or fields_of(
-                quantize_weight(WeightSource.of(name, weight), spec.weights, weight.device)
-            )
-            install(
-                models[component], name, spec, {field: values.to(weight.device) for field, values in fields.items()}
-            )
-            advance(1)
-    for component in selection:
-        prepare(models[component], pin)
 
 
 def describe(models: Mapping[str, nn.Module], selection: Selection, others: tuple[ComponentSize, ...] = ()) -> Plan:

@@ -6,16 +6,16 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from dqc import structure
-from dqc.plan import LayerPlan, Plan
-from dqc.recipe import Recipe, Setting
+from dqc.planning import structure
+from dqc.planning.plan import LayerPlan, Plan
+from dqc.planning.recipe import Recipe, Setting
 
 # Unquantized activations cost time, not bytes. They are priced at this many bytes a weight, so they are not free.
 WEIGHT_ONLY_PRICE = 1 / 32
 
 
 @dataclass(frozen=True)
-class Rung:
+class PrecisionLevel:
     # None: as the base recipe has it.
     setting: Setting | None
     # One layer, or those that a server fuses and so needs alike.
@@ -35,8 +35,8 @@ class Rung:
 
 @dataclass(frozen=True)
 class Move:
-    lower: Rung
-    higher: Rung
+    lower: PrecisionLevel
+    higher: PrecisionLevel
 
     @property
     def layer(self) -> str:
@@ -73,7 +73,7 @@ def settings_above(row: LayerPlan, base: Recipe) -> list[Setting | None]:
     ]
 
 
-def best_moves(ladders: Mapping[str, Sequence[Rung]], room: float) -> list[Move]:
+def best_moves(ladders: Mapping[str, Sequence[PrecisionLevel]], room: float) -> list[Move]:
     """The best value first, adding at most `room` bytes. One layer always stays quantized."""
     moves = sorted((move for rungs in ladders.values() for move in _hull(rungs)), key=lambda move: -move.worth)
     path: list[Move] = []
@@ -88,7 +88,7 @@ def best_moves(ladders: Mapping[str, Sequence[Rung]], room: float) -> list[Move]
     return path
 
 
-def _hull(rungs: Sequence[Rung]) -> Iterator[Move]:
+def _hull(rungs: Sequence[PrecisionLevel]) -> Iterator[Move]:
     """Skip a rung wherever a higher one is better value. Each move is then worth less than the one before."""
     place = 0
     while place < len(rungs) - 1:

@@ -14,42 +14,43 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqc import __version__, convert, structure
 from dqc.checkpoint import classes, manifest, model_files
-from dqc.checkpoint.blueprint import Blueprint
-from dqc.checkpoint.fingerprint import key_of, lora_key, source_key
+from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.journal import Journal, discard_work
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, weight_file_names
 from dqc.checkpoint.location import NOT_SMALL_FILES
 from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, Source
-from dqc.checkpoint.stream import pieces_of
+from dqc.checkpoint.tensor_files import pieces_of
 from dqc.errors import DqcError
-from dqc.files import json_text
-from dqc.outputs import require_room, staged_folder
-from dqc.plan import weight_bytes
-from dqc.selection import chosen_layers
+from dqc.io.keys import key_of, source_digest
+from dqc.io.publish import require_room, staged_folder
+from dqc.io.text import json_text
+from dqc.loading.load_plan import LoadPlan
+from dqc.planning import convert, structure
+from dqc.planning.plan import weight_bytes
+from dqc.planning.selection import chosen_layers
 
 SHARD_BYTES = 5 * 10**9
 
 
-def write_blueprint(blueprint: Blueprint, folder: Path, device: torch.device, shard_bytes: int) -> None:
+def write_to_files(load_plan: LoadPlan, folder: Path, device: torch.device, shard_bytes: int) -> None:
     """From file to file, into the folder of a `new_checkpoint`."""
-    source, layout = blueprint.source, blueprint.layout
+    source, layout = load_plan.source, load_plan.layout
     choices = (
-        repr(chosen_layers(blueprint.selection)),
-        blueprint.recipe.calibration.model_dump(),
+        repr(chosen_layers(load_plan.selection)),
+        load_plan.recipe.calibration.model_dump(),
         layout and layout.name,
     )
-    key = key_of(__version__, source_key(source), lora_key(blueprint.lora), blueprint.dtype, choices, shard_bytes)
+    key = key_of(source_digest(), source_key(source), lora_key(load_plan.lora), load_plan.dtype, choices, shard_bytes)
     journal = Journal(folder, key)
     for name, stored in source.models.items():
-        stream = blueprint.streams.get(name)
+        stream = load_plan.streams.get(name)
         pieces = journal.unfinished(
             name, stream.pieces(device) if stream else starmap(pieces_of, stored.tensors.items())
         )
         if stream is None:
             model_files.copy_model(folder, name, stored, pieces, shard_bytes)
-        elif layout and name in blueprint.selection:
+        elif layout and name in load_plan.selection:
             model_files.export_model(folder, name, stream.model, pieces, layout, shard_bytes)
         else:
             model_files.write_model(folder, name, stream.model, pieces, shard_bytes)

@@ -1,1 +1,0 @@
-"""For many running servers: new weights in place, weights from a neighbour, and a shared cache."""

@@ -1,0 +1,1 @@
+"""Text files, sizes, progress, the one keyed cache, and the one way to publish an output."""

@@ -1,0 +1,115 @@
+"""From a load plan to a live pipeline or model."""
+
+from __future__ import annotations
+
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import nn
+
+from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_sampling
+from dqc.checkpoint import classes
+from dqc.checkpoint.fingerprint import lora_key, source_key
+from dqc.checkpoint.layout import disk_tensors, tied_names
+from dqc.errors import DqcError, first_line
+from dqc.generation.sampling import Sampling
+from dqc.io import progress
+from dqc.io.cache import Cache
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.stream import Stream
+from dqc.planning import convert, structure
+
+
+def load_into_memory(load_plan: LoadPlan, device: torch.device, pin: tuple[str, ...], round_first: bool = True) -> Any:
+    load_plan = ready_to_stream(load_plan, device)
+    with torch.inference_mode(False):  # Tensors made in that mode can never be updated outside it.
+        for stream in load_plan.streams.values():
+            convert.choose_backends(stream.model, pin, device)  # First, so that its trials do not add to the peak.
+        models = {name: fill(name, stream, device, round_first) for name, stream in load_plan.streams.items()}
+        return assemble(load_plan, models, device)
+
+
+def ready_to_stream(load_plan: LoadPlan, device: torch.device) -> LoadPlan:
+    """The same plan, with the weights downloaded and the layers calibrated, where either was still to do."""
+    choices = load_plan.recipe, load_plan.dtype, load_plan.lora, load_plan.layout
+    if not load_plan.source.is_here:
+        load_plan = LoadPlan.of(load_plan.source.downloaded(), *choices)
+    if load_plan.awaits_calibration:
+        load_plan = LoadPlan.of(load_plan.source, *choices, fitted=_calibrate(load_plan, device))
+    return load_plan
+
+
+def _calibrate(load_plan: LoadPlan, device: torch.device) -> Fitted:
+    source, dtype, lora = load_plan.source, load_plan.dtype, load_plan.lora
+    if source.pipeline_index is None:
+        raise DqcError(
+            f"Calibration generates samples, and {source.location.name} is a single model. Name the whole pipeline, "
+            "or load the model and call dqc.quantize(model, recipe, inputs=[...])."
+        )
+    sampling = calibration_sampling(partial(Sampling.of, source), load_plan.recipe.calibration)
+    prompts = [sample.prompt for sample in sampling.samples]
+    return calibrate(
+        load_plan.selection,
+        lambda: CalibrationData(load_into_memory(LoadPlan.of(source, None, dtype, lora), device, ()), sampling),
+        Cache.named("calibration"),
+        key=(source_key(source), lora_key(lora), dtype, prompts, sampling.arguments, sampling.scheduler),
+        all_static=load_plan.layout is not None,  # Other tools' layouts have static scales for all layers or none.
+    )
+
+
+def assemble(load_plan: LoadPlan, models: dict[str, nn.Module], device: torch.device) -> Any:
+    """The lone model, or the pipeline around the models that dqc loaded."""
+    if load_plan.source.pipeline_index is None:
+        return models[structure.ALONE]
+    return _pipeline(load_plan, models).to(device)
+
+
+def fill(component: str, stream: Stream, device: torch.device, round_first: bool) -> nn.Module:
+    """The stream's model, with its tensors in place."""
+    allocate(stream.model, device)
+    targets = disk_tensors(stream.model)
+    with progress.task(f"Loading {component}", stream.nbytes) as advance:
+        for name, start, values in chain.from_iterable(stream.pieces(device, round_first)):
+            targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
+            advance(values.nbytes)
+    classes.mark_quantized(stream.model)
+    return stream.model
+
+
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Unlike `to_empty`, this keeps ties, and the buffers that the constructor computed."""
+    state = model.state_dict(keep_vars=True)
+    for names in tied_names(model):
+        if isinstance(blank := state[names[0]], nn.Parameter):
+            real = nn.Parameter(torch.empty(blank.shape, dtype=blank.dtype, device=device), blank.requires_grad)
+            for owner, _, field in (name.rpartition(".") for name in names):
+                model.get_submodule(owner).register_parameter(field, real)
+    model.to(device)
+
+
+def _pipeline(load_plan: LoadPlan, models: dict[str, nn.Module]) -> Any:
+    location, index = load_plan.source.location, load_plan.source.pipeline_index or {}
+    location.fetch(
+        [path for name, stored in load_plan.source.models.items() if name not in models for path in stored.files]
+    )
+    # Not DiffusionPipeline, which drops a passed model that is optional, as Wan's are, and loads the dense one.
+    pipeline_class = classes.find_class("diffusers", index["_class_name"])
+    try:
+        pipe = pipeline_class.from_pretrained(
+            location.folder,
+            dtype=load_plan.dtype,
+            variant=location.options.variant,
+            use_safetensors=True,
+            local_files_only=True,
+            **{name: None for name, entry in index.items() if entry == [None, None]},
+            **models,
+        )
+    except (OSError, ValueError, ImportError) as error:
+        raise DqcError(f"diffusers cannot load the rest of {location.name}: {first_line(error)}") from error
+    if dropped := [name for name, model in models.items() if getattr(pipe, name, None) is not model]:
+        raise DqcError(
+            f"{pipeline_class.__name__} did not take its {dropped[0]}. Load it yourself, and call dqc.quantize."
+        )
+    return pipe

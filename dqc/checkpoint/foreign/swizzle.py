@@ -1,0 +1,36 @@
+"""Block scales in cuBLAS's swizzled layout, and FP4 codes with the high nibble first, as ComfyUI stores them.
+
+The scales are padded with zeros and cut into tiles of 128 rows by 4 columns. Tiles follow each other row by row, so
+any run of 128 rows can be converted by itself. Within a tile, rows r, r + 32, r + 64 and r + 96 lie side by side.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+TILE_ROWS, TILE_COLUMNS = 128, 4
+
+
+def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
+    return rows + -rows % TILE_ROWS, columns + -columns % TILE_COLUMNS
+
+
+def swizzle(scales: Tensor) -> Tensor:
+    """One-byte scales [rows, columns] -> `swizzled_shape(rows, columns)`."""
+    rows, columns = swizzled_shape(*scales.shape)
+    padded = F.pad(scales.view(torch.uint8), (0, columns - scales.shape[1], 0, rows - scales.shape[0]))
+    tiles = padded.view(rows // TILE_ROWS, 4, 32, columns // TILE_COLUMNS, TILE_COLUMNS)
+    return tiles.transpose(1, 3).reshape(rows, columns).view(scales.dtype)
+
+
+def unswizzle(swizzled: Tensor) -> Tensor:
+    """The inverse of `swizzle`, with the padding still on."""
+    rows, columns = swizzled.shape
+    tiles = swizzled.view(torch.uint8).view(rows // TILE_ROWS, columns // TILE_COLUMNS, 32, 4, TILE_COLUMNS)
+    return tiles.transpose(1, 3).reshape(rows, columns).view(swizzled.dtype)
+
+
+def swap_nibbles(codes: Tensor) -> Tensor:
+    return codes << 4 | codes >> 4

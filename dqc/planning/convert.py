@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqc.backends import Problem, choose, expected, native_methods
+from dqc.backends import BACKENDS, Backend, Problem, choose, expected, native_methods
 from dqc.backends.hardware import best_device
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS, QuantLayer, QuantLinear
 from dqc.layers.weight_pieces import require_finite
 from dqc.planning import structure
 from dqc.planning.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
-from dqc.planning.selection import Selection, chosen_layers, weighted_layers
+from dqc.planning.selection import Selection, chosen_layers, role_of, weighted_layers
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields
 
@@ -27,13 +27,19 @@ def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
     return {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
 
 
-def install(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
-    """Replace a dense layer. Without `fields`, the new layer's storage is on `meta`."""
-    dense: Any = model.get_submodule(name)
-    fields = fields or empty_fields(spec, dense.weight.shape[0], dense.weight.shape[1:].numel(), "meta")
-    layer = REPLACEMENTS[type(dense)](dense, spec, fields)
+def build(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
+    """The quantized layer for `name`, with the model left as it is. Without `fields`, its storage is on `meta`."""
+    original: Any = model.get_submodule(name)
+    fields = fields or empty_fields(spec, original.weight.shape[0], original.weight.shape[1:].numel(), "meta")
+    layer = REPLACEMENTS[type(original)](original, spec, fields)
     if isinstance(layer, QuantLinear):
         layer.few_rows = structure.is_modulation(name)
+    return layer
+
+
+def install(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
+    """Build the quantized layer, and put it in the original's place."""
+    layer = build(model, name, spec, fields)
     model.set_submodule(name, layer)
     return layer
 
@@ -89,17 +95,26 @@ def _rows(component: str, model: nn.Module, selection: Selection) -> Iterator[La
         why = decision.why if decision else "already quantized" if spec else "not quantized"
         dense_bytes = layer.weight.numel() * layer.weight.element_size()
         stored = sum(p.nbytes for key, p in layer.named_parameters() if key != "bias") if spec else dense_bytes
-        yield LayerPlan(component, name, tuple(layer.weight.shape), spec, _kernel(layer), dense_bytes, stored, why)
+        shape, role = tuple(layer.weight.shape), role_of(name, layer)
+        yield LayerPlan(component, name, shape, spec, _kernel(layer), dense_bytes, stored, why, role, _emulates(layer))
+
+
+def _backend(layer: QuantLinear) -> Backend:
+    return BACKENDS[layer.backend] if layer.backend else expected(layer.problem(_device_of(layer), layer.compute_dtype))
 
 
 def _kernel(layer: nn.Module) -> str:
-    if isinstance(layer, QuantLinear) and layer.backend is None:
-        return expected(layer.problem(_device_of(layer), layer.compute_dtype)).label
+    if isinstance(layer, QuantLinear):
+        return _backend(layer).label
     return layer.kernel if isinstance(layer, QuantLayer) else "dense"
 
 
+def _emulates(layer: nn.Module) -> bool:
+    return not _backend(layer).native if isinstance(layer, QuantLinear) else isinstance(layer, QuantLayer)
+
+
 def _emulation_notes(linears: list[QuantLinear], device: torch.device) -> Iterator[str]:
-    if emulated := {layer.spec.method for layer in linears if layer.spec.activations and "emulated" in _kernel(layer)}:
+    if emulated := {layer.spec.method for layer in linears if layer.spec.activations and _emulates(layer)}:
         faster = [method for method in native_methods(device) if method not in emulated]
         cure = f"{' or '.join(faster)} would be faster." if faster else "No other method runs natively on it."
         yield f"{', '.join(sorted(emulated))}: emulated on this device, which saves memory but not time. {cure}"

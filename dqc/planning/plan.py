@@ -4,11 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from enum import StrEnum
 from typing import Any
 
 from torch import nn
 
 from dqc.quant_methods import QuantSpec
+
+
+class Role(StrEnum):
+    """What a layer does in its model."""
+
+    LINEAR = "linear"
+    # It turns the timestep into shifts, scales and gates (AdaLN).
+    MODULATION = "modulation"
+    CONVOLUTION = "convolution"
 
 
 @dataclass(frozen=True)
@@ -23,6 +33,9 @@ class LayerPlan:
     source_bytes: int
     bytes: int
     why: str
+    role: Role = Role.LINEAR
+    # Whether the kernel dequantizes before it multiplies, which saves memory but not time.
+    emulated: bool = False
 
     @property
     def method(self) -> str:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
 
 from torch import nn
 
 from dqc.errors import DqcError, suggest
 from dqc.layers import REPLACEMENTS, QuantLayer
 from dqc.planning import structure
-from dqc.planning.plan import qualified
+from dqc.planning.fusion import fused_parts
+from dqc.planning.patterns import Patterns
+from dqc.planning.plan import Role, qualified
 from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
@@ -21,7 +22,11 @@ from dqc.quant_methods.methods import spec_with_wide_steps
 @dataclass(frozen=True)
 class Decision:
     spec: QuantSpec | None
+    # For people. Code reads the fields below.
     why: str
+    role: Role = Role.LINEAR
+    # The recipe asked for quantized activations, and the layer's role ruled them out.
+    made_weight_only: bool = False
 
 
 # Component -> layer -> decision.
@@ -81,22 +86,27 @@ def weighted_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
     return ((name, module) for name, module in model.named_modules() if isinstance(module, structure.WEIGHTED))
 
 
+def role_of(name: str, layer: nn.Module) -> Role:
+    if not isinstance(layer, nn.Linear):
+        return Role.CONVOLUTION
+    return Role.MODULATION if structure.is_modulation(name) else Role.LINEAR
+
+
 class _Rules:
     def __init__(self, component: str, model: nn.Module, recipe: Recipe, top: Recipe) -> None:
         self.component, self.model, self.recipe, self.top = component, model, recipe, top
         self.blocks = tuple(f"{name}." for name in structure.repeated_blocks(model))
         self.uses = Counter(id(parameter) for _, parameter in model.named_parameters(remove_duplicate=False))
+        self.ignore, self.overrides = Patterns((*top.ignore, *recipe.ignore)), Patterns(recipe.overrides)
+        self.include = Patterns(recipe.include or ())
+        self.named = {*(recipe.include or ()), *recipe.overrides}
 
     def decide(self, name: str, layer: nn.Module) -> Decision:
         """A fused projection follows its parts, so that a recipe means the same with and without fusing."""
         is_in_block = name.startswith(self.blocks) if self.blocks else None
         own = self.decide_by_name(name, layer, is_in_block)
-        parts = {
-            part: self.decide_by_name(part, layer, is_in_block) for part in structure.fused_parts(self.model, name)
-        }
-        patterns = (*self.top.ignore, *self.recipe.ignore, *self.recipe.overrides, *(self.recipe.include or ()))
-        names_it = [p for p in patterns if _matches(p, self.component, name)]
-        if not parts or any(not any(_matches(p, self.component, part) for part in parts) for p in names_it):
+        parts = {part: self.decide_by_name(part, layer, is_in_block) for part in fused_parts(self.model, name)}
+        if not parts or self._patterns_of(name).difference(*map(self._patterns_of, parts)):
             return own
         if len({decision.spec for decision in parts.values()}) > 1:
             raise DqcError(
@@ -107,16 +117,19 @@ class _Rules:
 
     def decide_by_name(self, name: str, layer: nn.Module, is_in_block: bool | None) -> Decision:
         """`is_in_block` is None in a model with no repeated blocks."""
-        if pattern := self._last_match(name, (*self.top.ignore, *self.recipe.ignore)):
+        return replace(self._apply_rules(name, layer, is_in_block), role=role_of(name, layer))
+
+    def _apply_rules(self, name: str, layer: nn.Module, is_in_block: bool | None) -> Decision:
+        if pattern := self.ignore.last_matching(self.component, name):
             return Decision(None, f"ignored by {pattern!r}")
         if obstacle := self._obstacle(name, layer):
             return Decision(None, obstacle)
-        if pattern := self._last_match(name, tuple(self.recipe.overrides)):
+        if pattern := self.overrides.last_matching(self.component, name):
             return self._fit(self.recipe.overrides[pattern], name, layer, f"overridden by {pattern!r}")
         if self.recipe.method == "none":
             return Decision(None, "the method is none")
         if self.recipe.include is not None:
-            if pattern := self._last_match(name, self.recipe.include):
+            if pattern := self.include.last_matching(self.component, name):
                 return self._fit(self.recipe, name, layer, f"included by {pattern!r}")
             return Decision(None, "not included")
         if is_in_block is False:
@@ -133,14 +146,15 @@ class _Rules:
             return "its weight is shared"
         if 0 in layer.weight.shape:  # type: ignore[operator]
             return "its weight is empty"
-        named = {*(self.recipe.include or ()), *self.recipe.overrides}
-        if structure.is_fp32_island(self.model, name) and named.isdisjoint({name, qualified(self.component, name)}):
+        is_named = not self.named.isdisjoint({name, qualified(self.component, name)})
+        if structure.is_fp32_island(self.model, name) and not is_named:
             return "the model keeps it in FP32"
         return None
 
     def _fit(self, setting: Setting, name: str, layer: nn.Module, why: str) -> Decision:
+        kind = None
         if setting.method != "none" and setting.activations != "none":
-            kind = "a convolution" if isinstance(layer, nn.Conv2d) else structure.is_modulation(name) and "modulation"
+            kind = {Role.CONVOLUTION: "a convolution", Role.MODULATION: "modulation"}.get(role_of(name, layer))
             inherits = setting.activations is None and "none" in (self.recipe.activations, self.top.activations)
             if kind or inherits:
                 setting, why = setting.model_copy(update={"activations": "none"}), f"{why}; {kind}" if kind else why
@@ -149,25 +163,22 @@ class _Rules:
             if not structure.is_denoiser(self.component):
                 raise DqcError(f"wide_steps is for denoisers, and {self.component} has no steps. Remove it there.")
             spec = spec_with_wide_steps(spec, self.recipe.wide_steps, self.recipe.wide_activations)
-        return Decision(spec, why)
+        return Decision(spec, why, made_weight_only=kind is not None)
 
-    def _last_match(self, name: str, patterns: tuple[str, ...]) -> str | None:
-        return next((pattern for pattern in reversed(patterns) if _matches(pattern, self.component, name)), None)
-
-
-def _matches(pattern: str, component: str, name: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(qualified(component, name), pattern)
+    def _patterns_of(self, name: str) -> set[str]:
+        lists = (self.ignore, self.overrides, self.include)
+        return {pattern for patterns in lists for pattern in patterns.matching(self.component, name)}
 
 
 def _require_matches(patterns: tuple[str, ...], layers: Mapping[str, Collection[str]]) -> None:
     names = [(component, name) for component in layers for name in layers[component]]
-    for pattern in patterns:
-        if any(_matches(pattern, *pair) for pair in names):
+    for pattern, matched in Patterns(patterns).layers_matched(names).items():
+        if matched:
             continue
         bare = pattern.strip("*. ")
         parts = {part for _, name in names for part in name.split(".")}
         guesses = [f"{bare}.*", f"*.{bare}", f"*.{bare}.*", pattern.lower()]
-        working = [guess for guess in guesses if any(_matches(guess, *pair) for pair in names)]
+        working = [guess for guess, found in Patterns(guesses).layers_matched(names).items() if found]
         advice = f" Did you mean {working[0]!r}?" if working else suggest(bare, {n for _, n in names} | parts)
         raise DqcError(f"The pattern {pattern!r} matches no layer.{advice} `dqc inspect MODEL --layers` lists them.")
 

@@ -16,13 +16,6 @@ MODULATION = re.compile(r"(norm[^.]*\.linear(_\d)?|(_mod|modulation[^.]*)(\.\d+|
 # Where only a layer's name is known.
 NUMBERED_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
 EMBEDDER_OR_HEAD = re.compile(r"embed|norm_out|proj_out|proj_in|final_layer|lm_head|(img|txt)_in|caption_projection")
-# What `fuse_qkv_projections` makes, and the layers beside it that it stands for.
-FUSED = {
-    "to_qkv": ("to_q", "to_k", "to_v"),
-    "to_kv": ("to_k", "to_v"),
-    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
-    "to_added_kv": ("add_k_proj", "add_v_proj"),
-}
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 LISTS = (nn.ModuleList, nn.Sequential)
 # The component name of a model that stands alone.
@@ -50,12 +43,6 @@ def is_modulation(layer_name: str) -> bool:
 
 def looks_like_embedder_or_head(layer_name: str) -> bool:
     return not NUMBERED_BLOCK.search(layer_name) and EMBEDDER_OR_HEAD.search(layer_name) is not None
-
-
-def fused_parts(model: nn.Module, layer_name: str) -> list[str]:
-    parent, dot, own = layer_name.rpartition(".")
-    siblings = dict(model.get_submodule(parent).named_children())
-    return [parent + dot + part for part in FUSED.get(own, ()) if part in siblings]
 
 
 def is_fp32_island(model: nn.Module, name: str) -> bool:

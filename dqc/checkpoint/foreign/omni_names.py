@@ -5,13 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-FUSED = {
-    "to_qkv": ("to_q", "to_k", "to_v"),
-    "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
-    "w13": ("w1", "w3"),
-    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
-    "gate_up_proj": ("gate_proj", "up_proj"),
-}
+from dqc.planning.fusion import FUSED_IN_VLLM
+
 # Model class -> the layers in its blocks that Omni builds in BF16, whatever the config says.
 ALWAYS_DENSE = {
     "QwenImageTransformer2DModel": ("*.img_mod.1",),
@@ -27,7 +22,7 @@ DENSE_IN_STOCK_METHODS = {
 def checkpoint_names(prefix: str, count: int, packed: Mapping[str, Sequence[str]]) -> list[list[str]]:
     """For each of a server layer's `count` parts, the names that it may have in a checkpoint, the likeliest first."""
     parent, dot, own = re.sub(r"\bnet_(\d)", r"net.\1", prefix).rpartition(".")
-    parts = packed.get(own) or FUSED.get(own, ())
+    parts = packed.get(own) or FUSED_IN_VLLM.get(own, ())
     names = [parent + dot + part for part in (parts if len(parts) == count else [own] * count)]
     bare = [re.sub(r"^transformer(_\d)?\.", "", name) for name in names]
     return [[f"{name}.0", name] if own == "to_out" else [name] for name in bare]
@@ -36,7 +31,7 @@ def checkpoint_names(prefix: str, count: int, packed: Mapping[str, Sequence[str]
 def server_names(name: str) -> list[str]:
     """Every name that a checkpoint's layer may have in a server, fused or not."""
     parent, dot, own = name.rpartition(".")
-    fused = [parent + dot + whole for whole, parts in FUSED.items() if own in parts]
+    fused = [parent + dot + whole for whole, parts in FUSED_IN_VLLM.items() if own in parts]
     renamed = re.sub(r"\bnet\.(\d)", r"net_\1", re.sub(r"to_out\.0$", "to_out", name))
     return list(dict.fromkeys([name, renamed, *fused]))
 
@@ -44,4 +39,4 @@ def server_names(name: str) -> list[str]:
 def fused_name(name: str) -> str:
     """The layer that a server may fuse this one into, or else its own name."""
     parent, dot, own = name.rpartition(".")
-    return next((parent + dot + whole for whole, parts in FUSED.items() if own in parts), name)
+    return next((parent + dot + whole for whole, parts in FUSED_IN_VLLM.items() if own in parts), name)

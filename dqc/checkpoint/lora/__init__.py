@@ -26,7 +26,8 @@ Loras = StrPath | Sequence[StrPath] | Mapping[StrPath, float]
 # (up, down) pairs, each adding up @ down to a tensor seen as a matrix.
 Factors = list[tuple[Tensor, Tensor]]
 # Component -> tensor -> its factors.
-Changes = dict[str, dict[str, Factors]]
+ModelChanges = dict[str, Factors]
+Changes = dict[str, ModelChanges]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,16 @@ class MergedTensor(ReadableTensor):
         rows = slice(start // columns, -(-stop // columns))
         change = sum(up[rows] @ down for up, down in self.pairs)
         return self.base.read(start, stop).float() + torch.as_tensor(change).view(-1)[start % columns :][: stop - start]
+
+
+def with_loras(tensors: Mapping[str, ReadableTensor], changes: ModelChanges | None) -> dict[str, ReadableTensor]:
+    """A model's tensors by their current names, with a `MergedTensor` for each that the LoRAs change."""
+    merged = dict(tensors)
+    for name, pairs in (changes or {}).items():
+        if name not in merged:
+            raise DqcError(f"The LoRA changes {name}, which the model lacks. Load it with load_lora_weights instead.")
+        merged[name] = MergedTensor(merged[name].path, torch.float32, merged[name].shape, merged[name], pairs)
+    return merged
 
 
 def read_changes(loras: Loras | None, source: Source) -> Changes:

@@ -22,20 +22,23 @@ from pydantic import (
 from dqc.errors import DqcError, suggest
 from dqc.io.documents import read_document
 from dqc.io.text import StrPath
+from dqc.layers.step_schedule import MAX_STEP, StepSchedule, parse_schedule
 from dqc.quant_methods import METHODS, QuantSpec, spec_for
 from dqc.quant_methods.rotation import GROUPS
 
 METHOD_NAMES = (*METHODS, "none")
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
-MAX_RANK, MAX_STEP = 512, 10_000
+MAX_RANK = 512
 Granularity = Literal["channel", "tensor", "block"]
 ScaleRounding = Literal["best", "up", "floor"]
+Attention = Literal["none", "int8", "fp8"]
 _CHOICES = {
     "method": METHOD_NAMES,
     "activations": METHOD_NAMES,
     "wide_activations": METHOD_NAMES,
     "granularity": get_args(Granularity),
     "scale_rounding": get_args(ScaleRounding),
+    "attention": get_args(Attention),
 }
 
 
@@ -163,6 +166,10 @@ class Recipe(Setting):
     wide_steps: tuple[int, ...] = ()
     wide_activations: str = "none"
     calibration: Calibration = Calibration()
+    # Both have INT8 Q·K. P·V is in 16 bits for int8, and in FP8 for fp8.
+    attention: Attention = "none"
+    # The share of the denoising steps that are computed, or a list of them. The others are predicted.
+    step_cache: StepSchedule | None = None
 
     @classmethod
     def of(cls, recipe: RecipeLike) -> Recipe:
@@ -210,6 +217,11 @@ class Recipe(Setting):
                 f"wide_steps cannot be {given!r:.80}. Write {{first: 2, last: 1}}, or a list such as [0, 1, -1]."
             )
         return [*range(ends.get("first", 0)), *range(-ends.get("last", 0), 0)]
+
+    @field_validator("step_cache", mode="before")
+    @classmethod
+    def _a_share_or_a_list(cls, given: Any) -> StepSchedule | None:
+        return parse_schedule(given)
 
     @field_validator("overrides", "components", mode="before")
     @classmethod

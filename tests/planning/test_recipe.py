@@ -53,6 +53,14 @@ MISTAKES = {
     "method: fp8\nwide_steps: 2": "first: 2",
     "method: fp8\nwide_steps: {first: 99999999999}": "wide_steps cannot be",
     "method: fp8\nwide_steps: [0]\nwide_activations: mxfp8": "beside mxfp4",
+    "method: none\nattention: int4": "Did you mean 'int8'",
+    "method: fp8\noverrides: {a: {method: fp8, attention: int8}}": "no key 'attention'",
+    "method: none\nstep_cache: 0": "step_cache cannot be 0",
+    "method: none\nstep_cache: 14": "step_cache cannot be 14",
+    "method: none\nstep_cache: .nan": "step_cache cannot be nan",
+    "method: none\nstep_cache: true": "step_cache cannot be True",
+    "method: none\nstep_cache: [0, 0.5]": "such as 0.5, or a list",
+    "method: none\nstep_cache: [1, 2]": "Add 0",
     "method: fp8\ncalibration: {step: 4}": "Did you mean 'steps'",
     "method: fp8\ncalibration: {prompts: mine.txt}": "List the prompts",
     "- fp8": "not a recipe",
@@ -70,6 +78,16 @@ def test_a_mistake_names_its_cause(tmp_path, text):
     (tmp_path / "recipe.yaml").write_text(text)
     with pytest.raises(DqcError, match=MISTAKES[text]):
         Recipe.of(tmp_path / "recipe.yaml")
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"),
+    [("0.5", 0.5), ("50%", 0.5), ("0, 3,1,1,-1", (0, 1, 3, -1)), ("[0]", (0,)), (1, None), ("none", None)],
+)
+def test_a_step_cache_is_read_as_a_flag_or_a_file_gives_it(given, meant):
+    recipe = Recipe(method="none", step_cache=given)
+    assert recipe.step_cache == meant
+    assert Recipe.of(recipe.to_dict()) == recipe
 
 
 WORDS = st.sampled_from([*Recipe.model_fields, "fp8", "mxfp4", "none", "block", "*", "self", ""])

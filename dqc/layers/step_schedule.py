@@ -1,0 +1,39 @@
+"""Which denoising steps a step cache computes."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from dqc.errors import DqcError
+
+MAX_STEP = 10_000
+# The share of the steps that are computed, or those steps, counted from the end if negative.
+StepSchedule = float | tuple[int, ...]
+
+
+def parse_schedule(given: Any) -> StepSchedule | None:
+    """None if every step is computed. Text is read as a flag gives it: 0.5, 50%, 0,1,3,-1 or none."""
+    value = _from_text(given) if isinstance(given, str) else given
+    if value is None or value is False:
+        return None
+    if type(value) in (int, float) and 0 < value <= 1:
+        return None if value == 1 else float(value)
+    if not isinstance(value, list | tuple) or not all(type(step) is int and abs(step) <= MAX_STEP for step in value):
+        raise DqcError(
+            f"step_cache cannot be {given!r:.80}. Write the share of the steps to compute, such as 0.5, "
+            "or a list of them, such as [0, 1, 3, -1]."
+        )
+    if 0 not in value:
+        raise DqcError("step_cache must compute the first step, since nothing comes before it. Add 0 to the list.")
+    return tuple(sorted(set(value), key=lambda step: (step < 0, step)))
+
+
+def _from_text(text: str) -> Any:
+    word = text.strip().lower()
+    with suppress(ValueError, RecursionError):
+        if "," in word or word.startswith("["):
+            return json.loads(f"[{word.strip('[],')}]")
+        return None if word == "none" else float(word[:-1]) / 100 if word.endswith("%") else float(word)
+    return text

@@ -5,29 +5,28 @@ They are code, so they are read only from a folder that the user names.
 
 from __future__ import annotations
 
-import hashlib
+import io
 import logging
-import os
 import time
-import uuid
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
+
+from dqc.errors import RunError
+from dqc.io.cache import Cache
+from dqc.io.publish import write_atomically
 
 logger = logging.getLogger(__name__)
 GRAPHS = "graphs/"
 
 
 class ArtefactCache:
-    """One zip file for each key. It is replaced in one step, so replicas that race each leave a whole one."""
+    """A zip file for each plan. It is replaced in one step, so replicas that race each leave a whole one."""
 
     def __init__(self, folder: Path, description: str) -> None:
-        key = hashlib.sha256(f"{torch.__version__} {description}".encode()).hexdigest()[:32]
-        self.path = folder / f"compiled-{key}.zip"
+        self.entry = Cache(folder).entry("compiled", torch.__version__, description)
         self._since = time.time()
         # One for each compile: loading a bundle of torch's yields only what was added since the bundle before it.
         self._bundles: list[bytes] = []
@@ -35,21 +34,23 @@ class ArtefactCache:
 
     def restore(self) -> bool:
         """Put the artefacts where Inductor looks for them. Return whether there were any."""
-        if not self.path.exists():
+        if (content := self.entry.read()) is None:
             return False
         try:
-            with zipfile.ZipFile(self.path) as archive:
-                members = {name: archive.read(name) for name in archive.namelist()}  # Reading checks each CRC.
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                members = {name: archive.read(name) for name in archive.namelist()}
             bundles = [members.pop(name) for name in list(members) if name.startswith(GRAPHS)]
             stored = {key for bundle in bundles for key in _keys(torch.compiler.load_cache_artifacts(bundle))}
             root = _inductor_folder()
-            for name, content in members.items():
+            for name, library in members.items():
                 if (path := (root / name).resolve()).is_relative_to(root) and not path.exists():
-                    with _replacing(path) as new:
-                        new.write_bytes(content)
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    write_atomically(path, library)
             self._bundles, self._stored = bundles, stored
         except Exception as error:  # Whatever is wrong with a cache, the cure is to compile.
-            logger.warning("Ignoring the damaged compile cache %s (%r). The blocks will be compiled.", self.path, error)
+            logger.warning(
+                "Could not use the compile cache %s (%r), so the blocks are compiled.", self.entry.path, error
+            )
             return False
         return True
 
@@ -59,14 +60,16 @@ class ArtefactCache:
             return
         self._bundles.append(saved[0])
         self._stored |= _keys(saved[1])
+        content = io.BytesIO()
         try:
-            with _replacing(self.path) as new, zipfile.ZipFile(new, "w") as archive:
+            with zipfile.ZipFile(content, "w") as archive:
                 for number, bundle in enumerate(self._bundles):
                     archive.writestr(f"{GRAPHS}{number}", bundle)
                 for path in self._cpu_kernels():
                     archive.write(path, path.relative_to(_inductor_folder()))
-        except OSError as error:
-            logger.warning("Could not write the compile cache %s (%s).", self.path, error)
+            self.entry.write(content.getvalue())
+        except (OSError, RunError) as error:
+            logger.warning("The compiled blocks were not cached: %s", error)
 
     def _cpu_kernels(self) -> list[Path]:
         """torch's own bundle holds their source only, and building it is most of a CPU's compile time."""
@@ -85,14 +88,3 @@ def _inductor_folder() -> Path:
     from torch._inductor.runtime.cache_dir_utils import cache_dir
 
     return Path(cache_dir()).resolve()
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[Path]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    new = path.with_name(f".{uuid.uuid4().hex}.tmp")
-    try:
-        yield new
-        os.replace(new, path)
-    finally:
-        new.unlink(missing_ok=True)

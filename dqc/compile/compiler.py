@@ -9,15 +9,20 @@ import types
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from dqc.compile import settings
 from dqc.compile.cache import ArtefactCache
+from dqc.compile.failures import cause_of, cure_for
+from dqc.compile.settings import Settings, keep_graphs_in_order
 from dqc.errors import DqcError, RunError, first_line
+
+if TYPE_CHECKING:
+    from dqc.compile.passes import Rewrite
 
 logger = logging.getLogger(__name__)
 
@@ -46,15 +51,13 @@ class Compiler:
         options: dict[str, Any],
         fallback: bool,
         cuda_graphs: bool,
-        cache: ArtefactCache | None,
+        artefacts: ArtefactCache | None,
+        rewrites: tuple[Rewrite, ...],
     ) -> None:
         blocks = list(blocks)
-        self.stats, self.fallback, self.cuda_graphs, self.cache = (
-            CompileStats(len(blocks)),
-            fallback,
-            cuda_graphs,
-            cache,
-        )
+        self.stats = CompileStats(len(blocks))
+        self.fallback, self.cuda_graphs, self.artefacts = fallback, cuda_graphs, artefacts
+        self._settings = cache(partial(Settings, rewrites))
         self._lock = threading.Lock()
         self._started: set[type] = set()
         self._counted = 0, 0.0
@@ -65,9 +68,9 @@ class Compiler:
             kinds = {type(block) for block in blocks}
             self._forwards = {kind: torch.compile(_private_copy(kind.forward), **options) for kind in kinds}
         except Exception as error:  # torch raises TypeError, RuntimeError and its own kinds at bad options.
-            raise DqcError(f"torch.compile refused the options {options}: {first_line(error)}") from error
-        settings.keep_graphs_in_order()
-        self.stats.from_cache = cache is not None and cache.restore()
+            raise DqcError(f"torch.compile refused the options {options}: {first_line(error):.300}") from error
+        keep_graphs_in_order()
+        self.stats.from_cache = artefacts is not None and artefacts.restore()
 
     def run(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         name = type(block).__name__
@@ -81,13 +84,10 @@ class Compiler:
                 ) from error
             except (torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit) as error:
                 if not self.fallback:
-                    raise RunError(
-                        f"Compiling {name} failed: {first_line(error)}. On a CPU, Inductor needs a C++ compiler. "
-                        "To run such blocks eagerly instead, pass fallback=True (--compile-fallback)."
-                    ) from error
+                    raise RunError(f"Compiling {name} failed: {cause_of(error)}. {cure_for(error)}") from error
                 result = type(block).forward(block, *args, **kwargs)  # If this raises too, the input was at fault.
-                self.stats.fallbacks[name] = first_line(error)
-                logger.warning("Compiling %s failed, so it runs eagerly: %s", name, first_line(error))
+                self.stats.fallbacks[name] = cause_of(error)
+                logger.warning("Compiling %s failed, so it runs eagerly: %s", name, cause_of(error))
                 return result
         return type(block).forward(block, *args, **kwargs)
 
@@ -98,8 +98,9 @@ class Compiler:
             torch.compiler.cudagraph_mark_step_begin()
         # Threads that arrive together would each compile the same graph.
         alone = nullcontext() if type(block) in self._started else self._lock
-        with settings.applied(self._floats_are_fixed, self.stats.forbid_recompiles), alone:
-            result = self._forwards[type(block)](block, *args, **kwargs)
+        settings = self._settings(self._floats_are_fixed, self.stats.forbid_recompiles)
+        with alone:
+            result = settings.run(self._forwards[type(block)], block, *args, **kwargs)
             self._started.add(type(block))
         if counters["unique_graphs"] != before:
             self._count(before, start)
@@ -113,8 +114,8 @@ class Compiler:
             self._counted = now = torch._dynamo.utils.counters["stats"]["unique_graphs"], time.perf_counter()
             self.stats.graphs += max(now[0] - max(before, counted_graphs), 0)
             self.stats.seconds += now[1] - max(start, counted_until)
-            if self.cache:
-                self.cache.save()
+            if self.artefacts:
+                self.artefacts.save()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Compiler:
         return self

@@ -6,15 +6,22 @@ import inspect
 import types
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import dlpack
 
 from dqc.compile import inductor_patch
 from dqc.compile.cache import ArtefactCache
 from dqc.compile.compiler import Compiler, CompileStats
 from dqc.errors import DqcError
+
+if TYPE_CHECKING:
+    from dqc.compile.passes import Rewrite
+
+# In bytes. Inductor's kernels assume it of their inputs.
+ALIGNMENT = 16
 
 
 def compile_regions(
@@ -22,15 +29,16 @@ def compile_regions(
     fallback: bool = False,
     cuda_graphs: bool = False,
     cache: Path | None = None,
+    rewrites: tuple[Rewrite, ...] = (),
     **options: Any,
 ) -> CompileStats:
-    """Nothing is changed until every block is known to be fit."""
+    """Inductor runs `rewrites` on each graph. Nothing is changed until every block is known to be fit."""
     blocks = list(blocks)
     slots = [_slots(block) for block in blocks]
     for block in blocks:
         _require_traceable(block, cuda_graphs)
     artefacts = ArtefactCache(cache, _describe(blocks, options)) if cache else None
-    compiler = Compiler(blocks, options, fallback, cuda_graphs, artefacts)
+    compiler = Compiler(blocks, options, fallback, cuda_graphs, artefacts, rewrites)
     inductor_patch.apply()
     for block, own in zip(blocks, slots, strict=True):
         forward = CompiledForward(block, compiler)
@@ -51,8 +59,9 @@ class CompiledForward:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The whole model is being compiled around this block.
             return type(self.block).forward(self.block, *args, **kwargs)
-        args = tuple(map(_plain, args))
-        return self.compiler.run(self.block, *args, **{name: _plain(value) for name, value in kwargs.items()})
+        args = tuple(map(with_plain_layout, args))
+        kwargs = {name: with_plain_layout(value) for name, value in kwargs.items()}
+        return self.compiler.run(self.block, *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -81,15 +90,22 @@ def _require_traceable(block: nn.Module, cuda_graphs: bool) -> None:
             raise DqcError("CUDA graphs need weights that stay on a GPU. Move the model there, and do not offload it.")
 
 
-def _plain(value: Any) -> Any:
+def with_plain_layout(value: Any) -> Any:
     """One block's output is often a slice, unlike the first block's input, and would get a graph of its own."""
     if type(value) is not Tensor or value.requires_grad:
         return value
     if value.ndim > 3 and not value.is_contiguous():  # Channels last, which convolutions prefer.
         return value
-    if value.storage_offset() or not value.is_contiguous():
+    if value.storage_offset() and _can_start_anew(value):
+        value = dlpack.from_dlpack(dlpack.to_dlpack(value))  # The same memory, with no offset and no copy.
+    elif value.storage_offset() or not value.is_contiguous():
         value = value.clone(memory_format=torch.contiguous_format)
     return value.view(-1).view(value.shape).data  # A batch of one may have any stride, and Dynamo would see it.
+
+
+def _can_start_anew(value: Tensor) -> bool:
+    is_addressable = (value.is_cpu or value.is_cuda) and not value.is_conj()
+    return is_addressable and value.is_contiguous() and value.data_ptr() % ALIGNMENT == 0
 
 
 def _slots(block: nn.Module) -> list[tuple[dict[str, Any], str]]:

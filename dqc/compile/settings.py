@@ -3,40 +3,60 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import Context
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-# A UNet's resnets share one `forward` but differ in width. Past its usual limit of 8, Dynamo runs eagerly.
+from dqc.errors import DqcError
+
+if TYPE_CHECKING:
+    from dqc.compile.passes import Rewrite
+
+T = TypeVar("T")
+
+# Of graphs for one kind of block. A UNet's resnets share one `forward` but differ in width, so Dynamo's 8 is too few.
 RECOMPILE_LIMIT = 256
 _TURN = threading.RLock()
 
 
-@contextmanager
-def applied(floats_are_fixed: bool, forbid_recompiles: bool) -> Iterator[None]:
-    from torch._inductor import config as inductor_config
+class Settings:
+    """Any call of a block may compile, so each runs under them. They are prepared once, to keep that cheap."""
 
-    from dqc.compile.cse import CommonSubexpressionElimination
+    def __init__(self, rewrites: tuple[Rewrite, ...], floats_are_fixed: bool, forbid_recompiles: bool) -> None:
+        from torch._inductor import config as inductor_config
 
-    dynamo = {
-        "recompile_limit": RECOMPILE_LIMIT,
-        "specialize_float": floats_are_fixed,
-        "suppress_errors": False,
-        "error_on_recompile": forbid_recompiles,
-    }
-    # Otherwise sizes that are equal in the first call, like a square picture's sides, are assumed always to be.
-    shapes: Any = torch.fx.experimental._config
-    with _turn(), torch._dynamo.config.patch(dynamo), shapes.patch(use_duck_shape=False):
+        from dqc.compile.passes import GraphPasses
+
         # Round to BF16 wherever eager mode does. docs/performance.md has the measured drift.
         inductor: dict[str, Any] = {"emulate_precision_casts": True}
         if inductor_config.post_grad_custom_pre_pass is None:
-            inductor["post_grad_custom_pre_pass"] = CommonSubexpressionElimination()
-        with inductor_config.patch(inductor):
-            yield
+            inductor["post_grad_custom_pre_pass"] = GraphPasses(rewrites)
+        self._patches = (
+            _patch(
+                torch._dynamo.config,
+                recompile_limit=RECOMPILE_LIMIT,
+                fail_on_recompile_limit_hit=True,  # Or the block would run eagerly from then on, with no error.
+                specialize_float=floats_are_fixed,
+                suppress_errors=False,
+                error_on_recompile=forbid_recompiles,
+            ),
+            # Otherwise sizes that are equal in the first call, like a square picture's sides, are assumed always to be.
+            _patch(torch.fx.experimental._config, use_duck_shape=False),
+            _patch(inductor_config, **inductor),
+        )
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        with _turn():
+            reverts = [apply() for apply in self._patches]
+            try:
+                return function(*args, **kwargs)
+            finally:
+                for revert in reverts:
+                    revert()
 
 
 def keep_graphs_in_order() -> None:
@@ -45,6 +65,13 @@ def keep_graphs_in_order() -> None:
     That thread would compile the graph again. The switch is one for the whole process, and cannot be read back.
     """
     torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
+def _patch(config: Any, **changes: Any) -> Callable[[], Callable[[], None]]:
+    """A function that makes the changes and returns their undoing. The public `config.patch` is many times slower."""
+    if not hasattr(config, "_make_closure_patcher"):
+        raise DqcError(f"torch {torch.__version__} changes its settings in a way that dqc does not know. Update dqc.")
+    return config._make_closure_patcher(**changes)
 
 
 @cache

@@ -1,15 +1,18 @@
 import copy
 import inspect
 import re
+from unittest.mock import Mock
 
 import pytest
 import torch
 from accelerate.hooks import ModelHook as AccelerateHook
 from accelerate.hooks import add_hook_to_module
 from diffusers.hooks import HookRegistry, ModelHook
+from torch._inductor.exc import InvalidCxxCompiler
 from torch._inductor.utils import run_and_get_code
 
 import dqc
+from dqc.compile.regional import with_plain_layout
 from dqc.errors import RunError
 from tests.support.models import RECIPES, flux, quantized, relative_error, run_flux, unet
 
@@ -156,9 +159,47 @@ def test_compiling_twice_or_nothing_is_refused():
 def test_a_compiler_failure_raises_and_no_setting_leaks():
     model, limit = flux(), torch._dynamo.config.recompile_limit
     dqc.compile_blocks(model, backend=lambda graph, inputs: 1 / 0)
-    with pytest.raises(RunError, match="Compiling FluxTransformerBlock failed"):
+    with pytest.raises(RunError, match="Compiling FluxTransformerBlock failed: ZeroDivisionError: division by"):
         run_flux(model)
     assert torch._dynamo.config.recompile_limit == limit
+
+
+@pytest.mark.parametrize(
+    ("error", "expected"),
+    [
+        (ValueError("at 7:0:\n" + "quoted source\n" * 200 + "no such type"), r"ValueError: at 7:0.*no such type\. To"),
+        (InvalidCxxCompiler(), r"InvalidCxxCompiler: No working.*needs a C\+\+ compiler"),
+    ],
+)
+def test_an_error_inside_inductor_keeps_its_cause(error, expected, monkeypatch):
+    monkeypatch.setattr("torch._inductor.graph.GraphLowering.compile_to_module", Mock(side_effect=error))
+    model = torch.nn.Sequential(Halves(), Halves())
+    dqc.compile_blocks(model, options={"fx_graph_cache": False})
+    with pytest.raises(RunError, match=expected) as raised:
+        model(torch.zeros(8, 4))
+    assert len(str(raised.value)) < 800
+    assert raised.value.__cause__.inner_exception is error
+
+
+class Halves(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(4, 4)
+
+    def forward(self, x):
+        return self.layer(x).relu()[x.shape[0] // 2 :]
+
+
+def test_a_slice_from_the_block_before_is_neither_copied_nor_given_a_graph_of_its_own():
+    model, x = torch.nn.Sequential(Halves(), Halves(), Halves()), torch.randn(64, 4)
+    expected = model(x)
+    stats = dqc.compile_blocks(model, backend="eager")
+    assert torch.equal(model(x), expected)
+    assert stats.graphs == 1
+    assert with_plain_layout(x[8:]).data_ptr() == x[8:].data_ptr()
+    for awkward in (x[:, 1:], x.view(-1)[1:], torch.view_as_complex(x.view(-1, 2))[8:].conj()):
+        plain = with_plain_layout(awkward)
+        assert (plain.storage_offset(), plain.is_contiguous(), torch.equal(plain, awkward)) == (0, True, True)
 
 
 def test_a_layer_that_meets_an_unexpected_dtype_chooses_without_a_graph_break():

@@ -1,5 +1,6 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -72,6 +73,18 @@ def test_with_fallback_a_block_that_fails_to_compile_runs_eagerly_and_says_so(ca
     assert caplog.text.count("runs eagerly") == 2
 
 
+@pytest.mark.parametrize("fallback", [False, True])
+def test_reaching_the_limit_of_graphs_is_never_silent(fallback, monkeypatch, caplog):
+    monkeypatch.setattr("dqc.compile.settings.RECOMPILE_LIMIT", 2)
+    model = nn.Sequential(Tiny(), Tiny())
+    stats = dqc.compile_blocks(model, backend="eager", fallback=fallback)
+    for shape in ((4,), (2, 4)):
+        model(torch.zeros(shape))
+    with nullcontext() if fallback else pytest.raises(RunError, match=r"limit of 2 graphs.*TORCH_LOGS"):
+        model(torch.zeros(2, 2, 4))
+    assert ("Tiny" in stats.fallbacks, "runs eagerly: it has reached the limit" in caplog.text) == (fallback, fallback)
+
+
 def test_a_report_shows_the_fallback(without_lpips, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *arguments, **options: 1 / 0)
     report = dqc.compare(TOY_FLUX, "int8", ["a"], compile=True, compile_fallback=True, probes=0, cache=False, **QUICK)
@@ -112,7 +125,7 @@ def test_four_replicas_share_a_cache_that_starts_a_new_machine_warm_and_survives
     def replica(machine):
         result = python(tmp_path / "replica.py", tmp_path / "cache", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / machine))
         assert result.returncode == 0, result.stderr[-2000:]
-        return json.loads(result.stdout) | {"warned": "damaged compile cache" in result.stderr}
+        return json.loads(result.stdout) | {"warned": "is damaged" in result.stderr}
 
     with ThreadPoolExecutor(4) as pool:
         (total,) = {result["sum"] for result in pool.map(replica, ["first"] * 4)}

@@ -1,0 +1,190 @@
+"""A simulated CUDA device with real values, for a machine that has none.
+
+    with simulated_card(capability=(8, 9), memory=10**7) as card:
+        pipe = dqc.load(..., device="cuda")
+        card.allocated, card.peak, card.syncs
+
+It raises where CUDA would: on mixed devices, on a CPU generator, on `.numpy()`, and when `memory` is exceeded. It
+counts the tensors that Python sees, not a kernel's own workspace. It does not cover `torch.compile`, autocast, NCCL,
+or the timing of streams, and says nothing of speed.
+"""
+
+import threading
+from collections import Counter
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from importlib import import_module
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+from diffusers.utils import torch_utils
+
+from dqc.backends.choice import forget_choices
+from tests.support.card_tensors import CardMode, caller, during_backward, is_on_card, tensors_in
+
+try:
+    from tests.support.cuda_matmuls import STAND_INS
+except ImportError:
+    from tests.backends import test_torch_cuda as _strict
+
+    STAND_INS = {
+        "torch._scaled_mm": _strict.strict_scaled_mm,
+        "torch._int_mm": _strict.strict_int_mm,
+        "torch.nn.functional.scaled_mm": _strict.strict_block_scaled_mm,
+    }
+
+# Of one thread block, by capability. Consumer cards have 99 kB.
+SHARED_MEMORY = {(7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
+# These libraries ask whether there is a GPU as they are imported, and would never forget the answer.
+IMPORTED_FIRST = ("torch._dynamo", "accelerate.hooks", "diffusers.hooks", "peft", "transformers.modeling_utils")
+
+
+@dataclass
+class Card:
+    capability: tuple[int, int]
+    # Bytes. A test may lower it at any time.
+    memory: int
+    allocated: int = 0
+    peak: int = 0
+    # Bytes that `.to` moved between the host and the card.
+    transferred: int = 0
+    # "what file:line" -> how often the host would have waited for the card there.
+    syncs: Counter = field(default_factory=Counter)
+    # Of Triton kernels and of torch's quantized matmuls, by name.
+    launches: Counter = field(default_factory=Counter)
+
+    def take(self, nbytes):
+        if self.allocated + nbytes > self.memory:
+            raise torch.OutOfMemoryError(
+                f"CUDA out of memory. Tried to allocate {nbytes} bytes. GPU 0 has a total capacity of {self.memory} "
+                f"bytes, of which {self.memory - self.allocated} are free ({caller()})."
+            )
+        self.allocated += nbytes
+        self.peak = max(self.peak, self.allocated)
+
+    def reset_peak(self, device=None):
+        self.peak = self.allocated
+
+    def sync(self, cause):
+        self.syncs[f"{cause} {caller()}"] += 1
+
+
+@contextmanager
+def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
+    """With `triton`, dqc's kernels run in Triton's interpreter, which is slow; without, Triton looks uninstalled.
+
+    No backend is timed: the first that passes its check wins. Tensors that outlive the card are CPU tensors.
+    """
+    for module in IMPORTED_FIRST:
+        import_module(module)
+    card = Card(capability, memory)
+    replacements = {
+        **{f"torch.cuda.{name}": value for name, value in _runtime(card).items()},
+        **{name: _as_one_kernel(card, name, stand_in) for name, stand_in in STAND_INS.items()},
+        "torch.accelerator.is_available": lambda: True,
+        "torch.accelerator.current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "torch.accelerator.current_device_index": lambda: 0,
+        "torch.accelerator.synchronize": lambda device=None: card.sync("synchronize"),
+        "torch.accelerator.empty_cache": lambda: None,
+        "torch.autograd._engine_run_backward": during_backward(card)(torch.autograd._engine_run_backward),
+        # Checkpointing compares devices, which it reads once with the mode suspended and once without.
+        "torch.utils.checkpoint._allowed_determinism_checks_to_fns": {"default": lambda x: (x.shape, x.dtype)},
+        "threading.Thread._bootstrap_inner": _in_mode(card, threading.Thread._bootstrap_inner),
+        "dqc.backends.check.Trial.seconds": lambda trial, backend: 1.0,
+        **(_interpreted_launches(card) if triton else {"dqc.backends.triton_cuda.find_spec": lambda name: None}),
+    }
+    with ExitStack() as stack:
+        for target, value in replacements.items():
+            stack.enter_context(patch(target, value))
+        _forget_the_device()
+        stack.callback(_forget_the_device)
+        with CardMode(card):
+            yield card
+
+
+def _forget_the_device():
+    forget_choices()
+    # diffusers 0.40 has no TorchDeviceBackend.
+    backend = getattr(torch_utils, "TorchDeviceBackend", None)
+    (backend._detect_device_type if backend else torch_utils.get_device).cache_clear()
+
+
+def _runtime(card):
+    """What `torch.cuda` answers."""
+    major, minor = card.capability
+    stream = SimpleNamespace(synchronize=lambda: card.sync("stream"), wait_stream=lambda other: None, cuda_stream=0)
+
+    def properties(device=None):
+        return SimpleNamespace(
+            name=f"Simulated card sm{major}{minor}",
+            major=major,
+            minor=minor,
+            total_memory=card.memory,
+            multi_processor_count=4,
+            shared_memory_per_block_optin=SHARED_MEMORY.get(card.capability, 99 << 10),
+        )
+
+    def constant(value):
+        return lambda *args, **kwargs: value
+
+    idle = "_lazy_init", "empty_cache", "ipc_collect", "set_device", "manual_seed", "manual_seed_all", "set_rng_state"
+    return {
+        **dict.fromkeys(idle, constant(None)),
+        **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), constant(0)),
+        **dict.fromkeys(("Stream", "current_stream"), constant(stream)),
+        **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda device=None: card.allocated),
+        "is_available": constant(True),
+        "device_count": constant(1),
+        "is_bf16_supported": constant(major >= 8),
+        "is_current_stream_capturing": constant(False),
+        "stream": constant(nullcontext()),
+        # The card's random numbers are the CPU's.
+        "get_rng_state": lambda device=None: torch.get_rng_state(),
+        "get_device_capability": constant(card.capability),
+        "get_device_properties": properties,
+        "get_device_name": constant(properties().name),
+        "synchronize": lambda device=None: card.sync("synchronize"),
+        "mem_get_info": lambda device=None: (card.memory - card.allocated, card.memory),
+        "max_memory_allocated": lambda device=None: card.peak,
+        "reset_peak_memory_stats": card.reset_peak,
+    }
+
+
+def _as_one_kernel(card, name, stand_in):
+    """The mode sees one operation, so the stand-in's temporaries take none of the card's memory."""
+
+    def kernel(*args, **kwargs):
+        if torch.overrides.has_torch_function(args[:1]):
+            return torch.overrides.handle_torch_function(kernel, args[:1], *args, **kwargs)
+        card.launches[name.rpartition(".")[2]] += 1
+        with torch._C.DisableTorchFunction():
+            return stand_in(*args, **kwargs)
+
+    return kernel
+
+
+def _in_mode(card, run):
+    """A mode belongs to one thread, and a card to all."""
+
+    def run_in_mode(thread):
+        with CardMode(card):
+            run(thread)
+
+    return run_in_mode
+
+
+def _interpreted_launches(card):
+    from triton.runtime.interpreter import GridExecutor
+
+    interpret = GridExecutor.__call__
+
+    def launch(executor, *args, **kwargs):
+        card.launches[executor.fn.__name__] += 1
+        # Inside a custom operator the mode is suspended, so what that allocates is not marked.
+        if torch._C._len_torch_function_stack() and not all(map(is_on_card, tensors_in(*args, *kwargs.values()))):
+            raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+        with torch._C.DisableTorchFunction():
+            interpret(executor, *args, **kwargs)
+
+    return {"triton.runtime.interpreter.GridExecutor.__call__": launch}

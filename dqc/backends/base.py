@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from dqc.backends.refusals import Cause, Refusal, rowwise_format_refusal
 from dqc.quant_methods import Quantized, QuantSpec, Scheme
-from dqc.quant_methods.methods import MX_BLOCK
 from dqc.quant_methods.scheme import narrow_to
 
 
@@ -28,7 +28,7 @@ class Problem:
 
 class Backend(ABC):
     name: str
-    # Native: the hardware multiplies the quantized values themselves. Emulated: they are widened first.
+    # Native: the hardware multiplies the quantized values themselves. Emulated: they are dequantized first.
     native: bool
 
     @abstractmethod
@@ -43,37 +43,21 @@ class Backend(ABC):
         """In plain torch, unless the backend has a kernel for it."""
         return scheme.quantize(x)
 
+    def fake_quantize(self, x: Tensor, scheme: Scheme) -> Tensor:
+        """For emulation: the quantized values, in `x`'s dtype."""
+        return narrow_to(scheme.fake_quantize(x), x.dtype)
+
     @property
     def label(self) -> str:
         return f"{self.name} ({'native' if self.native else 'emulated'})"
 
 
-def rowwise_refusal(problem: Problem, element: str) -> str | None:
+def rowwise_refusal(problem: Problem, element: str) -> Refusal | None:
     """For kernels that multiply two matrices of `element` codes and scale the sums afterwards."""
-    if element == "int8" and problem.in_features * 127**2 >= 2**31:
-        return "would overflow its 32-bit sums on so many input features"
-    schemes = (problem.spec.weights, problem.spec.activations)
-    if not all(scheme and scheme.element == element and scheme.scales_factor_out for scheme in schemes):
-        return f"needs {element} weights and activations, with a scale for each row or tensor"
-    return None
-
-
-def mx_refusal(problem: Problem) -> str | None:
-    schemes = (problem.spec.weights, problem.spec.activations)
-    blocks = (1, MX_BLOCK, None)
-    if all(
-        s and s.scale.startswith("e8m0") and (s.block_rows, s.block_columns, s.outer_block) == blocks for s in schemes
-    ):
-        return None
-    return "needs MX weights and activations, with single scales"
-
-
-def is_nvfp4(problem: Problem) -> bool:
-    schemes = (problem.spec.weights, problem.spec.activations)
-    return all(
-        s and (s.element, s.scale[:4], s.block_columns) == ("e2m1", "e4m3", 16) and s.outer_block in ((0, 0), (1, 0))
-        for s in schemes
-    )
+    refusal = rowwise_format_refusal(problem.spec, element)
+    if not refusal and element == "int8" and problem.in_features * 127**2 >= 2**31:
+        return Refusal(Cause.LAYER, "would overflow its 32-bit sums on so many input features")
+    return refusal
 
 
 def rescale(

@@ -1,9 +1,14 @@
-"""Hold a backend against the reference on the device itself, and time it."""
+"""Hold a backend against the reference on the device itself, and time it.
+
+The check must pass what honest hardware does to a product, which is to round its operands and its sums, and nothing
+else. So each output is allowed an error that follows from the size of its own terms.
+"""
 
 from __future__ import annotations
 
 import time
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -13,11 +18,14 @@ from dqc.backends.reference import Reference
 from dqc.errors import first_line
 from dqc.quant_methods import Quantized
 
-# A row's error may be this share of the row's size. Quantization itself costs 1% or more, a wrong scale far more.
-# FP8 tensor cores keep only about 14 bits in their sums, which the FP32 figure allows for.
-TOLERANCE = {torch.float32: 2e-3, torch.float16: 4e-3, torch.bfloat16: 8e-3}
+# The least relative error allowed for one rounding. TF32 matmuls cut FP32 operands to ten bits.
+FINEST_ROUNDING = 2.0**-10
+# FP8 tensor cores align each product to the running sum, and keep 13 bits below that sum's first.
+FP8_ADDER_STEP = 2.0**-13
 CHECK_ROWS = 37
 TIMED_RUNS = 3
+# On an accelerator, calls are queued back to back as in a model, so that launching hides behind the kernels.
+QUEUED_CALLS = 8
 
 
 def scaled_down(problem: Problem) -> Problem:
@@ -47,56 +55,106 @@ class Trial:
         def normal(*shape: int) -> Tensor:
             return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
 
-        columns = problem.in_features
-        # Channels of unlike sizes expose a misplaced scale; saturated rows expose a narrow accumulator.
+        columns, activations = problem.in_features, problem.spec.activations
+        # Channels of unlike sizes expose a misplaced scale.
         weight = normal(problem.out_features, columns) * normal(problem.out_features, 1).exp() / columns
-        weight[1:2], weight[2:3] = 0, 1 / columns
         awkward = normal(CHECK_ROWS, columns) * normal(CHECK_ROWS, 1).exp()
         huge, tiny = (1e3, 1e-3) if problem.dtype == torch.float16 else (1e30, 1e-30)
-        if problem.spec.activations and problem.spec.activations.has_tensor_scale:
+        if activations and activations.has_tensor_scale:
             huge = 30.0  # One scale serves every row, so a larger outlier would leave nothing else to check.
-        awkward[0], awkward[1], awkward[2], awkward[3, 0] = 0, 1, awkward[2] * tiny, huge
-        rows = 1 if problem.few_rows else 256 if problem.device.type == "cpu" else 4096
-        dense = [normal(problem.out_features) / columns, awkward, normal(rows, columns)]
+        weight[1:2], awkward[0], awkward[2], awkward[3, 0] = 0, 0, awkward[2] * tiny, huge
+        awkward[5, :-1], awkward[5, -1] = 0, 1  # All of this row is lost with a dropped tail.
+        if activations and activations.element == "int8":
+            # The largest sum there can be, which a narrow accumulator saturates. An FP8 adder would only round it.
+            weight[2:3], awkward[1] = 1 / columns, 1
+        others = [normal(problem.out_features) / columns, awkward, normal(_usual_rows(problem), columns)]
         quantized = problem.spec.weights.quantize(weight.to(problem.device))
-        return cls(problem, quantized, *(tensor.to(problem.device, problem.dtype) for tensor in dense))
+        return cls(problem, quantized, *(tensor.to(problem.device, problem.dtype) for tensor in others))
 
     def fault(self, backend: Backend) -> str | None:
         """What is wrong with the backend's results, or None."""
-        # Kernels take another path for very few rows, so both counts are tried whichever is usual.
-        for inputs, bias in (
-            (self.awkward_inputs, None),
-            (self.usual_inputs, self.bias),
-            (self.awkward_inputs[3:5], None),
-        ):
-            expected = self._run(Reference(), inputs, bias).float()
+        for case in self._cases:
             try:
-                actual = self._run(backend, inputs, bias)
+                actual = self._run(backend, case.inputs, case.bias)
                 synchronize(self.problem.device)
+            except torch.OutOfMemoryError:  # That says nothing of the backend, and must not be remembered against it.
+                raise
             except Exception as error:  # Drivers and compilers raise anything.
                 return f"it raised {type(error).__name__}: {first_line(error)}"
-            if actual.shape != expected.shape or actual.dtype != inputs.dtype:
+            if actual.shape != case.expected.shape or actual.dtype != case.inputs.dtype:
                 return f"it returned {actual.dtype} {tuple(actual.shape)}"
-            # Sums that cancel have no size of their own, so their terms give the floor.
-            floor = inputs.float().abs().amax(1) * self.weight.dequantize().abs().mean()
-            size = torch.maximum(expected.abs().amax(1), floor).clamp_min(torch.finfo(inputs.dtype).tiny)
-            worst = ((actual.float() - expected).abs().amax(1) / size).amax().item()
-            if not worst <= TOLERANCE.get(inputs.dtype, TOLERANCE[torch.float32]) + torch.finfo(inputs.dtype).eps:
-                return f"its result is off by {worst:.1%}"
+            if (error_share := case.excess(actual)) is not None:
+                return f"its result is off by {error_share:.1%}"
         return None
 
     def seconds(self, backend: Backend) -> float:
-        runs = []
+        calls, runs = 1 if self.problem.device.type == "cpu" else QUEUED_CALLS, []
         for _ in range(TIMED_RUNS + 1):
             start = time.perf_counter()
-            self._run(backend, self.usual_inputs, self.bias)
+            for _ in range(calls):
+                self._run(backend, self.usual_inputs, self.bias)
             synchronize(self.problem.device)
             runs.append(time.perf_counter() - start)
-        return min(runs[1:])
+        return min(runs[1:]) / calls
+
+    @cached_property
+    def _cases(self) -> list[_Case]:
+        # Kernels take another path for very few rows, so both counts are tried whichever is usual.
+        operands = (self.awkward_inputs, None), (self.usual_inputs, self.bias), (self.awkward_inputs[3:5], None)
+        with torch.no_grad(), torch.autocast(self.problem.device.type, enabled=False):
+            return [_Case.of(self.problem, inputs, self.weight, bias) for inputs, bias in operands]
 
     def _run(self, backend: Backend, inputs: Tensor, bias: Tensor | None) -> Tensor:
         with torch.no_grad(), torch.autocast(self.problem.device.type, enabled=False):
             return backend.linear(inputs, self.problem.spec.activations, self.weight, bias)
+
+
+@dataclass(frozen=True)
+class _Case:
+    """One call, the reference's result, and how far from it rounding can lead."""
+
+    inputs: Tensor
+    bias: Tensor | None
+    expected: Tensor
+    # Each output's magnitude, plus the root sum of squares of its terms: a sum that cancels keeps their errors.
+    size: Tensor
+    # Shares of `size`: the most that one output may be off, and the most that all may be off in one direction.
+    tolerance: float
+    gain_tolerance: float
+
+    @classmethod
+    def of(cls, problem: Problem, inputs: Tensor, weight: Quantized, bias: Tensor | None) -> _Case:
+        activations, info = problem.spec.activations, torch.finfo(problem.dtype)
+        expected = Reference().linear(inputs.float(), activations, weight, bias)
+        values = inputs.float() if activations is None else activations.fake_quantize(inputs)
+        # Below its smallest normal number, a dtype's error stops shrinking with the value.
+        smallest = max(info.tiny, torch.finfo(torch.float32).tiny)
+        magnitudes = values.abs().clamp_min_(smallest)
+        top = magnitudes.amax(1, keepdim=True)  # Divided out, or the squares would overflow.
+        squares = magnitudes.div_(top).square_() @ weight.dequantize().abs_().clamp_min_(smallest).square_().T
+        size = squares.sqrt_().mul_(top).add_(expected.abs()).add_(smallest if bias is None else bias.abs() + smallest)
+        rounding = max(info.eps / 2, FINEST_ROUNDING)
+        is_fp8 = activations is not None and activations.element == weight.scheme.element == "e4m3"
+        adder = FP8_ADDER_STEP * problem.in_features**0.5 if is_fp8 else 0
+        return cls(inputs, bias, expected, size, 5 * rounding + 3 * adder, 3 * rounding + adder / 2)
+
+    def excess(self, actual: Tensor) -> float | None:
+        """The error as a share of the result, if it is more than rounding explains."""
+        errors, expected = (actual.float() - self.expected).div_(self.size), self.expected / self.size
+        # Rounding errors average out over the outputs, and a wrong scale does not. The 1 covers a tiny layer's luck.
+        gain = (errors * expected).sum().abs() / (expected.square().sum() + 1)
+        worst, drift = torch.stack((errors.abs_().amax(), gain)).tolist()
+        return worst if not worst <= self.tolerance else drift if drift > self.gain_tolerance else None
+
+
+def _usual_rows(problem: Problem) -> int:
+    if problem.few_rows:
+        return 1
+    if problem.device.type != "cuda":
+        return 256 if problem.device.type == "cpu" else 4096
+    # The comparison holds several FP32 copies of the inputs and the outputs, and a small card may be nearly full.
+    free_bytes = torch.cuda.mem_get_info(problem.device)[0]
+    return min(max(free_bytes // (64 * (problem.in_features + problem.out_features)), 16), 4096)
 
 
 def synchronize(device: torch.device) -> None:

@@ -2,25 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import logging
 import os
 import threading
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 
 import torch
-from filelock import FileLock
 
 from dqc.backends import cpu, hardware, torch_cuda, triton_cuda, vllm_cutlass
 from dqc.backends.base import Backend, Problem
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.reference import Reference
 from dqc.errors import DqcError, suggest
-from dqc.io.cache import cache_folder
-from dqc.io.publish import write_atomically
+from dqc.io.cache import Cache
 from dqc.quant_methods import METHODS, spec_for
 
 logger = logging.getLogger(__name__)
@@ -46,9 +40,9 @@ _KINDS: tuple[type[Backend], ...] = (
 )
 BACKENDS = {kind.name: kind() for kind in _KINDS}
 # A later backend must be this much faster to displace an earlier one, so that timing noise does not decide.
-CLEAR_WIN = 0.9
+CLEAR_WIN = {"cpu": 0.9, "cuda": 0.97}
 # ...and must save this many seconds.
-WORTH_SAVING = 2e-5
+WORTH_SAVING = {"cpu": 2e-5, "cuda": 2e-6}
 
 _measuring = threading.Lock()
 
@@ -109,32 +103,11 @@ def _pinned(problem: Problem, pin: tuple[str, ...]) -> str:
 @cache
 def _fastest(problem: Problem) -> str:
     candidates, problem = _willing(problem), scaled_down(problem)
-    key = [hardware.describe(problem.device), torch.__version__, _source_digest(), repr(problem)]
-    key += [backend.name for backend in candidates]
-    path = cache_folder() / "backends" / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:32]}.json"
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # Replicas that start together must agree, and must not time each other's load.
-        with FileLock(path.parent / "lock"):
-            result = _recall(path, candidates)
-            if result is None:
-                result = _measure(problem, candidates)
-                write_atomically(path, json.dumps({"key": key, "winner": result[0], "faults": result[1]}))
-    except OSError as error:
-        logger.warning("Backend choices cannot be kept in %s (%s), so each start measures anew.", path.parent, error)
-        result = _measure(problem, candidates)
-    winner, faults = result
+    key = hardware.describe(problem.device), torch.__version__, repr(problem), [backend.name for backend in candidates]
+    winner, faults = Cache.named("backends").remember(key, lambda: _measure(problem, candidates))
     for name, fault in faults.items():
         logger.warning("The backend %s failed its check for %s: %s. Using %s.", name, problem.spec.label, fault, winner)
     return winner
-
-
-def _recall(path: Path, candidates: list[Backend]) -> tuple[str, dict[str, str]] | None:
-    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
-        record = json.loads(path.read_text())
-        if BACKENDS[record["winner"]] in candidates:
-            return record["winner"], dict(record["faults"])
-    return None
 
 
 def _measure(problem: Problem, candidates: list[Backend]) -> tuple[str, dict[str, str]]:
@@ -142,17 +115,9 @@ def _measure(problem: Problem, candidates: list[Backend]) -> tuple[str, dict[str
     faults = {backend.name: fault for backend in candidates if (fault := trial.fault(backend))}
     # The reference only ever wins a race on a tiny layer, by noise; it is for when nothing else is sound.
     sound = [b for b in candidates if b.name not in (*faults, Reference.name)] or [BACKENDS[Reference.name]]
+    kind = "cuda" if problem.device.type == "cuda" else "cpu"
     winner, best = sound[0], trial.seconds(sound[0])
     for backend in sound[1:]:
-        if (seconds := trial.seconds(backend)) < min(CLEAR_WIN * best, best - WORTH_SAVING):
+        if (seconds := trial.seconds(backend)) < min(CLEAR_WIN[kind] * best, best - WORTH_SAVING[kind]):
             winner, best = backend, seconds
     return winner.name, faults
-
-
-@cache
-def _source_digest() -> str:
-    """A changed kernel must be checked again, whether or not the version number moved."""
-    package = Path(__file__).parents[1]
-    found = (path for part in ("backends", "kernels", "quant_methods") for path in (package / part).rglob("*"))
-    files = sorted(path for path in found if path.suffix in (".py", ".cpp", ".h"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
-from functools import cache
-from pathlib import Path
 
 import torch
 
@@ -15,17 +12,8 @@ from dqc.errors import DqcError, first_line
 ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
 
 
-@cache
-def _cpu_facts() -> dict[str, str]:
-    try:
-        first_core = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
-    except OSError:
-        return {}
-    return {key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first_core.splitlines())}
-
-
-def _cpu_has(*flags: str) -> bool:
-    return not set(flags).isdisjoint((_cpu_facts().get("flags") or _cpu_facts().get("Features", "")).split())
+def _cpu_has(*features: str) -> bool:
+    return any(torch.cpu.get_capabilities().get(feature) for feature in features)
 
 
 def cpu_has_int8_dot() -> bool:
@@ -41,12 +29,6 @@ def cpu_has_bf16() -> bool:
 def cuda_capability(device: torch.device) -> tuple[int, int]:
     """(0, 0) for anything but an NVIDIA card, ROCm's "cuda" devices included."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
-
-
-def card_refusal(device: torch.device, least: tuple[int, int]) -> str | None:
-    if cuda_capability(device) >= least:
-        return None
-    return "needs an NVIDIA card of compute capability {}.{} or later".format(*least)
 
 
 def best_device() -> torch.device:
@@ -67,5 +49,5 @@ def describe(device: torch.device) -> str:
     if device.type != "cpu":
         return device.type
     caps = [f"{name}={os.environ[name]}" for name in ISA_VARIABLES if name in os.environ]
-    name = _cpu_facts().get("model name") or platform.processor() or platform.machine()
+    name = torch.cpu.get_capabilities().get("cpu_name", "unknown CPU")
     return ", ".join([name, torch.backends.cpu.get_cpu_capability(), f"{torch.get_num_threads()} threads", *caps])

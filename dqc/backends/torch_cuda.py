@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.backends.base import Backend, Problem, is_nvfp4, mx_refusal, rescale, rowwise_refusal
-from dqc.backends.hardware import card_refusal
+from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
+from dqc.backends.refusals import Cause, Refusal, card_refusal, is_nvfp4, mx_refusal
+from dqc.backends.sharing import once
 from dqc.quant_methods import Quantized, Scheme
-from dqc.quant_methods.scheme import narrow_to
 
 
 class ScaledMm(Backend):
@@ -18,12 +18,12 @@ class ScaledMm(Backend):
     name = "scaled_mm"
     native = True
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem) -> Refusal | None:
         return rowwise_refusal(problem, "e4m3") or card_refusal(problem.device, (8, 9))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = self.quantize(x, activations)
+        inputs = once(self.quantize, x, activations, weight)
         left, right = _pad(inputs.codes, 1, 16), _pad(weight.codes, 16, 16).T
         if x.dtype != torch.bfloat16:
             # cuBLAS applies row scales only to a BF16 result, which would cost FP16 and FP32 models precision.
@@ -45,17 +45,21 @@ class BlockScaledMm(Backend):
     name = "block_scaled_mm"
     native = True
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem) -> Refusal | None:
         spec = problem.spec
-        if refusal := (None if is_nvfp4(problem) else mx_refusal(problem)) or card_refusal(problem.device, (10, 0)):
+        if refusal := None if is_nvfp4(spec) else mx_refusal(spec):
             return refusal
-        if problem.dtype != torch.bfloat16 or not spec.activations or spec.activations.element != spec.weights.element:
-            return "needs BF16 outputs, and one element format on both sides"
-        return None
+        if not spec.activations or spec.activations.element != spec.weights.element:
+            return Refusal(Cause.FORMAT, "needs one element format on both sides")
+        # torch has no MXFP4 kernel for the consumer cards that came after sm100.
+        is_mxfp4 = spec.weights.element == "e2m1" and not is_nvfp4(spec)
+        if refusal := card_refusal(problem.device, (10, 0), only=is_mxfp4):
+            return refusal
+        return None if problem.dtype == torch.bfloat16 else Refusal(Cause.LAYER, "needs BF16 outputs")
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = self.quantize(x, activations)
+        inputs = once(self.quantize, x, activations, weight)
         operands = inputs.codes, inputs.scales, weight.codes, weight.scales
         result = _block_scaled_mm(*operands, activations.block_columns, x.dtype)[:, : weight.rows]
         if inputs.outer_scales is not None and weight.outer_scales is not None:
@@ -69,12 +73,12 @@ class IntMm(Backend):
     name = "int_mm"
     native = True
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem) -> Refusal | None:
         return rowwise_refusal(problem, "int8") or card_refusal(problem.device, (8, 0))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = self.quantize(x, activations)
+        inputs = once(self.quantize, x, activations, weight)
         left = _pad(inputs.codes, 1, 8)
         # A compiled graph always adds the rows, because a branch on their count would recompile.
         if torch.compiler.is_compiling() or inputs.rows <= 16:
@@ -84,16 +88,16 @@ class IntMm(Backend):
 
 
 class Dequantized(Backend):
-    """Any format on any accelerator: widen both sides to the compute dtype for the vendor's dense matmul."""
+    """Any format on any accelerator: both sides are dequantized for the vendor's own matmul."""
 
     name = "dequantized"
     native = False
 
-    def refusal(self, problem: Problem) -> str | None:
-        return "is for accelerators" if problem.device.type == "cpu" else None
+    def refusal(self, problem: Problem) -> Refusal | None:
+        return Refusal(Cause.DEVICE, "is for accelerators") if problem.device.type == "cpu" else None
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        inputs = x if activations is None else narrow_to(activations.fake_quantize(x), x.dtype)
+        inputs = x if activations is None else once(self.fake_quantize, x, activations, weight)
         return F.linear(inputs, weight.dequantize(x.dtype), None if bias is None else bias.to(x.dtype))
 
 

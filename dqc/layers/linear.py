@@ -57,16 +57,16 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
     def _forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise RuntimeError(f"The input has {x.shape[-1]} features, but this layer takes {self.in_features}.")
-        rows, bias = x.reshape(-1, self.in_features), None if bias is None else bias.detach()
-        if rows.shape[0] == 0:
-            result = rows.new_empty(0, self.out_features)
-        elif torch.is_grad_enabled() and rows.requires_grad:
+        rows = x.reshape(-1, self.in_features)
+        if torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)):
             result = _StraightThrough.apply(rows, self, bias)
         else:
             result = self._multiply(rows, bias)
         return result.reshape(*x.shape[:-1], self.out_features)
 
     def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        if rows.shape[0] == 0:
+            return rows.new_empty(0, self.out_features)
         wide = bool(self.spec.wide_steps) and steps.current.wide
         backend = self.wide_backend if wide else self.backend
         # Offload hooks and autocast bring inputs of another device or dtype without telling the layer.
@@ -96,7 +96,7 @@ def _choose_late(
 
 
 class _StraightThrough(torch.autograd.Function):
-    """Rounding has a zero gradient, so pass on that of the dequantized layer. The layer itself is frozen."""
+    """Rounding has a zero gradient, so pass on that of the dequantized layer. Only the weight is frozen."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layer: QuantLinear, bias: Tensor | None) -> Tensor:
@@ -105,5 +105,7 @@ class _StraightThrough(torch.autograd.Function):
         return result.clone() if result._is_view() else result  # Callers may change the output in place.
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ ctx.layer.dequantize(gradient.dtype), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        for_rows, _, for_bias = ctx.needs_input_grad
+        row_gradient = gradient @ ctx.layer.dequantize(gradient.dtype) if for_rows else None
+        return row_gradient, None, gradient.sum(0) if for_bias else None

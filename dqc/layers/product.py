@@ -10,8 +10,9 @@ from torch.nn import functional as F
 
 from dqc.backends import Backend
 from dqc.kernels.cpu.int8_rows import rotate_quickly
-from dqc.quant_methods import QuantSpec
-from dqc.quant_methods.scheme import narrow_to
+from dqc.quant_methods import Quantized, QuantSpec, Scheme
+from dqc.quant_methods.rotation import group_for
+from dqc.quant_methods.scheme import StaticScheme, narrow_to
 from dqc.quant_methods.weight import input_scheme, quantized_of
 
 
@@ -19,12 +20,16 @@ def multiply(
     backend: Backend, spec: QuantSpec, fields: Mapping[str, Tensor], x: Tensor, bias: Tensor | None, wide: bool = False
 ) -> Tensor:
     """[rows, in] -> [rows, out], in `x`'s dtype."""
-    inputs, scheme = x, input_scheme(spec, fields, wide)
-    if spec.smoothing:
-        inputs = narrow_to(inputs * fields["mul_scale"], x.dtype)
-    if scheme is None and spec.weights.rotation:  # Otherwise the rotation is a part of quantizing.
-        inputs = narrow_to(rotate_quickly(_for_matmul(inputs), spec.weights.rotation), x.dtype)
-    result = backend.linear(inputs, scheme, quantized_of(spec, fields, x.shape[1]), bias)
+    scheme, weight = input_scheme(spec, fields, wide), quantized_of(spec, fields, x.shape[1])
+    inputs = x * fields["mul_scale"] if spec.smoothing else x
+    # A native backend rotates as it quantizes, and never holds the rotated values in 16 bits.
+    group = 0 if backend.native else group_for(spec.weights.rotation, x.shape[1])
+    if x.dtype == torch.float16 and (spec.smoothing or group) and not isinstance(scheme, StaticScheme):
+        shrink = _fp16_headroom(inputs, group, scheme)
+        result = _product(backend, inputs / shrink, scheme, weight, None, x.dtype) * shrink
+        result = narrow_to(result if bias is None else result.add_(bias), x.dtype)
+    else:
+        result = _product(backend, inputs, scheme, weight, bias, x.dtype)
     if spec.low_rank:
         dense = _for_matmul(x)
         down, up = fields["low_rank_down"].to(dense.dtype), fields["low_rank_up"].to(dense.dtype)
@@ -40,6 +45,22 @@ def dense_weight(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int, dt
     if spec.low_rank:
         weight = torch.addmm(weight, fields["low_rank_up"].float(), fields["low_rank_down"].float())
     return narrow_to(weight, dtype)
+
+
+def _product(
+    backend: Backend, inputs: Tensor, scheme: Scheme | None, weight: Quantized, bias: Tensor | None, dtype: torch.dtype
+) -> Tensor:
+    if scheme is None and weight.scheme.rotation:  # Otherwise the rotation is a part of quantizing.
+        inputs = rotate_quickly(_for_matmul(inputs), weight.scheme.rotation)
+    return backend.linear(inputs if inputs.dtype == dtype else narrow_to(inputs, dtype), scheme, weight, bias)
+
+
+def _fp16_headroom(inputs: Tensor, group: int, scheme: Scheme | None) -> Tensor:
+    """Powers of two to divide the rows by, so that they fit FP16 once rotated. For all but huge rows it is 1."""
+    largest = inputs.abs().amax(dim=(0, 1) if scheme and scheme.has_tensor_scale else 1, keepdim=True).float()
+    # A Hadamard rotation can gather a whole group into one value, which then grows by the root of the group's size.
+    excess = largest * (max(group, 1) ** 0.5 / torch.finfo(torch.float16).max)
+    return excess.clamp_min(1).log2().ceil().exp2()
 
 
 def _for_matmul(x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 
 from dqc.backends import BACKENDS, Problem, choose
 from dqc.backends.check import Trial
+from dqc.backends.refusals import Cause, Refusal
 from dqc.compile import inductor_patch
 from dqc.errors import DqcError
 from dqc.io.cache import cache_folder
@@ -75,15 +76,15 @@ def _method(problem: Problem) -> MethodHealth:
     )
 
 
-def _why_not_native(problem: Problem, checks: dict[str, str | None], refusals: dict[str, str]) -> str:
+def _why_not_native(problem: Problem, checks: dict[str, str | None], refusals: dict[str, Refusal]) -> str:
     if problem.spec.activations is None:
-        return "weight-only layers always widen their weights"
+        return "weight-only layers always dequantize their weights"
     if any(BACKENDS[name].native for name in checks):
         return "the native kernels were slower here, or failed their check"
-    # A backend's first objection is to the format, so those left are about this machine.
-    reasons = [reason for name, reason in refusals.items() if BACKENDS[name].native and "weights and" not in reason]
-    own = [reason for reason in reasons if ("NVIDIA" in reason or "Triton" in reason) == (problem.device.type != "cpu")]
-    return (own or reasons)[-1]
+    native = [refusal for name, refusal in refusals.items() if BACKENDS[name].native]
+    # Among those that came closest to running, the later backends ask for the least.
+    closest = max(reversed(native), key=lambda refusal: getattr(refusal, "cause", Cause.MACHINE))
+    return "no kernel multiplies this format natively" if getattr(closest, "cause", None) == Cause.FORMAT else closest
 
 
 def _lpips() -> str:

@@ -18,7 +18,7 @@ FIRST_CHOICES = {
     (8, 9): ("triton_int8", "triton_scaled_mm", EMULATED, EMULATED, EMULATED),
     (9, 0): ("triton_int8", "triton_scaled_mm", EMULATED, EMULATED, EMULATED),
     (10, 0): ("triton_int8", "triton_scaled_mm", "triton_block_scaled_mm", "triton_mx", EMULATED),
-    (12, 0): ("triton_int8", "triton_scaled_mm", "triton_block_scaled_mm", EMULATED, EMULATED),
+    (12, 0): ("triton_int8", "triton_scaled_mm", "triton_mx", EMULATED, EMULATED),
 }
 
 

@@ -47,7 +47,7 @@ def test_the_fastest_wins_and_is_remembered_on_disk(plant):
 def test_a_damaged_record_is_measured_again(plant, tmp_path):
     plant(Planted("quick"), 0.1)
     choose(PROBLEM)
-    next((tmp_path / "backends").glob("*.json")).write_text('{"winner": ')
+    next((tmp_path / "backends").glob("*.entry")).write_text('{"winner": ')
     plant(Planted("quick"), 9.0)
     assert choose(PROBLEM).name != "quick"
 

@@ -5,49 +5,12 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from dqc.backends import BACKENDS, torch_cuda
-from dqc.quant_methods.scheme import ELEMENTS
+from tests.support.cuda_matmuls import strict_block_scaled_mm, strict_int_mm, strict_scaled_mm
 from tests.support.models import SPECS, relative_error
 
 SHAPES = [(1, 1, 1), (1, 48, 64), (16, 33, 50), (17, 64, 7), (40, 32, 32)]
 CASES = [("scaled_mm", "fp8"), ("scaled_mm", "fp8-tensor"), ("int_mm", "int8"), *(("dequantized", s) for s in SPECS)]
 BLOCK_SCALED = [("block_scaled_mm", name) for name in ("mxfp8", "mxfp4", "nvfp4")]
-
-
-def strict_scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
-    assert a.dtype == b.dtype == torch.float8_e4m3fn
-    assert a.shape[1] % 16 == b.shape[1] % 16 == 0
-    assert a.is_contiguous()
-    assert b.T.is_contiguous()
-    assert scale_a.dtype == scale_b.dtype == torch.float32
-    if not scale_a.numel() == scale_b.numel() == 1:
-        assert (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
-        assert scale_a.is_contiguous()
-        assert scale_b.is_contiguous()
-        assert out_dtype == torch.bfloat16
-    assert bias is None or (bias.shape == (b.shape[1],) and bias.dtype == out_dtype != torch.float32)
-    return (a.float() @ b.float() * scale_a * scale_b + (0 if bias is None else bias)).to(out_dtype)
-
-
-def strict_block_scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a, swizzle_b, output_dtype):
-    width = 32 if kind_a == kind_b == torch.nn.functional.ScalingType.BlockWise1x32 else 16
-
-    def values(codes, swizzled):
-        assert codes.is_contiguous()
-        is_fp4 = codes.dtype == torch.float4_e2m1fn_x2
-        dense = ELEMENTS["e2m1"].decode(codes.view(torch.uint8)) if is_fp4 else codes.float()
-        row, block = torch.arange(len(dense))[:, None], torch.arange(dense.shape[1])[None] // width
-        across = -(-dense.shape[1] // (4 * width))
-        assert swizzled.numel() == -(-len(dense) // 128) * across * 512
-        # The offset of a scale, as cuBLAS documents it.
-        return (
-            dense
-            * swizzled.float()[
-                (row // 128 * across + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
-            ]
-        )
-
-    assert a.shape[1] % 16 == b.shape[1] % 16 == 0
-    return (values(a, scale_a) @ values(b.T, scale_b).T).to(output_dtype)
 
 
 @pytest.mark.parametrize(("backend", "name"), BLOCK_SCALED)
@@ -58,15 +21,6 @@ def test_block_scales_are_laid_out_as_cublas_reads_them(monkeypatch, backend, na
         x, weight = (torch.randn(count, columns) * torch.randn(count, 1).exp() for count in (rows, channels))
         operands = x.bfloat16(), spec.activations, spec.weights.quantize(weight), torch.randn(channels).bfloat16()
         assert relative_error(*(BACKENDS[b].linear(*operands) for b in (backend, "reference"))) < 0.01
-
-
-def strict_int_mm(a, b):
-    assert a.dtype == b.dtype == torch.int8
-    assert a.shape[0] > 16
-    assert a.shape[1] % 8 == b.shape[1] % 8 == 0
-    assert a.is_contiguous()
-    assert b.T.is_contiguous()
-    return a.int() @ b.int()
 
 
 @pytest.mark.parametrize(("backend", "name"), CASES)

@@ -81,6 +81,26 @@ def test_gradients_pass_as_through_the_dequantized_weight():
     torch.testing.assert_close(x.grad, 2 * layer.dequantize().sum(0).expand(3, 64))
 
 
+@pytest.mark.parametrize("input_is_trained", [False, True])
+def test_a_trainable_bias_gets_the_dense_layers_gradient(input_is_trained):
+    dense, x, upstream = nn.Linear(64, 16), torch.randn(2, 3, 64, requires_grad=input_is_trained), torch.randn(2, 3, 16)
+    layer = quantized(copy.deepcopy(dense), "int8")
+    with torch.enable_grad():
+        for module in (dense, layer):
+            module(x).backward(upstream)
+    torch.testing.assert_close(layer.bias.grad, dense.bias.grad)
+
+
+@pytest.mark.parametrize("method", ["int8", "fp8"])
+def test_fp16_inputs_that_rotate_out_of_range_are_not_clipped(method):
+    dense = nn.Linear(256, 32)
+    dense.weight /= 8
+    x = torch.randn(6, 256).sign() * torch.tensor([6e4, 6e4, 1e4, 1.0, 1e-3, 0.0])[:, None]
+    layer = quantized(dense.half(), {"method": method, "activations": "none", "rotation": True})
+    expected = nn.functional.linear(x.half().double(), layer.dequantize(torch.float32).double(), layer.bias.double())
+    assert all(relative_error(*rows) < 2e-3 for rows in zip(layer(x.half()), expected, strict=True))
+
+
 def test_hooks_on_the_dense_layer_still_fire():
     dense, seen = nn.Linear(8, 8), []
     dense.register_forward_hook(lambda module, inputs, output: seen.append(module))

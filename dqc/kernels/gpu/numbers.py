@@ -85,9 +85,10 @@ def rotate_stage(values, STRIDE: tl.constexpr):
 
 @triton.jit
 def narrow(values, dtype: tl.constexpr):
-    """As `narrow_to`: FP16 saturates, and NaN stays NaN."""
+    """As `narrow_to`: a finite value saturates in FP16, and NaN and Inf stay as they are."""
     if dtype == tl.float16:
-        values = tl.where(values > 65504.0, 65504.0, tl.where(values < -65504.0, -65504.0, values))
+        saturated = tl.minimum(tl.maximum(values, -65504.0), 65504.0)
+        values = tl.where(tl.abs(values) < float("inf"), saturated, values)
     return values.to(dtype)
 
 

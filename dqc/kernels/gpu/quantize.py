@@ -56,6 +56,8 @@ def _quantize(
 
 
 def covers(scheme: Scheme, columns: int) -> bool:
+    if scheme.element not in ("int8", "e4m3", "e2m1") or scheme.scale not in ("fp32", "e8m0_up", "e8m0_floor"):
+        return False
     if scheme.block_rows != 1 or scheme.outer_block is not None or SCALES[scheme.scale].neighbours:
         return False
     width, widest = scheme.block_columns, WIDEST_ROTATED if scheme.rotation else WIDEST_BLOCK

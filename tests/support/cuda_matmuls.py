@@ -1,0 +1,58 @@
+"""Stand-ins for torch's CUDA matmuls, which compute on a CPU and enforce CUDA's rules on their operands."""
+
+import torch
+
+from dqc.quant_methods.scheme import ELEMENTS
+
+
+def strict_scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
+    assert a.dtype == b.dtype == torch.float8_e4m3fn
+    assert a.shape[1] % 16 == b.shape[1] % 16 == 0
+    assert a.is_contiguous()
+    assert b.T.is_contiguous()
+    assert scale_a.dtype == scale_b.dtype == torch.float32
+    if not scale_a.numel() == scale_b.numel() == 1:
+        assert (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
+        assert scale_a.is_contiguous()
+        assert scale_b.is_contiguous()
+        assert out_dtype == torch.bfloat16
+    assert bias is None or (bias.shape == (b.shape[1],) and bias.dtype == out_dtype != torch.float32)
+    return (a.float() @ b.float() * scale_a * scale_b + (0 if bias is None else bias)).to(out_dtype)
+
+
+def strict_block_scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a, swizzle_b, output_dtype):
+    width = 32 if kind_a == kind_b == torch.nn.functional.ScalingType.BlockWise1x32 else 16
+
+    def values(codes, swizzled):
+        assert codes.is_contiguous()
+        is_fp4 = codes.dtype == torch.float4_e2m1fn_x2
+        dense = ELEMENTS["e2m1"].decode(codes.view(torch.uint8)) if is_fp4 else codes.float()
+        row, block = torch.arange(len(dense))[:, None], torch.arange(dense.shape[1])[None] // width
+        across = -(-dense.shape[1] // (4 * width))
+        assert swizzled.numel() == -(-len(dense) // 128) * across * 512
+        # The offset of a scale, as cuBLAS documents it.
+        return (
+            dense
+            * swizzled.float()[
+                (row // 128 * across + block // 4) * 512 + row % 32 * 16 + row % 128 // 32 * 4 + block % 4
+            ]
+        )
+
+    assert a.shape[1] % 16 == b.shape[1] % 16 == 0
+    return (values(a, scale_a) @ values(b.T, scale_b).T).to(output_dtype)
+
+
+def strict_int_mm(a, b):
+    assert a.dtype == b.dtype == torch.int8
+    assert a.shape[0] > 16
+    assert a.shape[1] % 8 == b.shape[1] % 8 == 0
+    assert a.is_contiguous()
+    assert b.T.is_contiguous()
+    return a.int() @ b.int()
+
+
+STAND_INS = {
+    "torch._scaled_mm": strict_scaled_mm,
+    "torch._int_mm": strict_int_mm,
+    "torch.nn.functional.scaled_mm": strict_block_scaled_mm,
+}

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import json
+import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
-
-import yaml
 
 from dqc.errors import DqcError
 from dqc.io.text import read_text
@@ -19,7 +19,7 @@ MAX_VALUES = 50_000
 def read_document(path: Path) -> Any:
     text = read_text(path, MAX_BYTES)
     try:
-        return _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
+        return _bounded(_parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text))
     except (ValueError, OverflowError) as error:
         raise DqcError(f"{path}: {error}") from error
     except RecursionError as error:
@@ -28,7 +28,8 @@ def read_document(path: Path) -> Any:
 
 def _parse_json(text: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        _require_unique([key for key, _ in pairs])
+        if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+            raise ValueError(f"the key {twice[0]!r} appears twice. Merge the two entries.")
         return dict(pairs)
 
     try:
@@ -38,15 +39,21 @@ def _parse_json(text: str) -> Any:
 
 
 def _parse_yaml(text: str) -> Any:
+    from ruamel.yaml import YAML, YAMLError
+    from ruamel.yaml.composer import MaxDepthExceededError
+    from ruamel.yaml.constructor import DuplicateKeyError
+    from ruamel.yaml.error import MarkedYAMLError
+
+    parser = YAML(typ="safe", pure=True)
+    parser.version, parser.max_depth = (1, 1), MAX_DEPTH + 1  # In YAML 1.1, yes and no are true and false.
     try:
-        depth = 0
-        for event in yaml.parse(text, yaml.SafeLoader):
-            depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
-            if depth > MAX_DEPTH:
-                raise RecursionError
-        _check_nodes(yaml.compose(text, yaml.SafeLoader))
-        return yaml.safe_load(text)
-    except yaml.MarkedYAMLError as error:
+        with warnings.catch_warnings(action="ignore"):
+            return parser.load(text)
+    except MaxDepthExceededError as error:
+        raise RecursionError from error
+    except DuplicateKeyError as error:
+        raise ValueError(f"the key on line {error.problem_mark.line + 1} appears twice. Merge the entries.") from error
+    except MarkedYAMLError as error:
         number = error.problem_mark.line if error.problem_mark else 0
         line = text.split("\n")[min(number, text.count("\n"))]
         advice = ""
@@ -55,35 +62,15 @@ def _parse_yaml(text: str) -> Any:
         elif "*" in line:
             advice = ' Put a pattern that starts with * in quotes: "*.attn.*".'
         raise ValueError(f"line {number + 1} is not valid YAML: {error.problem}.{advice}") from error
-    except (
-        yaml.YAMLError,
-        AttributeError,
-        KeyError,
-        IndexError,
-    ) as error:  # A tag that misfits its value raises these.
+    except (YAMLError, AttributeError, LookupError, TypeError, AssertionError) as error:  # Misfit tags raise these.
         raise ValueError(f"this is not valid YAML: {error}") from error
 
 
-def _check_nodes(root: yaml.Node | None) -> None:
+def _bounded(document: Any) -> Any:
     """Walk the document as its aliases expand, which a few lines can make endless."""
-    pending = [root]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return
-        node = pending.pop()
-        if isinstance(node, yaml.MappingNode):
-            _require_unique([key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)])
-            pending += [child for pair in node.value for child in pair]
-        elif isinstance(node, yaml.SequenceNode):
-            pending += node.value
-        if len(pending) > MAX_VALUES:
-            break
-    raise ValueError(f"it expands to more than {MAX_VALUES} values. Use patterns, and fewer aliases.")
-
-
-def _require_unique(keys: list[str]) -> None:
-    seen: set[str] = set()
-    for key in keys:
-        if key in seen:
-            raise ValueError(f"the key {key!r} appears twice. Merge the two entries.")
-        seen.add(key)
+    values = [document]
+    for value in values:
+        values += [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
+        if len(values) > MAX_VALUES:
+            raise ValueError(f"it expands to more than {MAX_VALUES} values. Use patterns, and fewer aliases.")
+    return document

@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
+
+from pydantic import ByteSize, TypeAdapter, ValidationError
+from rich import filesize
 
 from dqc.errors import DqcError
 
 
+class _Size(ByteSize):
+    """The final B is optional, as in 500M, and nothing may follow the unit: 1,5GB must not read as one byte."""
+
+    byte_sizes = {  # noqa: RUF012
+        spelling: size
+        for unit, size in ByteSize.byte_sizes.items()
+        if unit.endswith("b")
+        for spelling in (unit, unit.removesuffix("b"))
+    }
+    byte_string_re = re.compile(rf"{ByteSize.byte_string_pattern}\s*$")
+
+
 def format_bytes(count: float) -> str:
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count:.0f} B"
+    return "-" * (count < 0) + filesize.decimal(round(abs(count)))
 
 
 def parse_bytes(text: str) -> int:
     """Read a size such as "500MB", "1.5 GB" or "2GiB"."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", text.strip().lower())
-    if not match or not float(match[1]):
-        raise DqcError(f"{text!r} is not a size. Write it like 500MB or 1.5GB.")
-    return round(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+    with suppress(ValidationError, OverflowError):
+        if (size := int(TypeAdapter(_Size).validate_python(text))) > 0:
+            return size
+    raise DqcError(f"{text!r} is not a size. Write it like 500MB or 1.5GB.")

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import json
+import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -11,18 +11,17 @@ from typing import Any
 from dqc.errors import DqcError
 from dqc.io.sizes import format_bytes
 
+logger = logging.getLogger(__name__)
+
 StrPath = str | os.PathLike[str]
 MAX_JSON_BYTES = 64 << 20
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 
 
 def read_text(path: Path, max_bytes: int) -> str:
-    """Decode UTF-8, UTF-16 or UTF-32, and turn every kind of line end into a newline."""
+    """Decode UTF-8, UTF-16, UTF-32 or Excel's Windows-1252, and turn every kind of line end into a newline."""
+    import chardet
+
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)
@@ -30,14 +29,13 @@ def read_text(path: Path, max_bytes: int) -> str:
         raise DqcError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     if len(raw) > max_bytes:
         raise DqcError(f"{path} is larger than the limit of {format_bytes(max_bytes)}. Is it the right file?")
-    encoding = next((name for bom, name in _BOMS if raw.startswith(bom)), "utf-8-sig")
-    if encoding == "utf-8-sig" and b"\0" in raw[:2]:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    encoding = chardet.detect(raw, max_bytes=max_bytes, include_encodings=ENCODINGS)["encoding"]
     try:
-        text = raw.decode(encoding)
-    except UnicodeDecodeError as error:
-        line = raw[: error.start].count(b"\n") + 1
-        raise DqcError(f"{path} is not UTF-8 or UTF-16 text (line {line}). Save it as UTF-8.") from error
+        text = raw.decode(encoding or "utf-8")
+    except UnicodeError as error:
+        raise DqcError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.") from error
+    if encoding == "Windows-1252" and not raw.isascii():  # Other code pages decode as this one too.
+        logger.warning("%s was read as Windows-1252. If its script is not Latin, save it as UTF-8.", path)
     if "\0" in text:
         raise DqcError(f"{path} is a binary file. Save it as UTF-8 text.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -53,5 +51,5 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return value
 
 
-def json_text(value: object) -> str:
-    return json.dumps(value, indent=2, allow_nan=False) + "\n"
+def json_text(value: object, allow_nan: bool = False) -> str:
+    return json.dumps(value, indent=2, allow_nan=allow_nan) + "\n"

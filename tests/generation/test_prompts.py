@@ -28,7 +28,8 @@ FILES = {
 
 @pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize(
-    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r")]
+    ("encoding", "newline"),
+    [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-16-be", "\r"), ("cp1252", "\r\n")],
 )
 def test_a_file_as_people_save_it_reads_like_a_clean_one(tmp_path, name, encoding, newline):
     (tmp_path / name).write_bytes(FILES[name].replace("\n", newline).encode(encoding))
@@ -47,7 +48,7 @@ def test_a_tab_separated_prompt_may_start_with_a_bare_quote(tmp_path):
         ("a.csv", b"prompt,kind\na cat, asleep,animals\n", "line 2 has more cells"),
         ("a.csv", b'prompt,kind\n"a cat,animals\nb,c\n', "unbalanced quotes"),
         ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
-        ("a.txt", b"fine\ncaf\xe9\n", r"line 2\). Save it as UTF-8"),
+        ("a.txt", b"fine\ncaf\x81\n", "Save it as UTF-8"),
         ("a.txt", b"\n \n", "no prompts"),
         ("a.json", b'["a", 3]', "item 2 is not text"),
         ("a.jsonl", b'"a"\n{oops', "line 2"),

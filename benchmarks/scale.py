@@ -18,11 +18,11 @@ from diffusers import FluxTransformer2DModel
 import dqc
 from dqc.checkpoint import classes, model_files
 from dqc.checkpoint.layout import disk_tensors
+from dqc.checkpoint.model_files import SHARD_BYTES
 from dqc.checkpoint.tensor_files import Piece
 from dqc.kernels.cpu import library
 from dqc.loading.file_to_file import quantize_files
 from dqc.loading.stream import COPY_PIECE
-from dqc.loading.to_files import SHARD_BYTES
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload
 from dqc.tools.memory import PeakMemory
 

@@ -13,6 +13,8 @@ from dqc.backends.hardware import parse_device
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
+from dqc.checkpoint.model_files import SHARD_BYTES
+from dqc.checkpoint.save import save_checkpoint
 from dqc.checkpoint.single_file import open_source
 from dqc.compile.compiler import CompileStats
 from dqc.compile.regional import compile_regions
@@ -20,7 +22,6 @@ from dqc.errors import DqcError
 from dqc.io.text import StrPath
 from dqc.loading.in_place import quantize_in_place
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_files import SHARD_BYTES, write_live
 from dqc.planning import convert, structure
 from dqc.planning.plan import Plan
 from dqc.planning.recipe import Recipe, RecipeLike
@@ -109,4 +110,4 @@ def compile_blocks(
 
 def save(pipe_or_module: Any, folder: StrPath, *, force: bool = False, max_shard_bytes: int = SHARD_BYTES) -> None:
     """Write a checkpoint that `dqc.load` opens. It appears whole or not at all; `force` replaces an earlier one."""
-    write_live(pipe_or_module, Path(folder).expanduser(), force, max_shard_bytes)
+    save_checkpoint(pipe_or_module, Path(folder).expanduser(), force, max_shard_bytes)

@@ -35,7 +35,7 @@ def test_quantize_goes_on_where_it_stopped_unless_the_job_changed(tmp_path, monk
 
     total = sum(1 for row in quantize_files(TOY_FLUX, dqc.Recipe.of(second_method), tmp_path / "whole") if row.spec)
     monkeypatch.setattr(journal, "SECONDS_BETWEEN_ENTRIES", -1)
-    monkeypatch.setattr(manifest, "flush_weights", lambda folder: None)
+    monkeypatch.setattr("os.fsync", lambda file: None)
     monkeypatch.setattr(stream, "quantize_pieces", counting)
     with pytest.raises(KeyboardInterrupt):
         quantize_files(TOY_FLUX, dqc.Recipe.of("int8"), tmp_path / "out")

@@ -2,51 +2,62 @@
 
 from __future__ import annotations
 
-import shutil
+import logging
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 
-from dqc.checkpoint import manifest
-from dqc.checkpoint.tensor_files import Piece
-from dqc.errors import DqcError
-from dqc.io.publish import JOURNAL, write_atomically
-from dqc.io.text import json_text, read_json_object
+from dqc.checkpoint.manifest import checksum
+from dqc.checkpoint.tensor_files import Piece, StoredTensor
+from dqc.io.cache import Cache
+from dqc.io.disk import sync_all
+from dqc.io.publish import Staging
+
+logger = logging.getLogger(__name__)
 
 # Each entry waits for the disk, and a run shorter than this leaves nothing behind.
 SECONDS_BETWEEN_ENTRIES = 5.0
 
 
 class Journal:
-    def __init__(self, folder: Path, key: str) -> None:
+    """It holds a checksum for each tensor that was written, so a resumed run trusts nothing that it has not reread."""
+
+    def __init__(self, staging: Staging, key: object) -> None:
         """`key` covers all that decides the checkpoint's bytes. Work under another key is thrown away."""
-        self._folder, self._key, self._last_entry = folder, key, time.monotonic()
-        # Component -> how many of its tensors are on the disk.
-        self._finished: dict[str, int] = {}
-        with suppress(DqcError):
-            self._finished = read_json_object(folder / JOURNAL).get(key, {})
+        self._folder, self._entry = staging.folder, Cache(staging.work).entry(key)
+        self._last_entry = time.monotonic()
+        # Component -> how many of its source tensors are on the disk.
+        self._finished: dict[str, int]
+        # File, offset, length and checksum.
+        self._written: list[tuple[str, int, int, str]]
+        self._finished, self._written = self._entry.read_json() or ({}, [])
+        self._unrecorded: set[tuple[Path, int, int]] = set()
+        if not all(self._is_intact(*tensor) for tensor in self._written):
+            logger.warning("The unfinished files in %s are damaged or gone, so they are written anew.", self._folder)
+            self._finished, self._written = {}, []
         if not self._finished:
-            discard_work(folder)
+            staging.discard()
 
     def unfinished(self, component: str, tensors: Iterable[Iterable[Piece]]) -> Iterator[Piece]:
-        """The caller must write each piece before it asks for the next."""
+        """The caller must write each piece, and say where with `note`, before it asks for the next."""
         for count, pieces in enumerate(tensors, 1):
             if count <= self._finished.get(component, 0):
                 continue
             yield from pieces
             self._finished[component] = count
             if time.monotonic() - self._last_entry > SECONDS_BETWEEN_ENTRIES:
-                manifest.flush_weights(self._folder)
-                write_atomically(self._folder / JOURNAL, json_text({self._key: self._finished}))
-                self._last_entry = time.monotonic()
+                self._record()
 
-    def close(self) -> None:
-        for path in self._folder.glob(f"*{JOURNAL}*"):  # With the temporary of an entry that was cut short.
-            path.unlink()
+    def note(self, place: StoredTensor) -> None:
+        self._unrecorded.add((place.path, place.offset, place.nbytes))
 
+    def _record(self) -> None:
+        sync_all({path for path, _, _ in self._unrecorded})
+        while self._unrecorded:
+            path, offset, length = self._unrecorded.pop()
+            self._written.append((str(path.relative_to(self._folder)), offset, length, checksum(path, offset, length)))
+        self._entry.write_json([self._finished, self._written])
+        self._last_entry = time.monotonic()
 
-def discard_work(folder: Path) -> None:
-    (folder / JOURNAL).unlink(missing_ok=True)  # First, so that it never vouches for files that are gone.
-    for path in folder.iterdir():
-        shutil.rmtree(path) if path.is_dir() else path.unlink()
+    def _is_intact(self, name: str, offset: int, length: int, expected: str) -> bool:
+        return (self._folder / name).is_file() and checksum(self._folder / name, offset, length) == expected

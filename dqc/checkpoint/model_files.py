@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,62 +13,66 @@ from torch import Tensor, nn
 from dqc.checkpoint import classes
 from dqc.checkpoint.foreign.export import Layout
 from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
-from dqc.checkpoint.source import MODEL_CONFIG, StoredModel
+from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, StoredModel
 from dqc.checkpoint.tensor_files import Piece, StoredTensor, create_file
 from dqc.io import progress
 from dqc.io.text import json_text
 from dqc.planning import convert
+
+SHARD_BYTES = 5 * 10**9
 
 
 def whole_tensors(model: nn.Module) -> Iterator[Piece]:
     return (Piece(name, 0, tensor) for name, tensor in disk_tensors(model).items())
 
 
-def write_model(root: Path, name: str, model: nn.Module, pieces: Iterable[Piece], shard_bytes: int) -> None:
-    _write_files(root, name, type(model), classes.config_of(model), disk_tensors(model), pieces, shard_bytes)
+@dataclass(frozen=True)
+class ModelWriter:
+    folder: Path
+    shard_bytes: int = SHARD_BYTES
+    # Hears of each place that was written to.
+    note: Callable[[StoredTensor], None] = lambda place: None
+
+    def write(self, model: nn.Module, pieces: Iterable[Piece] | None = None) -> None:
+        """In dqc's format. Without `pieces`, the model holds its own tensors."""
+        self._write(type(model), classes.config_of(model), disk_tensors(model), pieces or whole_tensors(model))
+
+    def export(self, model: nn.Module, pieces: Iterable[Piece], layout: Layout) -> None:
+        layers = convert.quant_layers(model)
+
+        def exported(own: Iterable[Piece]) -> Iterator[Piece]:
+            for piece in own:
+                layer, _, field = piece.name.rpartition(".")
+                yield from layout.pieces(piece, field, layers[layer].spec) if layer in layers else [piece]
+
+        shapes = {piece.name: piece.values for piece in exported(whole_tensors(model))}
+        config = classes.config_of(model) | {CONFIG_KEY: layout.config(model)}
+        self._write(type(model), config, shapes, exported(pieces))
+
+    def copy(self, stored: StoredModel, pieces: Iterable[Piece]) -> None:
+        """Tensor by tensor, which also gives a variant's files their plain names."""
+        shapes = {key: torch.empty(t.shape, dtype=t.dtype, device="meta") for key, t in stored.tensors.items()}
+        self._write(stored.model_class, stored.config, shapes, pieces)
+
+    def _write(
+        self, model_class: type, config: dict[str, Any], tensors: Mapping[str, Tensor], pieces: Iterable[Piece]
+    ) -> None:
+        self.folder.mkdir(exist_ok=True)
+        library = classes.library_of(model_class)
+        variant = TRANSFORMERS_VARIANT if library == "transformers" and config.get(CONFIG_KEY) else None
+        places = _create_shards(self.folder, *weight_file_names(library, variant), tensors, self.shard_bytes)
+        with progress.task(f"Writing {model_class.__name__}", sum(t.nbytes for t in tensors.values())) as advance:
+            for key, start, values in pieces:
+                places[key].write(start, values)
+                self.note(places[key])
+                advance(values.nbytes)
+        # Last, so that a folder which was cut short has no config to be loaded by.
+        (self.folder / MODEL_CONFIG).write_text(json_text(config))
 
 
-def export_model(
-    root: Path, name: str, model: nn.Module, pieces: Iterable[Piece], layout: Layout, shard_bytes: int
-) -> None:
-    layers = convert.quant_layers(model)
-
-    def exported(own: Iterable[Piece]) -> Iterator[Piece]:
-        for piece in own:
-            layer, _, field = piece.name.rpartition(".")
-            yield from layout.pieces(piece, field, layers[layer].spec) if layer in layers else [piece]
-
-    shapes = {piece.name: piece.values for piece in exported(whole_tensors(model))}
-    config = classes.config_of(model) | {CONFIG_KEY: layout.config(model)}
-    _write_files(root, name, type(model), config, shapes, exported(pieces), shard_bytes)
-
-
-def copy_model(root: Path, name: str, stored: StoredModel, pieces: Iterable[Piece], shard_bytes: int) -> None:
-    """Tensor by tensor, which also gives a variant's files their plain names."""
-    shapes = {key: torch.empty(t.shape, dtype=t.dtype, device="meta") for key, t in stored.tensors.items()}
-    _write_files(root, name, stored.model_class, stored.config, shapes, pieces, shard_bytes)
-
-
-def _write_files(
-    root: Path,
-    name: str,
-    model_class: type,
-    config: dict[str, Any],
-    tensors: Mapping[str, Tensor],
-    pieces: Iterable[Piece],
-    shard_bytes: int,
-) -> None:
-    folder = root / name
-    folder.mkdir(exist_ok=True)
-    library = classes.library_of(model_class)
-    variant = TRANSFORMERS_VARIANT if library == "transformers" and config.get(CONFIG_KEY) else None
-    places = _create_shards(folder, *weight_file_names(library, variant), tensors, shard_bytes)
-    with progress.task(f"Writing {name}", sum(tensor.nbytes for tensor in tensors.values())) as advance:
-        for key, start, values in pieces:
-            places[key].write(start, values)
-            advance(values.nbytes)
-    # Last, so that a folder which was cut short has no config to be loaded by.
-    (folder / MODEL_CONFIG).write_text(json_text(config))
+def write_pipeline_index(folder: Path, index: dict[str, Any]) -> None:
+    kept = {key: value for key, value in index.items() if key not in ("_name_or_path", "_module")}
+    (folder / PIPELINE_INDEX).write_text(json_text(kept))
 
 
 def _create_shards(

@@ -87,6 +87,6 @@ def recipe_from_flags(method: str | None, file: Path | None, ignore: list[str] |
 
     if (method is None) == (file is None):
         raise DqcError("Pass either -m METHOD or --recipe FILE.")
-    fields: dict[str, Any] = Recipe.of(file).to_dict() if file else {"method": method}
+    fields: dict[str, Any] = Recipe.of(file).model_dump(exclude_unset=True) if file else {"method": method}
     fields |= {name: value for name, value in flags.items() if value not in (None, [])}
     return Recipe.of(fields | {"ignore": [*fields.get("ignore", ()), *(ignore or ())]})

@@ -20,8 +20,8 @@ import xxhash
 from filelock import FileLock
 
 from dqc.errors import RunError
+from dqc.io.disk import write_atomically
 from dqc.io.keys import key_of, source_digest
-from dqc.io.publish import write_atomically
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

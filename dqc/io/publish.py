@@ -1,102 +1,152 @@
-"""Outputs that harm nothing: no overlap with an input, one writer, and folders that appear whole or not at all."""
+"""The one way to write an output: build it under a hidden name, sync it, then rename it into place.
+
+An output has one writer, never overlaps an input, and replaces only files that dqc wrote. It is either a folder that
+changes in one step (`publish_folder`), or a file with its companions in a folder that is not dqc's (`publish_files`).
+"""
 
 from __future__ import annotations
 
 import ctypes
+import json
 import os
 import shutil
 import sys
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from dqc.errors import DqcError, RunError
-from dqc.io.sizes import format_bytes
+from dqc.io.disk import files_in, sync_all, write_atomically
 
-# A staged folder that holds this file has work worth resuming.
-JOURNAL = ".dqc-journal.json"
+WORK = ".dqc-work"
+# Written once the staged files are complete. It lists the earlier files that they replace.
+_COMMIT = ".dqc-commit.json"
 _AT_CWD, _RENAME_EXCHANGE = -100, 2
 
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with temporary.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(path)
-    finally:
-        temporary.unlink(missing_ok=True)
+# Lists the files of the earlier output that dqc wrote, relative to its folder, or raises if it may not be replaced.
+EarlierFiles = Callable[[], Collection[str]]
 
 
-def require_room(folder: Path, size: float, output: object) -> None:
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if size > (free := shutil.disk_usage(existing).free):
-        raise DqcError(
-            f"{output} needs {format_bytes(size)} more, but its disk has {format_bytes(free)} free. Make room."
-        )
+@dataclass(frozen=True)
+class Staging:
+    # What is written here becomes the output.
+    folder: Path
 
+    @classmethod
+    def beside(cls, target: Path) -> Staging:
+        return cls(target.with_name(f".{target.name}.partial"))
 
-def refuse_overlap(out: Path, sources: tuple[Path, ...], may_hold_them: bool = False) -> None:
-    for source in map(Path.resolve, sources):
-        if out.is_relative_to(source) or (source.is_relative_to(out) and not may_hold_them):
-            raise DqcError(f"The output {out} overlaps the input {source}. Choose a folder outside it.")
+    @property
+    def work(self) -> Path:
+        """What an interrupted run leaves for the next one to resume from. It is never published."""
+        return self.folder / WORK
 
+    @property
+    def files(self) -> list[str]:
+        return [name for name in files_in(self.folder) if not name.startswith((WORK, _COMMIT))]
 
-def check_output(out: Path, marker: str, force: bool, sources: tuple[Path, ...] = ()) -> None:
-    """Refuse an output that would harm a source or a stranger's files. `marker` is a file that dqc leaves in it."""
-    out = out.resolve()
-    refuse_overlap(out, sources)
-    if Path.cwd().is_relative_to(out):
-        raise DqcError(f"The output {out} holds the current folder. Name a new folder inside it.")
-    if not out.exists() or (out.is_dir() and not any(out.iterdir())):
-        return
-    if not (out / marker).is_file():
-        raise DqcError(f"{out} exists, and is not such an output of dqc, so even --force keeps it. Choose another.")
-    if not force:
-        raise DqcError(f"{out} exists. Pass --force (force=True) to replace it, or choose another folder.")
+    def clear(self) -> None:
+        """Remove all but `work`."""
+        for path in self.folder.iterdir() if self.folder.exists() else ():
+            if path != self.work:
+                shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+
+    def discard(self) -> None:
+        shutil.rmtree(self.work, ignore_errors=True)
+        self.clear()
 
 
 @contextmanager
-def staged_folder(out: Path, marker: str, force: bool, sources: tuple[Path, ...] = ()) -> Iterator[Path]:
-    """Yield a folder that takes `out`'s place if the block ends well. It is empty, unless it has a `JOURNAL`."""
-    check_output(out, marker, force, sources)
+def publish_folder(out: Path, earlier: EarlierFiles, inputs: Collection[Path] = ()) -> Iterator[Staging]:
+    """The staged folder takes `out`'s place if the block ends well. The user's own files in `out` stay.
+
+    After Ctrl-C or a kill, staged files are kept if there is `work`, which must say how far they can be trusted.
+    """
     out = out.resolve()
-    staging, retired = (out.with_name(f".{out.name}.{role}") for role in ("partial", "old"))
-    with only_writer(out):
+    staging, retired = Staging.beside(out), out.with_name(f".{out.name}.old")
+    refuse_overlap(out, inputs)
+    if Path.cwd().is_relative_to(out):
+        raise DqcError(f"The output {out} holds the current folder. Name a new folder inside it.")
+    with only_writer(out), _errors_of(out):
         is_resumable = False
         try:
-            if retired.exists() and not out.exists():  # A run was killed between its two renames.
-                retired.rename(out)
-            check_output(out, marker, force, sources)
-            for leftover in (retired,) if (staging / JOURNAL).exists() else (retired, staging):
-                shutil.rmtree(leftover, ignore_errors=True)
-            staging.mkdir(exist_ok=True)
+            _settle(retired, out)
+            earlier()
+            if not staging.work.exists():
+                staging.clear()
+            staging.folder.mkdir(exist_ok=True)
             yield staging
-            if not (out.exists() and _exchange(staging, out)):
+            shutil.rmtree(staging.work, ignore_errors=True)
+            sync_all(staging.folder / name for name in staging.files)
+            _link_strangers(out, set(earlier()), staging)
+            if not (out.exists() and _exchange(staging.folder, out)):
                 if out.exists():
                     out.rename(retired)
-                staging.rename(out)
+                staging.folder.rename(out)
         except KeyboardInterrupt:
-            is_resumable = (staging / JOURNAL).exists()
+            is_resumable = staging.work.exists()
             raise
-        except OSError as error:
-            raise RunError(f"Could not write {out}: {error}. Nothing was replaced; mend that and rerun.") from error
         finally:
-            if retired.exists() and not out.exists():
-                retired.rename(out)
-            for leftover in (retired,) if is_resumable else (retired, staging):
-                shutil.rmtree(leftover, ignore_errors=True)
+            _settle(retired, out)
+            if not is_resumable:
+                shutil.rmtree(staging.folder, ignore_errors=True)
 
 
-def _exchange(first: Path, second: Path) -> bool:
-    """Swap two folders in one step, where the system can, so that `second` is never absent."""
-    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
-    return rename is not None and rename(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE) == 0
+@contextmanager
+def publish_files(
+    target: Path, earlier: EarlierFiles, inputs: Collection[Path] = (), *, is_index: bool = False, writes: bool = True
+) -> Iterator[Staging]:
+    """The staged files move into `target`'s folder if the block ends well, `target` last.
+
+    A run that is killed among those renames is finished by the next. An index, which vouches for its companions, is
+    absent meanwhile. `work` outlives any error. Under `torchrun`, one rank `writes`, and the others only use `work`.
+    """
+    target = target.parent.resolve() / target.name
+    staging, folder = Staging.beside(target), target.parent
+    refuse_overlap(target, inputs)
+    with only_writer(target) if writes else nullcontext(), _errors_of(target):
+        if writes:
+            _move_into_place(staging, target, is_index)
+            earlier()
+            staging.clear()
+        staging.folder.mkdir(parents=True, exist_ok=True)
+        try:
+            yield staging
+            if writes:
+                replaced = set(earlier())
+                for name in staging.files:
+                    if name not in replaced and os.path.lexists(folder / name):
+                        raise _stranger_in_the_way(folder / name)
+                sync_all(staging.folder / name for name in staging.files)
+                write_atomically(staging.folder / _COMMIT, json.dumps(sorted(replaced - set(staging.files))))
+                _move_into_place(staging, target, is_index)
+            shutil.rmtree(staging.work, ignore_errors=True)
+        finally:
+            if writes:
+                _move_into_place(staging, target, is_index)  # Even after Ctrl-C, no parts of two outputs remain.
+                staging.clear()
+            with suppress(OSError):
+                staging.folder.rmdir()
+
+
+def only_with_force(target: Path, force: bool) -> EarlierFiles:
+    """For a file that the user names, and whose content cannot say whose it is."""
+
+    def earlier() -> list[str]:
+        if target.exists() and not force:
+            raise DqcError(f"{target} exists. Pass --force (force=True) to replace it, or choose another name.")
+        return [target.name]
+
+    return earlier
+
+
+def refuse_overlap(out: Path, inputs: Collection[Path]) -> None:
+    for source in map(Path.resolve, inputs):
+        if out.is_relative_to(source) or source.is_relative_to(out):
+            raise DqcError(f"The output {out} overlaps the input {source}. Choose a folder outside it.")
 
 
 @contextmanager
@@ -115,3 +165,65 @@ def only_writer(out: Path) -> Iterator[None]:
         with suppress(OSError):  # Windows cannot remove an open file.
             os.unlink(lock.lock_file)
         lock.release()
+
+
+@contextmanager
+def _errors_of(out: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RunError(f"Could not write {out}: {error}. Mend that and run again.") from error
+
+
+def _stranger_in_the_way(path: Path) -> DqcError:
+    return DqcError(f"{path} exists, and dqc did not write it, so it stays. Move it, or choose another output.")
+
+
+def _settle(retired: Path, out: Path) -> None:
+    """Where folders cannot be swapped, a run may have stopped between its two renames."""
+    if retired.exists() and not out.exists():
+        retired.rename(out)
+    shutil.rmtree(retired, ignore_errors=True)
+
+
+def _link_strangers(out: Path, ours: set[str], staging: Staging) -> None:
+    """Put the user's files into the new folder as well, so that they are in `out` at every moment."""
+    our_folders = {parent for name in ours for parent in Path(name).parents}
+    for path in sorted(out.rglob("*")):
+        name = path.relative_to(out)
+        twin = staging.folder / name
+        if path.is_dir() and not path.is_symlink():
+            if name not in our_folders:
+                twin.mkdir(parents=True, exist_ok=True)
+                shutil.copystat(path, twin)
+        elif name.as_posix() not in ours:
+            if os.path.lexists(twin):
+                raise _stranger_in_the_way(path)
+            twin.parent.mkdir(parents=True, exist_ok=True)
+            try:
+                os.link(path, twin, follow_symlinks=False)
+            except OSError:  # Not every file system has links.
+                shutil.copy2(path, twin, follow_symlinks=False)
+
+
+def _exchange(first: Path, second: Path) -> bool:
+    """Swap two folders in one step, where the system can, so that `second` is never absent."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None) if sys.platform == "linux" else None
+    return rename is not None and rename(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _RENAME_EXCHANGE) == 0
+
+
+def _move_into_place(staging: Staging, target: Path, is_index: bool) -> None:
+    """It does nothing before the commit, and may be repeated after it."""
+    commit, folder = staging.folder / _COMMIT, target.parent
+    if not commit.exists():
+        return
+    if is_index and (staging.folder / target.name).exists():
+        target.unlink(missing_ok=True)
+    for stale in (folder / name for name in json.loads(commit.read_text())):
+        stale.unlink(missing_ok=True)
+        with suppress(OSError):  # Only a folder that this leaves empty.
+            stale.parent.rmdir()
+    for name in sorted(staging.files, key=lambda name: name == target.name):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (staging.folder / name).replace(folder / name)
+    commit.unlink()

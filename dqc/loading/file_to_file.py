@@ -11,11 +11,11 @@ from dqc.checkpoint.foreign.export_layouts import layout_named
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
+from dqc.checkpoint.model_files import SHARD_BYTES
 from dqc.checkpoint.single_file import open_source
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_files import SHARD_BYTES, new_checkpoint, write_to_files
-from dqc.loading.to_memory import ready_to_stream
+from dqc.loading.to_files import write_to_files
 from dqc.planning.plan import Plan
 from dqc.planning.recipe import Recipe
 
@@ -37,10 +37,6 @@ def quantize_files(
     dtype, device = None if dtype is None else parse_dtype(dtype), parse_device(device or best_device())
     foreign = layout_named(layout, recipe)
     load_plan = LoadPlan.of(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
-    if out is None:
-        return load_plan.plan
-    inputs = load_plan.source.location.folder, *(stored.origin for stored in load_plan.source.models.values())
-    with new_checkpoint(out.expanduser(), load_plan.plan.bytes, force, inputs) as folder:
-        load_plan = ready_to_stream(load_plan, device)
-        write_to_files(load_plan, folder, device, shard_bytes)
+    if out is not None:
+        load_plan = write_to_files(load_plan, out.expanduser(), device, force, shard_bytes)
     return load_plan.plan

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ from torch import nn
 
 from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_sampling, with_fitted_decisions
 from dqc.checkpoint import classes
+from dqc.checkpoint.provenance import note_provenance, provenance_of_live
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
@@ -38,8 +40,10 @@ def quantize_in_place(pipe_or_module: Any, recipe: Recipe, pin: tuple[str, ...],
         fitted = calibrate(selection, partial(_calibration_data, pipe_or_module, recipe, inputs), Cache(Path(results)))
         selection = with_fitted_decisions(selection, fitted)
         _replace_layers(models, selection, fitted, pin)
+    provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})
     for component in selection:
         classes.mark_quantized(models[component])
+        note_provenance(models[component], provenance)
     return convert.describe(models, selection)
 
 
@@ -54,15 +58,27 @@ def _calibration_data(pipe_or_module: Any, recipe: Recipe, inputs: Inputs | None
 def _replace_layers(
     models: Mapping[str, nn.Module], selection: Selection, fitted: Fitted, pin: tuple[str, ...]
 ) -> None:
-    chosen = chosen_layers(selection)
-    with progress.task("Quantizing", len(chosen)) as advance:
-        for component, name, spec in chosen:
-            weight = models[component].get_parameter(f"{name}.weight")
-            if layer := fitted.get(component, {}).get(name):
-                fields = {field: values.to(weight.device) for field, values in layer.fields().items()}
-            else:
-                fields = fields_of(quantize_weight(WeightSource.of(name, weight), spec.weights, weight.device))
-            convert.install(models[component], name, spec, fields)
-            advance(1)
-    for component in selection:
-        convert.choose_backends(models[component], pin)
+    """All or none. The new layers wait on the CPU while the originals are kept, so this takes no more VRAM."""
+    chosen, originals = chosen_layers(selection), []
+    by_device: defaultdict[torch.device, nn.ModuleList] = defaultdict(nn.ModuleList)
+    try:
+        with progress.task("Quantizing", len(chosen)) as advance:
+            for component, name, spec in chosen:
+                model, weight = models[component], models[component].get_parameter(f"{name}.weight")
+                if layer := fitted.get(component, {}).get(name):
+                    fields = layer.fields()
+                else:
+                    fields = fields_of(quantize_weight(WeightSource.of(name, weight), spec.weights, weight.device))
+                originals.append((model, name, model.get_submodule(name)))
+                on_cpu = {field: values.cpu() for field, values in fields.items()}
+                by_device[weight.device].append(convert.install(model, name, spec, on_cpu))
+                advance(1)
+        for device, layers in by_device.items():
+            convert.choose_backends(layers, pin, device)
+    except BaseException:
+        for model, name, original in originals:
+            model.set_submodule(name, original)
+        raise
+    originals.clear()
+    for device, layers in by_device.items():
+        layers.to(device)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_samp
 from dqc.checkpoint import classes
 from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.layout import disk_tensors, tied_names
+from dqc.checkpoint.manifest import Provenance, verifying
+from dqc.checkpoint.provenance import note_provenance, provenance_of_source
+from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
@@ -20,15 +24,27 @@ from dqc.io.cache import Cache
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.stream import Stream
 from dqc.planning import convert, structure
+from dqc.planning.recipe import Recipe
 
 
 def load_into_memory(load_plan: LoadPlan, device: torch.device, pin: tuple[str, ...], round_first: bool = True) -> Any:
     load_plan = ready_to_stream(load_plan, device)
-    with torch.inference_mode(False):  # Tensors made in that mode can never be updated outside it.
+    # Tensors made in inference mode could never be updated outside it.
+    with torch.inference_mode(False), verifying(quantized_files(load_plan.source)):
         for stream in load_plan.streams.values():
             convert.choose_backends(stream.model, pin, device)  # First, so that its trials do not add to the peak.
         models = {name: fill(name, stream, device, round_first) for name, stream in load_plan.streams.items()}
         return assemble(load_plan, models, device)
+
+
+def quantized_files(source: Source) -> list[Path]:
+    """Damaged codes still decode to plausible weights, so only a checksum can tell. Other files may be swapped."""
+    return [path for stored in source.models.values() if stored.quantization for path in stored.files]
+
+
+def provenance_of(load_plan: LoadPlan) -> Provenance:
+    earlier, recipe = provenance_of_source(load_plan.source), load_plan.recipe
+    return earlier if recipe == Recipe(method="none") else earlier.model_copy(update={"recipe": recipe.to_dict()})
 
 
 def ready_to_stream(load_plan: LoadPlan, device: torch.device) -> LoadPlan:
@@ -61,6 +77,9 @@ def _calibrate(load_plan: LoadPlan, device: torch.device) -> Fitted:
 
 def assemble(load_plan: LoadPlan, models: dict[str, nn.Module], device: torch.device) -> Any:
     """The lone model, or the pipeline around the models that dqc loaded."""
+    provenance = provenance_of(load_plan)
+    for model in models.values():
+        note_provenance(model, provenance)
     if load_plan.source.pipeline_index is None:
         return models[structure.ALONE]
     return _pipeline(load_plan, models).to(device)

@@ -23,12 +23,15 @@ from torch import nn
 
 from dqc.checkpoint import manifest
 from dqc.checkpoint.fingerprint import content_key
+from dqc.checkpoint.model_files import ModelWriter
+from dqc.checkpoint.new_checkpoint import seal
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
+from dqc.io.disk import files_in, sync_all
 from dqc.io.keys import key_of, source_digest
+from dqc.io.publish import Staging
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_files import write_models
 from dqc.planning.selection import chosen_layers
 
 logger = logging.getLogger(__name__)
@@ -73,11 +76,14 @@ class WeightCache:
             is_kept = False
             try:
                 staging.mkdir(exist_ok=True)
-                write_models(models, staging)
-                for path in () if is_local else sorted(path for path in staging.rglob("*") if path.is_file()):
-                    target = f"{entry}/{path.relative_to(staging).as_posix()}"
+                for name, model in models.items():
+                    ModelWriter(staging / name).write(model)
+                seal(Staging(staging), manifest.Provenance())
+                sync_all(staging / name for name in files_in(staging))
+                for name in () if is_local else files_in(staging):
+                    target = f"{entry}/{name}"
                     store.makedirs(target.rpartition("/")[0], exist_ok=True)
-                    store.put_file(str(path), target)
+                    store.put_file(str(staging / name), target)
                 if not any(name.endswith(DONE) for name in _listing(store, folder)):  # Else a racing writer won.
                     store.pipe_file(entry + DONE, b"done\n")
                     is_kept = True

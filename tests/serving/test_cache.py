@@ -65,21 +65,21 @@ def test_a_damaged_entry_is_replaced(flux_folder, tmp_path, monkeypatch, caplog)
 
 WRITER = """
 import os, pathlib, sys, time, dqc
-from dqc.checkpoint import manifest
+from dqc.serving import weight_cache
 
 source, cache, role = sys.argv[1:]
-seal = manifest.seal
+seal = weight_cache.seal
 
-def meet_and_seal(folder):
+def meet_and_seal(*arguments):
     pathlib.Path(cache, role).touch()
     deadline = time.time() + 120
     while len(list(pathlib.Path(cache).glob("writer*"))) < 3 and time.time() < deadline:
         time.sleep(0.01)
     if role == "writer-killed":
         os.kill(os.getpid(), 9)
-    seal(folder)
+    seal(*arguments)
 
-manifest.seal = meet_and_seal
+weight_cache.seal = meet_and_seal
 dqc.load(source, "int8", cache=cache)
 """
 

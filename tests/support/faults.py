@@ -11,6 +11,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 from pathlib import Path
 
 import torch
@@ -51,7 +52,7 @@ def outcome():
         json.loads(OUT.with_suffix(".report.json").read_text())
         return dqc.Recipe.of(OUT)
     if not (OUT / "report.json").exists():  # Killed among the last renames: the new report waits, whole.
-        assert dqc.Report.load(OUT / ".dqc-work" / "report").passed
+        assert dqc.Report.load(OUT / ".report.json.partial").passed
         return None
     (candidate,) = dqc.Report.load(OUT).candidates
     assert (OUT / candidate.samples[0].image).exists()
@@ -69,7 +70,7 @@ def run_with(fault, point):
             is_write = (
                 event == "open"
                 and details[2] & (os.O_WRONLY | os.O_RDWR)
-                and "manifest.py" not in sys._getframe(2).f_code.co_filename
+                and threading.current_thread() is threading.main_thread()
             )
             if (is_write or event in CHANGES) and str(details[0]).startswith(str(PLACE)):
                 passed.append(event)
@@ -127,7 +128,7 @@ for number, point in enumerate(points):
         if fault == "kill" and (COMMAND == "quantize" or number % 2 == 0):
             assert run_with(None, None)[0] == 0, (fault, point)
             assert outcome() == new, (fault, point)
-            assert not [path for path in PLACE.glob(".*") if path.is_dir()], (fault, point)
+            assert not [path for path in PLACE.rglob(".*") if path.is_dir()], (fault, point)
 assert digest(SOURCE) == source
 assert {-9, 130, 3} <= statuses
 print(len(points))

@@ -82,7 +82,7 @@ def compare_folders(
             command=command,
             notes=list(filter(None, [scorer.note])),
         )
-        target.publish(report)
+        target.write(report)
     return report
 
 

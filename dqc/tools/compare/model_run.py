@@ -21,8 +21,8 @@ from dqc.generation.generator import Generator
 from dqc.generation.sampling import Sample, Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
+from dqc.io.disk import require_room
 from dqc.io.keys import key_of
-from dqc.io.publish import require_room
 from dqc.loading.to_memory import load_into_memory
 from dqc.planning.plan import Plan
 from dqc.tools.compare.candidates import Candidate

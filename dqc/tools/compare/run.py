@@ -119,7 +119,7 @@ def compare(
                 command=command,
             )
             report.notes = [*notes, *filter(None, [scorer.note]), *_notes(arms, report)]
-            folder.publish(report)
+            folder.write(report)
         report = ranks.from_first(report)
         assert report is not None
         return report

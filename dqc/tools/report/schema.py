@@ -150,6 +150,8 @@ class Report(BaseModel):
     reference: ReferenceReport
     duels: list[PairedComparison]
     candidates: list[CandidateReport]
+    # The pictures that were written beside it, which are all that a later report may replace.
+    files: list[str] = []
 
     @classmethod
     def load(cls, path: StrPath) -> Report:

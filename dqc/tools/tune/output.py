@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import yaml
 
-from dqc.errors import DqcError, RunError
-from dqc.io.publish import only_writer, refuse_overlap, require_room, write_atomically
+from dqc.errors import DqcError
+from dqc.io.disk import require_room
+from dqc.io.publish import Staging, only_with_force, publish_files
 from dqc.io.text import StrPath, json_text
 from dqc.planning.recipe import RECIPE_SUFFIXES
 from dqc.tools.report.output import LEAST_ROOM
@@ -25,36 +26,36 @@ def report_path(out: StrPath, suffix: str = ".html") -> Path:
 
 @contextmanager
 def work_folder(out: StrPath | None, force: bool, source: Path, is_writer: bool) -> Iterator[Path]:
-    """It lies beside the recipe, and outlives an interruption, for the next run to resume from."""
+    """It outlives an interruption, for the next run to resume from. What `publish` wrote appears as the block ends."""
     if out is None:
         with tempfile.TemporaryDirectory() as folder:
             yield Path(folder)
         return
-    path = Path(out).expanduser().resolve()
+    path = Path(out).expanduser()
     if path.suffix.lower() not in RECIPE_SUFFIXES or path.is_dir():
         raise DqcError(f"{out} is no name for a recipe. Name a file that ends in .yaml or .json.")
-    refuse_overlap(path, (source,))
-    if path.exists() and not force:
-        raise DqcError(f"{out} exists. Pass --force (force=True) to replace it, or choose another name.")
-    work = path.with_name(f".{path.name}.work")
-    with ExitStack() as stack:
-        try:
-            if is_writer:
-                stack.enter_context(only_writer(path))
-            require_room(path.parent, LEAST_ROOM, out)
-            yield work
-        except OSError as error:
-            raise RunError(f"Could not write {path}: {error}. Mend that and run again; the work resumes.") from error
-        shutil.rmtree(work, ignore_errors=True)
+    require_room(path.resolve().parent, LEAST_ROOM, out)
+    with publish_files(path, partial(_earlier_tuning, path, force), (source,), writes=is_writer) as staging:
+        yield staging.work
 
 
 def publish(tuning: Tuning, out: StrPath) -> None:
-    """The recipe goes last, so that a rerun after any failure needs no --force."""
     path = Path(out).expanduser()
+    staged = Staging.beside(path).folder / path.name
     text = json_text(tuning.recipe.to_dict()) if path.suffix.lower() == ".json" else recipe_text(tuning)
-    write_atomically(report_path(out), page.render(tuning, recipe_text(tuning)))
-    write_atomically(report_path(out, ".json"), json_text(tuning.to_dict()))
-    write_atomically(path, text)
+    report_path(staged).write_text(page.render(tuning, recipe_text(tuning)), encoding="utf-8")
+    report_path(staged, ".json").write_text(json_text(tuning.to_dict()))
+    staged.write_text(text, encoding="utf-8")
+
+
+def _earlier_tuning(path: Path, force: bool) -> list[str]:
+    recipe, reports = only_with_force(path, force)(), [report_path(path), report_path(path, ".json")]
+    if taken := [report for report in reports if report.exists()]:
+        try:
+            Tuning.load(reports[1])
+        except DqcError:
+            raise DqcError(f"{taken[0]} exists, and is not a report of dqc tune. Choose another name.") from None
+    return [*recipe, *(report.name for report in reports)]
 
 
 def recipe_text(tuning: Tuning) -> str:

@@ -15,6 +15,9 @@ WARNINGS = {
     "other_weights": "different weights",
     "silence": "loaded from disk",
     "cut_off": "loaded from disk",
+    "nccl_silence": "loaded from disk",
+    "nccl_with_one_fatal_watchdog": "TORCH_NCCL_ASYNC_ERROR_HANDLING=2",
+    "nccl_with_harmless_watchdogs": "",
 }
 
 

@@ -2,8 +2,10 @@
 
 import json
 import logging
+import os
 import sys
 import time
+from unittest.mock import patch
 
 import torch
 from torch import distributed
@@ -83,6 +85,37 @@ def cut_off(rank, group):
     return not dqc.send_weights(running(), dqc.Peer(1, group, timeout=3)) and len(sent) >= 20
 
 
+class Nccl:
+    """A Gloo group that passes for NCCL, and notes the messages that NCCL would have carried."""
+
+    def __init__(self, group):
+        self.group, self.messages = group, 0
+
+    def __getattr__(self, name):
+        self.messages += name in ("send", "recv")
+        return getattr(self.group, name)
+
+
+def under_nccl(case, rank, group, watchdogs=("3", "3")):
+    """Whether the case went right, and how many messages went by NCCL."""
+    nccl, environment = Nccl(group), {wire.WATCHDOG_VARIABLE: watchdogs[rank]}
+    with patch.object(distributed, "get_backend", lambda group: "nccl"), patch.dict(os.environ, environment):
+        return case(rank, nccl), nccl.messages
+
+
+def nccl_silence(rank, group):
+    return under_nccl(silence, rank, group, ("2", "2")) == (True, 0)
+
+
+def nccl_with_one_fatal_watchdog(rank, group):
+    return under_nccl(replica, rank, group, ("3", "2")) == (True, 0)
+
+
+def nccl_with_harmless_watchdogs(rank, group):
+    is_right, messages = under_nccl(replica, rank, group, ("2", "0"))
+    return is_right and messages > len(NEW)
+
+
 class Warnings(logging.Handler):
     def emit(self, record):
         warnings.append(record.getMessage())
@@ -91,7 +124,8 @@ class Warnings(logging.Handler):
 logging.getLogger("dqc").addHandler(Warnings())
 distributed.init_process_group("gloo")
 with torch.no_grad():
-    for case in (broadcast, broadcast_to_a_misfit, replica, another_plan, other_weights, silence, cut_off):
+    cases = broadcast, broadcast_to_a_misfit, replica, another_plan, other_weights, silence, cut_off
+    for case in (*cases, nccl_silence, nccl_with_one_fatal_watchdog, nccl_with_harmless_watchdogs):
         warnings = []
         is_right = case(distributed.get_rank(), distributed.new_group())
         sys.stdout.write(json.dumps([case.__name__, distributed.get_rank(), is_right, " ".join(warnings)]) + "\n")

@@ -1,13 +1,14 @@
 """Safetensors files, read and written in pieces.
 
-The safetensors library maps whole files, whose pages then count as the process's memory, and writes only
-tensors that are all in memory at once. It still validates every file that is read here.
+The safetensors library maps whole files, which fails for one that is larger than RAM, and writes only tensors that
+are all in memory at once.
 """
 
 from __future__ import annotations
 
 import json
 import math
+import os
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -17,10 +18,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
+from pydantic import NonNegativeInt, TypeAdapter
 from torch import Tensor
 
-from dqc.errors import DqcError
+from dqc.errors import DqcError, first_line
 
 DTYPES = {
     "F64": torch.float64,
@@ -29,6 +30,7 @@ DTYPES = {
     "BF16": torch.bfloat16,
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
     "I64": torch.int64,
     "I32": torch.int32,
     "I16": torch.int16,
@@ -39,7 +41,14 @@ DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 COPY_PIECE = 1 << 22
+MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 _LENGTH = struct.Struct("<Q")
+# A file's size, and the times at which it and its inode last changed.
+FileVersion = tuple[int, int, int]
+
+
+def version_of(status: os.stat_result) -> FileVersion:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 @dataclass(frozen=True)
@@ -60,11 +69,17 @@ class ReadableTensor(ABC):
     def read(self, start: int, stop: int) -> Tensor:
         """Elements `start` to `stop` of the flattened tensor."""
 
+    def rows(self, start: int, stop: int) -> Tensor:
+        """As a matrix, with all dimensions after the first flattened."""
+        columns = math.prod(self.shape[1:])
+        return self.read(start * columns, stop * columns).view(stop - start, columns)
+
+    def whole(self) -> Tensor:
+        return self.read(0, self.numel).view(self.shape)
+
 
 @dataclass(frozen=True, eq=False)
 class HeldTensor(ReadableTensor):
-    """Mostly a view of a mapped file, so its pages can be dropped at any time."""
-
     values: Tensor
 
     @classmethod
@@ -78,20 +93,29 @@ class HeldTensor(ReadableTensor):
 @dataclass(frozen=True)
 class StoredTensor(ReadableTensor):
     offset: int
+    # Of the file when its header was read. None for one that dqc is writing, or that is still on the hub.
+    version: FileVersion | None = None
 
     @classmethod
-    def described(cls, path: Path, offset: int, dtype_name: str, shape: list[int]) -> StoredTensor:
+    def described(
+        cls, path: Path, offset: int, dtype_name: str, shape: list[int], version: FileVersion | None = None
+    ) -> StoredTensor:
         if dtype_name not in DTYPES:
             raise DqcError(f"{path} holds {dtype_name} tensors, which dqc cannot read. Use the original weights.")
-        return cls(path, DTYPES[dtype_name], tuple(shape), offset)
+        return cls(path, DTYPES[dtype_name], tuple(shape), offset, version)
 
     def read(self, start: int, stop: int) -> Tensor:
-        raw = torch.empty((stop - start) * self.dtype.itemsize, dtype=torch.uint8, device="cpu")
-        with self.path.open("rb") as file:
-            file.seek(self.offset + start * self.dtype.itemsize)
-            if file.readinto(raw.numpy().data) != len(raw):
-                raise DqcError(f"{self.path} shrank while it was being read. Wait for its writer, then run again.")
-        return raw.view(self.dtype)
+        values = torch.empty(stop - start, dtype=self.dtype, device="cpu")
+        try:
+            with self.path.open("rb") as file:
+                file.seek(self.offset + start * self.dtype.itemsize)
+                is_whole = start == stop or file.readinto(values.view(torch.uint8).numpy().data) == values.nbytes
+                is_same = self.version in (None, version_of(os.fstat(file.fileno())))  # After the read, to cover it.
+        except OSError as error:
+            raise DqcError(f"{self.path} can no longer be read ({error.strerror}). Restore it.") from error
+        if not (is_whole and is_same):
+            raise DqcError(f"{self.path} changed while it was being read. Wait for its writer, then run again.")
+        return values
 
     def write(self, start: int, values: Tensor) -> None:
         with self.path.open("r+b") as file:
@@ -120,27 +144,54 @@ def commonest_dtype(tensors: Iterable[ReadableTensor], among: Iterable[torch.dty
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:
+    return _parse(path)[0]
+
+
+def read_metadata(path: Path) -> dict[str, str]:
+    return _parse(path)[1]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    dtype: str
+    shape: list[NonNegativeInt]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+_HEADER = TypeAdapter(tuple[dict[str, str], dict[str, _Entry]])
+
+
+def _parse(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     try:
         with path.open("rb") as file:
+            version = version_of(os.fstat(file.fileno()))
             if file.read(23) == b"version https://git-lfs":
                 raise DqcError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in that folder.")
-            with safe_open(path, "pt"):
-                file.seek(0)
-                (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-                header = json.loads(file.read(length))
-    except (OSError, SafetensorError) as error:
-        raise DqcError(f"{path} is missing, cut short or damaged ({error}). Copy or download it again.") from error
-    header.pop("__metadata__", None)
-    start = _LENGTH.size + length
-    return {
-        name: StoredTensor.described(path, start + entry["data_offsets"][0], entry["dtype"], entry["shape"])
-        for name, entry in header.items()
-    }
+            file.seek(0)
+            (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
+            if length > min(MAX_HEADER_BYTES, version[0]):
+                raise ValueError("it does not start with a safetensors header")
+            header = {**json.loads(file.read(length))}
+        metadata, entries = _HEADER.validate_python((header.pop("__metadata__", None) or {}, header))
+        tensors, start, end = {}, _LENGTH.size + length, 0
+        for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+            tensors[name] = StoredTensor.described(path, start + end, entry.dtype, entry.shape, version)
+            if entry.data_offsets != (end, end := end + tensors[name].nbytes):
+                raise ValueError(f"the header misplaces {name}")
+        if start + end != version[0]:
+            raise ValueError(f"it has {version[0]:,} bytes, and its header describes {start + end:,}")
+    except (OSError, ValueError, TypeError, RecursionError, struct.error) as error:
+        raise DqcError(
+            f"{path} is missing, cut short or damaged ({first_line(error)}). Copy or download it again."
+        ) from error
+    return tensors, metadata
 
 
-def create_file(path: Path, tensors: Mapping[str, Tensor]) -> dict[str, StoredTensor]:
+def create_file(
+    path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None
+) -> dict[str, StoredTensor]:
     """Write a header for tensors of these shapes and dtypes, and return the places for their values."""
-    header: dict[str, dict[str, object]] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, dict[str, object]] = {"__metadata__": {"format": "pt", **(metadata or {})}}
     starts, end = {}, 0
     # Wide dtypes go first, which leaves every tensor aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):

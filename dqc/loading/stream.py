@@ -24,6 +24,7 @@ from dqc.errors import DqcError
 from dqc.layers import QuantLayer
 from dqc.layers.weight_pieces import WeightSource, quantize_pieces, require_finite
 from dqc.planning.convert import quant_layers
+from dqc.quant_methods.scales import E8M0_NAN
 from dqc.quant_methods.weight import field_blocks, fields_of
 
 logger = logging.getLogger(__name__)
@@ -104,6 +105,8 @@ class Stream:
             values = piece.values.to(dtype)
             if dtype in _DENSE and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
                 require_finite(name, values)
+            elif _holds_nan_code(name, values):
+                raise DqcError(f"{name} in {stored.path} holds NaN. The file is damaged: copy or download it again.")
             yield piece._replace(values=values)
 
     def _calibrated(self, name: str) -> Iterator[Piece]:
@@ -118,7 +121,7 @@ class Stream:
         dtype = layer.compute_dtype if round_first and not isinstance(stored, MergedTensor) else stored.dtype
 
         def read(start: int, stop: int) -> Tensor:
-            return stored.read(start * columns, stop * columns).view(-1, columns).to(dtype)
+            return stored.rows(start, stop).to(dtype)
 
         for row, piece in quantize_pieces(WeightSource(f"{name}.weight", rows, columns, read), scheme, device):
             for field, values in fields_of(piece).items():
@@ -137,6 +140,13 @@ def _restore_true_dtypes(
                 tensor, true = found.pop(held), wanted[name]
                 fits = tensor.nbytes == true.nbytes
                 found[name] = replace(tensor, dtype=true.dtype, shape=tuple(true.shape)) if fits else tensor
+
+
+def _holds_nan_code(name: str, values: Tensor) -> bool:
+    """E4M3's NaNs are the largest signed and the largest unsigned byte, and E8M0's is the latter."""
+    if values.dtype == torch.float8_e4m3fn:
+        return bool(values.view(torch.int8).max() == 0x7F or values.view(torch.uint8).max() == 0xFF)
+    return values.dtype == torch.uint8 and name.endswith(".weight_scale") and bool(values.max() == E8M0_NAN)
 
 
 def _is_buffer(model: nn.Module, name: str) -> bool:

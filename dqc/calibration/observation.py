@@ -30,8 +30,8 @@ class Reservoir:
 class Observation:
     """Only `held_out` sees the held-out samples, so nothing can be fitted to them."""
 
-    def __init__(self, layer: Any) -> None:
-        columns, device = layer.weight[0].numel(), layer.weight.device
+    def __init__(self, layer: Any, device: torch.device | None = None) -> None:
+        columns, device = layer.weight[0].numel(), device or layer.weight.device
         self._layer, self._random = layer, torch.Generator().manual_seed(0)
         self.fitting, self.held_out = Reservoir(self._random), Reservoir(self._random)
         # The sum of xᵀx over the rows.
@@ -47,11 +47,16 @@ class Observation:
         rows = self._rows(inputs.detach())
         if len(rows) == 0:
             return
-        some = rows[torch.randperm(len(rows), generator=self._random)[:ROWS_PER_CALL]].float()
+        some = rows[torch.randperm(len(rows), generator=self._random)[:ROWS_PER_CALL]].to(self.hessian.device).float()
         (self.held_out if is_held_out else self.fitting).add(some)
         if not is_held_out:
             self.hessian.addmm_(some.T, some)
-            self.channel_maxima = torch.maximum(self.channel_maxima, rows.abs().amax(0).float())
+            self.channel_maxima = torch.maximum(self.channel_maxima, rows.abs().amax(0).to(some))
+
+    def move_to(self, device: torch.device) -> None:
+        self.hessian, self.channel_maxima = self.hessian.to(device), self.channel_maxima.to(device)
+        for reservoir in (self.fitting, self.held_out):
+            reservoir.rows = None if reservoir.rows is None else reservoir.rows.to(device)
 
     def _rows(self, inputs: Tensor) -> Tensor:
         layer = self._layer

@@ -4,7 +4,7 @@ The mark is on the storage, so views, tied weights, `Parameter.data` and autogra
 """
 
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -195,6 +195,17 @@ class _Gradients(TorchDispatchMode):
             for tensor in tensors_in(result):
                 place(tensor, self.card)
         return result
+
+
+def in_mode(card, function):
+    """For what runs in another thread, or is called back from inside an operation, where the mode is off."""
+
+    def call(*args):
+        is_on = any(isinstance(mode, CardMode) for mode in torch.overrides._get_current_function_mode_stack())
+        with nullcontext() if is_on else CardMode(card):
+            return function(*args)
+
+    return call
 
 
 @contextmanager

@@ -21,7 +21,7 @@ import torch
 from diffusers.utils import torch_utils
 
 from dqc.backends.choice import forget_choices
-from tests.support.card_tensors import CardMode, caller, during_backward, is_on_card, tensors_in
+from tests.support.card_tensors import CardMode, caller, during_backward, in_mode, is_on_card, tensors_in
 
 try:
     from tests.support.cuda_matmuls import STAND_INS
@@ -90,7 +90,8 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
         "torch.autograd._engine_run_backward": during_backward(card)(torch.autograd._engine_run_backward),
         # Checkpointing compares devices, which it reads once with the mode suspended and once without.
         "torch.utils.checkpoint._allowed_determinism_checks_to_fns": {"default": lambda x: (x.shape, x.dtype)},
-        "threading.Thread._bootstrap_inner": _in_mode(card, threading.Thread._bootstrap_inner),
+        "torch.autograd.graph.saved_tensors_hooks.__init__": _hooks_in_mode(card),
+        "threading.Thread._bootstrap_inner": in_mode(card, threading.Thread._bootstrap_inner),
         "dqc.backends.check.Trial.seconds": lambda trial, backend: 1.0,
         **(_interpreted_launches(card) if triton else {"dqc.backends.triton_cuda.find_spec": lambda name: None}),
     }
@@ -164,14 +165,9 @@ def _as_one_kernel(card, name, stand_in):
     return kernel
 
 
-def _in_mode(card, run):
-    """A mode belongs to one thread, and a card to all."""
-
-    def run_in_mode(thread):
-        with CardMode(card):
-            run(thread)
-
-    return run_in_mode
+def _hooks_in_mode(card):
+    original = torch.autograd.graph.saved_tensors_hooks.__init__
+    return lambda hooks, pack, unpack: original(hooks, in_mode(card, pack), in_mode(card, unpack))
 
 
 def _interpreted_launches(card):

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from dqc.errors import DqcError, RunError, first_line, suggest
 from dqc.planning import structure
-from dqc.planning.plan import weight_bytes
+from dqc.planning.plan import Plan, weight_bytes
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -56,14 +56,12 @@ def free_bytes(device: torch.device) -> float:
     return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
 
 
-def run_with_offload(
-    offload: Offload, device: torch.device, component_bytes: Sequence[int], work: Callable[[Offload], T]
-) -> T:
-    """Call `work`, which loads a pipeline and runs it, with the offload that `auto` stands for.
+def run_with_offload(offload: Offload, device: torch.device, plan: Plan, work: Callable[[Offload], T]) -> T:
+    """Call `work`, which loads the plan's pipeline and runs it, with `offload` or the mode that `auto` stands for.
 
     If the card runs out of memory, `auto` calls it again with more offloading; otherwise the error names the cure.
     """
-    for mode, fallback in _attempts(offload, device, component_bytes):
+    for mode, fallback in _attempts(offload, device, [component.bytes for component in plan.components]):
         try:
             return work(mode)
         except Exception as error:

@@ -100,6 +100,8 @@ class CardMode(TorchFunctionMode):
         if name == "__get__":
             answer = WHERE.get(getattr(func.__self__, "__name__", ""))
             return answer if answer is not None and is_on_card(args[0]) else func(*args)
+        if name == "get_device" and is_on_card(args[0]):
+            return CUDA.index
         if name in UNTOUCHED:
             return func(*args, **kwargs)
         if name in ("to", "cuda", "cpu", "type_as") or (name == "type" and args[1:]):

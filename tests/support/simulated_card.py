@@ -22,17 +22,7 @@ from diffusers.utils import torch_utils
 
 from dqc.backends.choice import forget_choices
 from tests.support.card_tensors import CardMode, caller, during_backward, in_mode, is_on_card, tensors_in
-
-try:
-    from tests.support.cuda_matmuls import STAND_INS
-except ImportError:
-    from tests.backends import test_torch_cuda as _strict
-
-    STAND_INS = {
-        "torch._scaled_mm": _strict.strict_scaled_mm,
-        "torch._int_mm": _strict.strict_int_mm,
-        "torch.nn.functional.scaled_mm": _strict.strict_block_scaled_mm,
-    }
+from tests.support.cuda_matmuls import STAND_INS
 
 # Of one thread block, by capability. Consumer cards have 99 kB.
 SHARED_MEMORY = {(7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
@@ -86,6 +76,7 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
         "torch.accelerator.current_accelerator": lambda check_available=False: torch.device("cuda"),
         "torch.accelerator.current_device_index": lambda: 0,
         "torch.accelerator.synchronize": lambda device=None: card.sync("synchronize"),
+        "torch.accelerator.current_stream": lambda device=None: torch.cuda.current_stream(),
         "torch.accelerator.empty_cache": lambda: None,
         "torch.autograd._engine_run_backward": during_backward(card)(torch.autograd._engine_run_backward),
         # Checkpointing compares devices, which it reads once with the mode suspended and once without.

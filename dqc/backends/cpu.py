@@ -7,12 +7,14 @@ from torch import Tensor
 
 from dqc.backends import hardware
 from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
+from dqc.backends.refusals import Cause, Refusal, format_refusal
+from dqc.backends.sharing import once
 from dqc.kernels.cpu import int8_rows, library
-from dqc.kernels.cpu.matmul import BLOCK_MULTIPLE, cpu_float_matmul, cpu_int8_matmul
+from dqc.kernels.cpu.matmul import BLOCK_MULTIPLE, KNOWN_ELEMENTS, cpu_float_matmul, cpu_int8_matmul
 from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.scheme import narrow_to
 
-# Weights that the plain-torch backend widens at a time: few enough to be multiplied while still in cache.
+# Weights that the plain-torch backend dequantizes at a time: few enough to be multiplied while still in cache.
 TILE_VALUES = 1 << 20
 TILE_ROW_MULTIPLE = 128
 
@@ -30,7 +32,7 @@ class _CpuInt8(Backend):
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = self.quantize(x, activations)
+        inputs = once(self.quantize, x, activations, weight)
         sums = self.sums(inputs.codes, weight.codes)
         if torch.compiler.is_compiling() or not (int8_rows.covers(activations) and int8_rows.covers(weight.scheme)):
             return rescale(sums, inputs.scales, weight.scales, bias, x.dtype)
@@ -42,12 +44,12 @@ class CpuVnni(_CpuInt8):
 
     name = "cpu_vnni"
 
-    def refusal(self, problem: Problem) -> str | None:
-        if refusal := rowwise_refusal(problem, "int8"):
+    def refusal(self, problem: Problem) -> Refusal | None:
+        if refusal := rowwise_refusal(problem, "int8") or _device_refusal(problem):
             return refusal
-        if problem.device.type != "cpu" or not hardware.cpu_has_int8_dot():
-            return "needs a CPU with VNNI or AMX, without which oneDNN's INT8 sums saturate"
-        return "needs more than one input feature" if problem.in_features == 1 else None
+        if not hardware.cpu_has_int8_dot():
+            return Refusal(Cause.MACHINE, "needs a CPU with VNNI or AMX, without which oneDNN's INT8 sums saturate")
+        return Refusal(Cause.LAYER, "needs more than one input feature") if problem.in_features == 1 else None
 
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
         return torch._int_mm(inputs, codes.T)
@@ -58,7 +60,7 @@ class CpuInt16(_CpuInt8):
 
     name = "cpu_int16"
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem) -> Refusal | None:
         return rowwise_refusal(problem, "int8") or _kernel_refusal(problem)
 
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
@@ -66,35 +68,39 @@ class CpuInt16(_CpuInt8):
 
 
 class CpuFloat(Backend):
-    """Any format, widened to FP32 inside the matmul."""
+    """INT8, FP8 or FP4 weights, dequantized to FP32 inside the matmul."""
 
     name = "cpu_float"
     native = False
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem) -> Refusal | None:
         if problem.spec.weights.block_columns % BLOCK_MULTIPLE:
-            return f"needs blocks whose width is a multiple of {BLOCK_MULTIPLE}"
-        return _kernel_refusal(problem)
+            return Refusal(Cause.FORMAT, f"needs blocks whose width is a multiple of {BLOCK_MULTIPLE}")
+        return format_refusal(problem.spec.weights, KNOWN_ELEMENTS) or _kernel_refusal(problem)
+
+    def fake_quantize_to_fp32(self, x: Tensor, scheme: Scheme) -> Tensor:
+        return scheme.fake_quantize(x)
 
     def product(self, inputs: Tensor, weight: Quantized) -> Tensor:
-        scheme = weight.scheme
-        return cpu_float_matmul(inputs, weight.codes, weight.single_scales, scheme.block_rows, scheme.block_columns)
+        blocks = weight.scheme.block_rows, weight.scheme.block_columns
+        return cpu_float_matmul(inputs, weight.codes, weight.scheme.element, weight.single_scales, *blocks)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        result = self.product(x.float() if activations is None else activations.fake_quantize(x), weight)
+        inputs = x.float() if activations is None else once(self.fake_quantize_to_fp32, x, activations, weight)
+        result = self.product(inputs, weight)
         return narrow_to(result if bias is None else result.add_(bias), x.dtype)
 
 
 class CpuTorch(CpuFloat):
-    """The same in plain torch, for other processors and for machines without a compiler."""
+    """Any format, in plain torch. It also serves other processors and for machines without a compiler."""
 
     name = "cpu_torch"
 
-    def refusal(self, problem: Problem) -> str | None:
-        return None if problem.device.type == "cpu" else "needs a CPU"
+    def refusal(self, problem: Problem) -> Refusal | None:
+        return _device_refusal(problem)
 
     def product(self, inputs: Tensor, weight: Quantized) -> Tensor:
-        if torch.compiler.is_compiling():  # The loop would be unrolled, and Inductor widens in one pass anyway.
+        if torch.compiler.is_compiling():  # The loop would be unrolled, and Inductor dequantizes in one pass anyway.
             return inputs @ weight.dequantize().T
         step = max(TILE_VALUES // (weight.columns * TILE_ROW_MULTIPLE), 1) * TILE_ROW_MULTIPLE
         result = inputs.new_empty(len(inputs), weight.rows)
@@ -104,5 +110,11 @@ class CpuTorch(CpuFloat):
         return result
 
 
-def _kernel_refusal(problem: Problem) -> str | None:
-    return library.obstacle() if problem.device.type == "cpu" else "needs a CPU"
+def _kernel_refusal(problem: Problem) -> Refusal | None:
+    if refusal := _device_refusal(problem):
+        return refusal
+    return Refusal(Cause.MACHINE, obstacle) if (obstacle := library.obstacle()) else None
+
+
+def _device_refusal(problem: Problem) -> Refusal | None:
+    return None if problem.device.type == "cpu" else Refusal(Cause.DEVICE, "needs a CPU")

@@ -13,6 +13,7 @@ from dqc.calibration.gptq import round_with_gptq
 from dqc.calibration.observation import Observation
 from dqc.layers.product import multiply
 from dqc.quant_methods import Fields, QuantSpec
+from dqc.quant_methods.element import ELEMENTS
 from dqc.quant_methods.rotation import rotate_by_matmul
 from dqc.quant_methods.weight import LOW_RANK_DTYPE, fields_of, quantized_of
 
@@ -20,8 +21,6 @@ from dqc.quant_methods.weight import LOW_RANK_DTYPE, fields_of, quantized_of
 CLEAR_GAIN = 0.98
 # A static scale is there to save time, so it may raise the squared error by this much.
 STATIC_ALLOWANCE = 1.1
-# Room above the largest input that was seen. Floats lose nothing by it, but INT8 would lose a bit.
-STATIC_HEADROOM = {"e4m3": 2.0, "e2m1": 2.0, "int8": 1.0}
 # How much of each channel's size smoothing moves from the inputs to the weight.
 SMOOTHING_STRENGTHS = (0.25, 0.5, 0.75)
 SUBSPACE_ITERATIONS = 4
@@ -111,8 +110,8 @@ class _Fitter:
         scheme, smoothing = fit.spec.activations, fit.fields.get("mul_scale", 1)
         # Only a sample of the inputs is known rotated.
         inputs = self.seen.fitting.rows if scheme.rotation else self.seen.channel_maxima[None]
-        largest = rotate_by_matmul(inputs * smoothing, scheme.rotation).abs().amax() * STATIC_HEADROOM[scheme.element]
-        scale = scheme.fp32_scales(largest.reshape(1, 1))
+        largest = rotate_by_matmul(inputs * smoothing, scheme.rotation).abs().amax()
+        scale = scheme.fp32_scales(largest.reshape(1, 1) * ELEMENTS[scheme.element].static_headroom)
         return Fit(replace(fit.spec, static_activations=True), fit.fields | {"input_scale": scale})
 
     def _remainder(self, fields: Fields) -> Tensor:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from dqc.quant_methods import Quantized
-from dqc.quant_methods.scheme import ELEMENTS
+from dqc.quant_methods.element import ELEMENTS
 
-# Of the Gram matrix's mean diagonal, added to it: a few samples must not be fitted too closely.
+# Of the Hessian's mean diagonal, added to it: a few samples must not be fitted too closely.
 DAMPING = 0.1
 # Columns whose errors are passed on to the rest in one matmul.
 BATCH = 128

@@ -1,4 +1,4 @@
-"""What every element format provides."""
+"""What every element format provides. A format's file describes it once, and passes that to `register`."""
 
 from __future__ import annotations
 
@@ -16,14 +16,30 @@ FP32_EXPONENT_MASK = 0x7F800000
 class Element:
     """A small number format. Rounding is to nearest, ties to even, and saturates at `largest`."""
 
+    # As checkpoints spell it.
+    name: str
+    bits: int
     largest: float
+    # What the codes are stored as. It never tells one format from another.
     dtype: torch.dtype
-    values_per_byte: int
     # FP32 -> FP32 on the format's grid. It may overwrite its argument, and so may `encode`.
     round_: Callable[[Tensor], Tensor]
-    # FP32 [rows, columns] -> codes [rows, ceil(columns / values_per_byte)], and back.
+    # FP32 [rows, columns] -> codes [rows, ceil(columns × bits / 8)], and back.
     encode: Callable[[Tensor], Tensor]
     decode: Callable[[Tensor], Tensor]
+    has_nan: bool = False
+    # A calibrated scale leaves this much room above the largest input that was seen. Integers would lose a bit by it.
+    static_headroom: float = 1.0
+    # The first checkpoint format version whose readers know it.
+    format_version: int = 2
+
+
+ELEMENTS: dict[str, Element] = {}
+
+
+def register(element: Element) -> Element:
+    ELEMENTS[element.name] = element
+    return element
 
 
 def round_to_minifloat_(values: Tensor, largest: float, mantissa_bits: int, smallest_normal: float) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.quant_methods.element import Element, round_to_minifloat_
+from dqc.quant_methods.element import Element, register, round_to_minifloat_
 
 LARGEST = 6.0
 # An E2M1 code's bits, moved into an FP16, read as the value divided by this.
@@ -40,4 +40,6 @@ def _decode(codes: Tensor) -> Tensor:
     return _as_half(codes).float().mul_(HALF_GAIN)
 
 
-E2M1 = Element(LARGEST, torch.uint8, 2, _round_, _encode, _decode)
+E2M1 = register(
+    Element("e2m1", 4, LARGEST, torch.uint8, _round_, _encode, _decode, static_headroom=2, format_version=1)
+)

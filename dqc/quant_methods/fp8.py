@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dqc.quant_methods.element import Element, round_to_minifloat_
+from dqc.quant_methods.element import Element, register, round_to_minifloat_
 
 LARGEST = 448.0
 # An E4M3 code's bits, moved into an FP16, read as the value divided by this.
@@ -33,4 +33,17 @@ def _decode(codes: Tensor) -> Tensor:
     return bits.view(torch.float16).float().mul_(HALF_GAIN)
 
 
-E4M3 = Element(LARGEST, torch.float8_e4m3fn, 1, _round_, _encode, _decode)
+E4M3 = register(
+    Element(
+        "e4m3",
+        8,
+        LARGEST,
+        torch.float8_e4m3fn,
+        _round_,
+        _encode,
+        _decode,
+        has_nan=True,
+        static_headroom=2,
+        format_version=1,
+    )
+)

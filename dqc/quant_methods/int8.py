@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dqc.quant_methods.element import Element
+from dqc.quant_methods.element import Element, register
 
 LARGEST = 127.0
 
@@ -22,4 +22,4 @@ def _decode(codes: Tensor) -> Tensor:
     return codes.float()
 
 
-INT8 = Element(LARGEST, torch.int8, 1, _round_, _encode, _decode)
+INT8 = register(Element("int8", 8, LARGEST, torch.int8, _round_, _encode, _decode, format_version=1))

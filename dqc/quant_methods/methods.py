@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from dqc.quant_methods import fp4, fp8, int8
 from dqc.quant_methods.rotation import GROUPS
 from dqc.quant_methods.scheme import WHOLE, Scheme
 from dqc.quant_methods.spec import QuantSpec
@@ -11,11 +12,11 @@ from dqc.quant_methods.spec import QuantSpec
 MX_BLOCK = 32
 # As activations get them: a token never shares a scale with another, so a picture does not depend on its batch.
 METHODS = {
-    "fp8": Scheme("e4m3", "fp32", 1, WHOLE),
-    "int8": Scheme("int8", "fp32", 1, WHOLE),
-    "mxfp8": Scheme("e4m3", "e8m0_up", 1, MX_BLOCK),
-    "mxfp4": Scheme("e2m1", "e8m0_up", 1, MX_BLOCK),
-    "nvfp4": Scheme("e2m1", "e4m3", 1, 16, outer_block=(1, WHOLE)),
+    "fp8": Scheme(fp8.E4M3.name, "fp32", 1, WHOLE),
+    "int8": Scheme(int8.INT8.name, "fp32", 1, WHOLE),
+    "mxfp8": Scheme(fp8.E4M3.name, "e8m0_up", 1, MX_BLOCK),
+    "mxfp4": Scheme(fp4.E2M1.name, "e8m0_up", 1, MX_BLOCK),
+    "nvfp4": Scheme(fp4.E2M1.name, "e4m3", 1, 16, outer_block=(1, WHOLE)),
 }
 # FP8's other scale layouts: (weight block, activation block).
 GRANULARITIES = {"tensor": ((WHOLE, WHOLE), (WHOLE, WHOLE)), "block": ((128, 128), (1, 128))}

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.quant_methods import fp4, fp8, int8, scales
+from dqc.quant_methods import scales
+from dqc.quant_methods.element import ELEMENTS
 from dqc.quant_methods.rotation import GROUPS, rotate
 
-ELEMENTS = {"int8": int8.INT8, "e4m3": fp8.E4M3, "e2m1": fp4.E2M1}
 SCALES = {
     "fp32": scales.FP32,
     "e8m0_up": scales.E8M0_UP,
@@ -48,6 +48,15 @@ class Scheme:
                 raise ValueError(f"the blocks of {self} do not nest")
 
     @property
+    def bits(self) -> int:
+        """Of each value's code, without the scales."""
+        return ELEMENTS[self.element].bits
+
+    @property
+    def format_version(self) -> int:
+        return ELEMENTS[self.element].format_version
+
+    @property
     def is_per_tensor(self) -> bool:
         return self.block_rows == WHOLE and self.block_columns == WHOLE
 
@@ -77,8 +86,7 @@ class Scheme:
         def grid(height: int, width: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(_count(rows, height), _count(columns, width), dtype=dtype, device=device)
 
-        element = ELEMENTS[self.element]
-        codes = grid(1, element.values_per_byte, element.dtype)
+        codes = torch.empty(rows, _count(columns * self.bits, 8), dtype=ELEMENTS[self.element].dtype, device=device)
         stored_scales = grid(self.block_rows, self.block_columns, SCALES[self.scale].dtype)
         outer_scales = None if self.outer_block is None else grid(*self.outer_block, torch.float32)
         return Quantized(self, codes, stored_scales, columns, outer_scales)
@@ -149,8 +157,12 @@ class StaticScheme(Scheme):
 
     def fp32_scales(self, maxima: Tensor) -> Tensor:
         assert self.tensor_scale is not None
-        # INT8 has no code for NaN, so there the scale must carry it.
-        return self.tensor_scale + maxima * 0 if self.element == "int8" else self.tensor_scale
+        # If neither a code nor a block's own scale can be NaN, this scale must carry it.
+        is_carried = ELEMENTS[self.element].has_nan or self.outer_block is not None
+        return self.tensor_scale if is_carried else self.tensor_scale + maxima * 0
+
+    def _normalize(self, matrix: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+        return super()._normalize(matrix + matrix * 0, amax)  # Infinity becomes NaN, or it would saturate too.
 
 
 @dataclass(frozen=True)
@@ -158,7 +170,7 @@ class Quantized:
     """A quantized matrix in its true dtypes: each value is its decoded code times its blocks' decoded scales."""
 
     scheme: Scheme
-    codes: Tensor  # [rows, columns / values per byte]
+    codes: Tensor  # [rows, ceil(columns × bits / 8)]
     scales: Tensor  # [blocks down, blocks across]
     columns: int
     outer_scales: Tensor | None = None
@@ -193,9 +205,9 @@ class Quantized:
 
 
 def narrow_to(values: Tensor, dtype: torch.dtype) -> Tensor:
-    """Cast FP32 to `dtype`. FP16 saturates: rounding alone must not turn a value near 65504 into infinity."""
+    """Cast FP32 to `dtype`. Finite values saturate in FP16, so that rounding alone makes no infinity."""
     if dtype == torch.float16:
-        values = values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max)
+        values = torch.where(values.isinf(), values, values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))
     return values.to(dtype)
 
 

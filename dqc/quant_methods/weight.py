@@ -1,4 +1,4 @@
-"""The tensors that a quantized layer stores, and the dense weight that they stand for:
+"""The tensors that a quantized layer stores, and the weight that they stand for:
 
     weight = unrotate(codes × weight_scale × weight_scale_2) × mul_scale + low_rank_up @ low_rank_down
 
@@ -8,15 +8,18 @@ So a layer multiplies its input by `mul_scale`, then rotates and quantizes it, w
 from __future__ import annotations
 
 from collections.abc import Mapping
+from fractions import Fraction
 
 import torch
 from torch import Tensor
 
-from dqc.quant_methods.scheme import ELEMENTS, WHOLE, Quantized, Scheme, StaticScheme
+from dqc.quant_methods.scheme import WHOLE, Quantized, Scheme, StaticScheme
 from dqc.quant_methods.spec import QuantSpec
 
 # Field -> tensor, in its true dtype. Each is a matrix.
 Fields = dict[str, Tensor]
+# Rows and columns. A byte of codes need not hold a whole number of columns.
+Block = tuple[int, int | Fraction]
 LOW_RANK_DTYPE = torch.bfloat16
 
 
@@ -37,11 +40,11 @@ def empty_fields(spec: QuantSpec, rows: int, columns: int, device: torch.device 
     }
 
 
-def field_blocks(spec: QuantSpec) -> dict[str, tuple[int, int]]:
+def field_blocks(spec: QuantSpec) -> dict[str, Block]:
     """How many of the weight's rows and columns one entry of each field stands for."""
     scheme = spec.weights
     return {
-        "weight_codes": (1, ELEMENTS[scheme.element].values_per_byte),
+        "weight_codes": (1, Fraction(8, scheme.bits)),
         "weight_scale": (scheme.block_rows, scheme.block_columns),
         "weight_scale_2": scheme.outer_block or (WHOLE, WHOLE),
         "mul_scale": (WHOLE, 1),
@@ -51,10 +54,10 @@ def field_blocks(spec: QuantSpec) -> dict[str, tuple[int, int]]:
     }
 
 
-def part_of(values: Tensor, block: tuple[int, int], rows: range, columns: range) -> Tensor:
+def part_of(values: Tensor, block: Block, rows: range, columns: range) -> Tensor:
     """The view of a field that covers these rows and columns of the weight. They must start where a block does."""
 
-    def cut(span: range, size: int) -> slice:
+    def cut(span: range, size: int | Fraction) -> slice:
         return slice(None) if size == WHOLE else slice(span.start // size, -(-span.stop // size))
 
     return values[cut(rows, block[0]), cut(columns, block[1])]

@@ -50,7 +50,7 @@ def test_what_does_not_hold_on_other_samples_is_dropped():
 
 
 @pytest.mark.parametrize("method", ["fp8", "nvfp4"])
-def test_a_static_scale_does_not_follow_the_input_but_hides_no_nan(method):
+def test_a_static_scale_does_not_follow_the_input_but_hides_no_nan_or_inf(method):
     dense, (*inputs, new) = nn.Linear(512, 32, bias=False), [{"input": x} for x in torch.randn(5, 64, 512)]
     layer, x = (
         quantized(copy.deepcopy(dense), {"method": method, "static_activations": True}, inputs=inputs),
@@ -58,8 +58,8 @@ def test_a_static_scale_does_not_follow_the_input_but_hides_no_nan(method):
     )
     assert relative_error(layer(x), dense(x)) < {"fp8": 0.05, "nvfp4": 0.15}[method]
     assert relative_error(layer(1000 * x), dense(1000 * x)) > 0.5
-    x[3, 5] = torch.nan
-    assert layer(x).isnan().any(1).tolist() == [row == 3 for row in range(len(x))]
+    x[3, 5], x[7, 1] = torch.nan, torch.inf
+    assert layer(x).isnan().any(1).tolist() == [row in (3, 7) for row in range(len(x))]
 
 
 def test_gptq_equals_optimal_brain_surgery_one_column_at_a_time(monkeypatch):

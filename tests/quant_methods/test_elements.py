@@ -41,7 +41,7 @@ def test_minifloats_round_like_the_oracle_on_both_sides_of_every_tie(name):
     element, values = ELEMENTS[name], around_every_tie(code_points(name))
     expected = values.clip(-element.largest, element.largest).astype(ORACLES[name][0])
     codes = element.encode(torch.tensor(values)[None])[0].view(torch.uint8).numpy()
-    if element.values_per_byte == 2:
+    if element.bits == 4:
         codes = np.stack([codes % 16, codes // 16], axis=1).ravel()[: len(values)]
     np.testing.assert_array_equal(codes, expected.view(np.uint8))
     np.testing.assert_array_equal(element.round_(torch.tensor(values)), expected.astype(np.float32))

@@ -16,6 +16,7 @@ from dqc.layers import weight_pieces
 from dqc.layers.weight_pieces import WeightSource, quantize_weight
 from dqc.quant_methods import METHODS, spec_for
 from dqc.quant_methods.rotation import rotate, rotate_by_matmul
+from dqc.quant_methods.scheme import narrow_to
 from tests.support.models import SPECS
 
 SCHEMES = sorted({s for spec in SPECS.values() for s in (spec.weights, spec.activations) if s}, key=repr)
@@ -153,3 +154,8 @@ def test_the_rotation_is_a_kronecker_power_in_the_widest_group_that_fits(columns
     expected = matrix.numpy() @ np.kron(np.eye(columns // group), hadamard)
     for turn in (rotate, rotate_by_matmul, rotate_quickly):
         np.testing.assert_allclose(turn(matrix, 256), expected, atol=1e-5)
+
+
+def test_narrowing_to_fp16_saturates_finite_values_only():
+    values = torch.tensor([7e4, -3e38, math.inf, -math.inf, math.nan])
+    np.testing.assert_array_equal(narrow_to(values, torch.float16), [65504, -65504, math.inf, -math.inf, math.nan])

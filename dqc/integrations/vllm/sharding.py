@@ -40,7 +40,7 @@ def parts_of(layer: Any, prefix: str, specs: list[QuantSpec], own_width: int, is
     if is_stored:  # A dense weight's share is quantized by itself, so any split suits it.
         group = group_for(specs[0].weights.rotation, width)
         specs = [spec.rotated(group) for spec in specs]
-        unit = math.lcm(*(size for _, size in field_blocks(specs[0]).values() if size), group or 1)
+        unit = math.lcm(*(size.numerator for _, size in field_blocks(specs[0]).values() if size), group or 1)
         if gathers := own_width != width and own_width % unit != 0:
             columns = _whole_units(prefix, width, unit, rank, width // own_width)
 

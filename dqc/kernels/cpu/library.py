@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes
-import hashlib
+import logging
 import os
 import shlex
 import subprocess
@@ -16,53 +16,71 @@ import torch
 from torch import Tensor
 
 from dqc.errors import RunError, first_line
-from dqc.io.cache import cache_folder
+from dqc.io.cache import Cache
+
+logger = logging.getLogger(__name__)
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")}
 # Nothing is fused unless a kernel asks, so that each rounds as its torch twin does.
 FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-trapping-math")
+# Each part is built when it is first needed.
+PARTS = {"matmul": ("int8_rows.cpp", "matmul.cpp")}
+# Of libraries that other versions of dqc built.
+KEPT_BYTES = 20 * 10**6
 
 
-def obstacle() -> str | None:
+def obstacle(part: str = "matmul") -> str | None:
     """Why the kernels cannot run here, or None. The first call may build them, which takes a few seconds."""
-    library = _library()
+    library = _library(part)
     return library if isinstance(library, str) else None
 
 
-def call(name: str, *arguments: Tensor | ctypes.Structure | int) -> None:
+def call(name: str, *arguments: Tensor | ctypes.Structure | int | None, part: str = "matmul") -> None:
     """Tensors must be contiguous. Every kernel takes the number of threads last."""
-    library = _library()
+    library = _library(part)
     if isinstance(library, str):
         raise RunError(f"dqc's CPU kernels are not available: each {library}.")
     if getattr(library, name)(*map(_as_c, arguments), ctypes.c_int64(torch.get_num_threads())):
         raise MemoryError(f"{name} found no memory for its scratch space")
 
 
-def _as_c(value: Tensor | ctypes.Structure | int) -> object:
+def _as_c(value: Tensor | ctypes.Structure | int | None) -> object:
+    if value is None:
+        return None
     if isinstance(value, Tensor):
         return ctypes.c_void_p(value.data_ptr())
     return ctypes.c_int64(value) if isinstance(value, int) else ctypes.byref(value)
 
 
 @cache
-def _library() -> ctypes.CDLL | str:
+def _library(part: str) -> ctypes.CDLL | str:
     instructions = INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability())
     if instructions is None or sys.platform != "linux":
         return "needs Linux on an x86 CPU with AVX2"
-    sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
-    command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, *instructions]
-    digest = hashlib.sha256(repr(command).encode() + b"".join(path.read_bytes() for path in sources)).hexdigest()
-    built = cache_folder() / "kernels" / f"{digest[:32]}.so"
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *instructions]
     try:
-        if not built.exists():
-            built.parent.mkdir(parents=True, exist_ok=True)
-            with tempfile.TemporaryDirectory(dir=built.parent) as folder:
-                files = [str(path) for path in sources if path.suffix == ".cpp"]
-                subprocess.run([*command, *files, "-o", f"{folder}/new.so"], check=True, capture_output=True, text=True)
-                os.replace(f"{folder}/new.so", built)
-        return ctypes.CDLL(str(built))
+        return _open_or_build(part, command)
     except subprocess.CalledProcessError as error:
         return f"needs a working C++ compiler with OpenMP, such as g++ ({first_line(Exception(error.stderr))})"
     except OSError as error:
-        return f"needs a C++ compiler such as g++, and a DQC_CACHE folder to build in ({error})"
+        return f"needs a C++ compiler such as g++, and a DQC_CACHE folder from which it may load code ({error})"
+
+
+def _open_or_build(part: str, command: list[str]) -> ctypes.CDLL:
+    """Opening a truncated library kills the process, so a kept one must pass its checksum first."""
+    libraries = Cache.named("kernels")
+    entry = libraries.entry(part, command)
+    with libraries.locked():
+        if entry.read() is not None:
+            return ctypes.CDLL(str(entry.path))
+        with tempfile.TemporaryDirectory() as folder:
+            built, sources = Path(folder, f"{part}.so"), (Path(__file__).with_name(name) for name in PARTS[part])
+            subprocess.run([*command, *sources, "-o", built], check=True, capture_output=True, text=True)
+            try:
+                entry.write(built.read_bytes())
+            except RunError as error:
+                logger.warning("%s Until then, each start builds the CPU kernels again.", error)
+                return ctypes.CDLL(str(built))
+        libraries.prune([entry], KEPT_BYTES)
+        return ctypes.CDLL(str(entry.path))

@@ -10,7 +10,8 @@ from torch import Tensor
 from dqc.kernels.cpu import library
 from dqc.kernels.operator import operator
 
-ELEMENT_NUMBERS = {torch.int8: 0, torch.float8_e4m3fn: 1, torch.uint8: 2}
+# The formats that the kernel decodes, in the order of its enum.
+KNOWN_ELEMENTS = ("int8", "e4m3", "e2m1")
 # Scales are looked up once for each this many columns.
 BLOCK_MULTIPLE = 16
 
@@ -31,10 +32,12 @@ def _int_result(inputs: Tensor, codes: Tensor) -> Tensor:
 
 
 @operator(_float_result)
-def cpu_float_matmul(inputs: Tensor, codes: Tensor, scales: Tensor, block_rows: int, block_columns: int) -> Tensor:
-    """FP32 [rows, in] × a quantized [out, in] -> FP32 [rows, out]."""
+def cpu_float_matmul(
+    inputs: Tensor, codes: Tensor, element: str, scales: Tensor, block_rows: int, block_columns: int
+) -> Tensor:
+    """FP32 [rows, in] × a quantized [out, in] -> FP32 [rows, out]. The scales are `Quantized.single_scales`."""
     inputs, codes, scales = inputs.contiguous(), codes.contiguous(), scales.contiguous()
-    formats = ELEMENT_NUMBERS[codes.dtype], scales.dtype == torch.uint8
+    formats = KNOWN_ELEMENTS.index(element), scales.dtype != torch.float32
     sizes = codes.shape[0], inputs.shape[1], block_rows, block_columns
     result = _float_result(inputs, codes)
     library.call(

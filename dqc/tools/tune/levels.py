@@ -62,7 +62,7 @@ def settings_above(row: LayerPlan, base: Recipe) -> list[Setting | None]:
     Of the 8-bit methods, INT8 is the closest by far.
     """
     assert row.spec is not None
-    is_4_bit, has_activations = row.spec.weights.element == "e2m1", row.spec.activations is not None
+    is_4_bit, has_activations = row.spec.weights.bits < 8, row.spec.activations is not None
     options = base.to_dict() if row.method == base.method else {"method": row.method}
     kept = {key: value for key, value in options.items() if key in Setting.model_fields and key != "static_activations"}
     return [

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from dqc.calibration import FittedLayer
 from dqc.checkpoint import classes
 from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_fields, disk_name, disk_tensors, tied_names
-from dqc.checkpoint.lora import Factors, MergedTensor
+from dqc.checkpoint.lora import MergedTensor, ModelChanges, with_loras
 from dqc.checkpoint.source import StoredModel
 from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of
 from dqc.errors import DqcError
@@ -49,7 +49,7 @@ class Stream:
         cls,
         model: nn.Module,
         source: StoredModel,
-        changes: Mapping[str, Factors] | None = None,
+        changes: ModelChanges | None = None,
         fitted: Mapping[str, FittedLayer] | None = None,
     ) -> Stream:
         """Pair each tensor of the model with one in the files, or say why they do not belong together."""
@@ -68,12 +68,7 @@ class Stream:
             _restore_true_dtypes(found, wanted, layers)
         exact = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
         _require_agreement(wanted, found, source, exact if source.quantization else set())
-        for name, pairs in (changes or {}).items():
-            if name not in wanted:
-                raise DqcError(
-                    f"The LoRA changes {name}, which the model lacks. Load it with load_lora_weights instead."
-                )
-            found[name] = MergedTensor(found[name].path, torch.float32, found[name].shape, found[name], pairs)
+        found = with_loras(found, changes)
         return cls(model, {name: found[name] for name in wanted}, to_quantize, fitted or {})
 
     @property

@@ -16,7 +16,7 @@ import torch
 
 from dqc.errors import RunError
 from dqc.io.cache import Cache
-from dqc.io.publish import write_atomically
+from dqc.io.disk import write_atomically
 
 logger = logging.getLogger(__name__)
 GRAPHS = "graphs/"

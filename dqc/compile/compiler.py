@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from dqc.compile.adapters import NamelessCopy
 from dqc.compile.cache import ArtefactCache
 from dqc.compile.failures import cause_of, cure_for
 from dqc.compile.settings import Settings, keep_graphs_in_order
@@ -61,8 +62,6 @@ class Compiler:
         self._lock = threading.Lock()
         self._started: set[type] = set()
         self._counted = 0, 0.0
-        # A LoRA's scale is a float that changes. Other floats never do, and tracing them as inputs is slow.
-        self._floats_are_fixed = not any(hasattr(inner, "lora_A") for block in blocks for inner in block.modules())
         options = {"dynamic": True, **({"mode": "reduce-overhead"} if cuda_graphs else {}), **options}
         try:
             kinds = {type(block) for block in blocks}
@@ -72,11 +71,11 @@ class Compiler:
         keep_graphs_in_order()
         self.stats.from_cache = artefacts is not None and artefacts.restore()
 
-    def run(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def run(self, block: nn.Module, has_adapters: bool, /, *args: Any, **kwargs: Any) -> Any:
         name = type(block).__name__
         if name not in self.stats.fallbacks:
             try:
-                return self._run_compiled(block, *args, **kwargs)
+                return self._run_compiled(block, has_adapters, *args, **kwargs)
             except torch._dynamo.exc.RecompileError as error:
                 raise RunError(
                     f"{name} would have to compile again for this call, which is forbidden. Add this kind of "
@@ -91,16 +90,17 @@ class Compiler:
                 return result
         return type(block).forward(block, *args, **kwargs)
 
-    def _run_compiled(self, block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def _run_compiled(self, block: nn.Module, has_adapters: bool, /, *args: Any, **kwargs: Any) -> Any:
         counters = torch._dynamo.utils.counters["stats"]
         before, start = counters["unique_graphs"], time.perf_counter()
         if self.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
         # Threads that arrive together would each compile the same graph.
         alone = nullcontext() if type(block) in self._started else self._lock
-        settings = self._settings(self._floats_are_fixed, self.stats.forbid_recompiles)
-        with alone:
-            result = settings.run(self._forwards[type(block)], block, *args, **kwargs)
+        # A LoRA's scale is a float that changes. Other floats never do, and tracing them as inputs is slow.
+        settings = self._settings(floats_are_fixed=not has_adapters, forbid_recompiles=self.stats.forbid_recompiles)
+        with alone, NamelessCopy(block) if has_adapters else nullcontext(block) as traced:
+            result = settings.run(self._forwards[type(block)], traced, *args, **kwargs)
             self._started.add(type(block))
         if counters["unique_graphs"] != before:
             self._count(before, start)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils import dlpack
 
 from dqc.compile import inductor_patch
+from dqc.compile.adapters import AdapterWatch
 from dqc.compile.cache import ArtefactCache
 from dqc.compile.compiler import Compiler, CompileStats
 from dqc.errors import DqcError
@@ -54,14 +55,14 @@ class CompiledForward:
     """
 
     def __init__(self, block: nn.Module, compiler: Compiler) -> None:
-        self.block, self.compiler = block, compiler
+        self.block, self.compiler, self.adapters = block, compiler, AdapterWatch(block)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():  # The whole model is being compiled around this block.
             return type(self.block).forward(self.block, *args, **kwargs)
         args = tuple(map(with_plain_layout, args))
         kwargs = {name: with_plain_layout(value) for name, value in kwargs.items()}
-        return self.compiler.run(self.block, *args, **kwargs)
+        return self.compiler.run(self.block, self.adapters.sees_any(), *args, **kwargs)
 
     @property
     def __signature__(self) -> inspect.Signature:

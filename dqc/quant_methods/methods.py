@@ -33,10 +33,10 @@ def spec_for(
 ) -> QuantSpec:
     """`activations` is a method, "none", or None for the same as the weights. `rotation` is None for the default."""
     if rotation is None:
-        rotation = GROUPS[0] if method == "int8" else 0
+        rotation = GROUPS[0] if METHODS[method].is_rotated_by_default else 0
 
     def scheme(name: str, is_activation: bool) -> Scheme:
-        result = replace(METHODS[name], rotation=rotation)
+        result = replace(METHODS[name].decoded if is_activation else METHODS[name], rotation=rotation)
         if granularity in GRANULARITIES:
             rows, columns = GRANULARITIES[granularity][is_activation]
             result = replace(result, block_rows=rows, block_columns=columns)
@@ -49,6 +49,15 @@ def spec_for(
 
     inputs = None if activations == "none" else scheme(activations or method, is_activation=True)
     return QuantSpec(method, scheme(method, is_activation=False), inputs)
+
+
+def activation_methods(method: str) -> list[str]:
+    """What the `activations` of a method's recipe may name, besides none."""
+    if method not in METHODS:
+        return []
+    is_mx = method.startswith("mx")
+    partners = METHODS[method], METHODS[method].decoded
+    return [name for name, scheme in METHODS.items() if scheme in partners or (is_mx and name.startswith("mx"))]
 
 
 def spec_with_wide_steps(spec: QuantSpec, steps: tuple[int, ...], activations: str) -> QuantSpec:

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.quant_methods import scales
+from dqc.quant_methods import int8, scales, trellis
 from dqc.quant_methods.element import ELEMENTS
 from dqc.quant_methods.rotation import GROUPS, rotate
+from dqc.quant_methods.trellis_code import RING, TRELLIS_CODES, TrellisCode
 
 SCALES = {
     "fp32": scales.FP32,
@@ -28,6 +30,7 @@ WHOLE = 0
 class Scheme:
     """Rows are output channels for a weight and tokens for an activation. Edge blocks may be partial."""
 
+    # A format for single values, or a trellis code, which is for weights only.
     element: str
     scale: str
     block_rows: int
@@ -38,7 +41,9 @@ class Scheme:
     rotation: int = 0
 
     def __post_init__(self) -> None:
-        is_sound = self.element in ELEMENTS and self.scale in SCALES and self.rotation in (0, *GROUPS)
+        is_by_row = (self.scale, self.block_rows, self.block_columns) == ("fp32", 1, WHOLE)
+        is_known = self.element in ELEMENTS or (self.element in TRELLIS_CODES and is_by_row)
+        is_sound = is_known and self.scale in SCALES and self.rotation in (0, *GROUPS)
         if not is_sound or not 0 <= self.block_rows < 1 << 16 or not 0 <= self.block_columns < 1 << 16:
             raise ValueError(f"unknown scheme {self}")
         if self.outer_block is not None:
@@ -48,13 +53,32 @@ class Scheme:
                 raise ValueError(f"the blocks of {self} do not nest")
 
     @property
+    def trellis(self) -> TrellisCode | None:
+        return TRELLIS_CODES.get(self.element)
+
+    @property
+    def decoded(self) -> Scheme:
+        """What a matmul is given: a trellis code's values are INT8."""
+        return self if self.trellis is None else Scheme(int8.INT8.name, "fp32", 1, WHOLE, None, self.rotation)
+
+    @property
+    def is_rotated_by_default(self) -> bool:
+        """INT8 spaces its values evenly, so one outlier would coarsen a whole row."""
+        return self.decoded.element == int8.INT8.name
+
+    @property
+    def column_unit(self) -> int:
+        """The codes can be cut at multiples of this many columns."""
+        return RING if self.trellis else 8 // math.gcd(8, self.bits)
+
+    @property
     def bits(self) -> int:
         """Of each value's code, without the scales."""
-        return ELEMENTS[self.element].bits
+        return (self.trellis or ELEMENTS[self.element]).bits
 
     @property
     def format_version(self) -> int:
-        return ELEMENTS[self.element].format_version
+        return (self.trellis or ELEMENTS[self.element]).format_version
 
     @property
     def is_per_tensor(self) -> bool:
@@ -72,12 +96,16 @@ class Scheme:
 
     def quantize(self, matrix: Tensor, amax: Tensor | None = None) -> Quantized:
         """`amax` is the largest magnitude of the whole, once rotated, if `matrix` is only a part of it."""
+        if self.trellis is not None:
+            return Quantized(self, *trellis.quantize_rows(self.trellis, rotate(matrix, self.rotation)), matrix.shape[1])
         normalized, stored_scales, outer_scales = self._normalize(matrix, amax)
         codes = ELEMENTS[self.element].encode(_join(normalized, *matrix.shape))
         return Quantized(self, _materialized(codes), stored_scales, matrix.shape[1], outer_scales)
 
     def fake_quantize(self, matrix: Tensor) -> Tensor:
         """The values of `quantize(matrix).dequantize()`, without making the codes."""
+        if self.trellis is not None:
+            return self.quantize(matrix).dequantize()
         normalized, stored_scales, outer_scales = self._normalize(matrix, None)
         rounded = ELEMENTS[self.element].round_(normalized)
         return _materialized(_join(rounded.mul_(self.multipliers(stored_scales, outer_scales)), *matrix.shape))
@@ -86,7 +114,8 @@ class Scheme:
         def grid(height: int, width: int, dtype: torch.dtype) -> Tensor:
             return torch.empty(_count(rows, height), _count(columns, width), dtype=dtype, device=device)
 
-        codes = torch.empty(rows, _count(columns * self.bits, 8), dtype=ELEMENTS[self.element].dtype, device=device)
+        dtype = torch.uint8 if self.trellis else ELEMENTS[self.element].dtype
+        codes = torch.empty(rows, _count(columns * self.bits, 8), dtype=dtype, device=device)
         stored_scales = grid(self.block_rows, self.block_columns, SCALES[self.scale].dtype)
         outer_scales = None if self.outer_block is None else grid(*self.outer_block, torch.float32)
         return Quantized(self, codes, stored_scales, columns, outer_scales)
@@ -189,6 +218,8 @@ class Quantized:
         return self.scales if self.outer_scales is None else self.multipliers[:, 0, :, 0]
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        if (code := self.scheme.trellis) is not None:
+            return narrow_to(code.decode(self.codes, self.scales, self.columns).float().mul_(self.scales), dtype)
         values = ELEMENTS[self.scheme.element].decode(self.codes)[:, : self.columns]
         blocks = self.scheme.split(values).mul_(self.multipliers)
         return narrow_to(_join(blocks, self.rows, self.columns), dtype)

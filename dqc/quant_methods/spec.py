@@ -29,6 +29,8 @@ class QuantSpec:
         inputs = [scheme for scheme in (self.activations, self.wide_activations) if scheme is not None]
         if any(scheme.rotation != self.weights.rotation for scheme in inputs):
             raise ValueError("weights and activations must be rotated alike")
+        if any(scheme.trellis for scheme in inputs):
+            raise ValueError("only weights can be trellis-coded")
         if not 0 <= self.low_rank < 1 << 16 or (self.static_activations and self.activations is None):
             raise ValueError(f"unknown spec {self}")
 
@@ -74,10 +76,11 @@ class QuantSpec:
             f"{weights.block_rows}×{weights.block_columns}": weights.block_rows > 1,
             weights.scale.removeprefix("e8m0_"): weights.scale in ("e8m0_up", "e8m0_floor"),
             "dual-scale": weights.outer_block is not None and weights.scale.startswith("e8m0"),
-            "rotated": weights.rotation > 0 and self.method != "int8",
-            "unrotated": weights.rotation == 0 and self.method == "int8",
+            "rotated": weights.rotation > 0 and not weights.is_rotated_by_default,
+            "unrotated": weights.rotation == 0 and weights.is_rotated_by_default,
             "weight-only": inputs is None,
-            f"{inputs and inputs.element}-activations": inputs is not None and inputs.element != weights.element,
+            f"{inputs and inputs.element}-activations": inputs is not None
+            and inputs.element != weights.decoded.element,
             "smoothed": self.smoothing,
             f"rank-{self.low_rank}": self.low_rank > 0,
             "gptq": self.gptq,

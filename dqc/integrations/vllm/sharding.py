@@ -40,7 +40,7 @@ def parts_of(layer: Any, prefix: str, specs: list[QuantSpec], own_width: int, is
     if is_stored:  # A dense weight's share is quantized by itself, so any split suits it.
         group = group_for(specs[0].weights.rotation, width)
         specs = [spec.rotated(group) for spec in specs]
-        unit = math.lcm(*(size.numerator for _, size in field_blocks(specs[0]).values() if size), group or 1)
+        unit = math.lcm(group or 1, *(_column_unit(spec) for spec in specs))
         if gathers := own_width != width and own_width % unit != 0:
             columns = _whole_units(prefix, width, unit, rank, width // own_width)
 
@@ -54,8 +54,13 @@ def parts_of(layer: Any, prefix: str, specs: list[QuantSpec], own_width: int, is
     return parts
 
 
+def _column_unit(spec: QuantSpec) -> int:
+    """Neither a scale's block nor a trellis code's ring can be cut."""
+    return math.lcm(spec.weights.column_unit, *(size.numerator for _, size in field_blocks(spec).values() if size))
+
+
 def _whole_units(prefix: str, width: int, unit: int, rank: int, ranks: int) -> range:
-    """An even split would cut through blocks or rotation groups, so each rank takes a whole number of them."""
+    """An even split would cut through blocks, rings or rotation groups, so each rank takes a whole number of them."""
     units = -(-width // unit)
     if units < ranks:
         raise DqcError(

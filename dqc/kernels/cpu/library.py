@@ -25,7 +25,7 @@ INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-m
 # Nothing is fused unless a kernel asks, so that each rounds as its torch twin does.
 FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-trapping-math")
 # Each part is built when it is first needed.
-PARTS = {"matmul": ("int8_rows.cpp", "matmul.cpp")}
+PARTS = {"matmul": ("int8_rows.cpp", "matmul.cpp"), "trellis": ("trellis_search.cpp", "trellis_decode.cpp")}
 # Of libraries that other versions of dqc built.
 KEPT_BYTES = 20 * 10**6
 

@@ -1,0 +1,46 @@
+"""Backends for trellis-coded weights: each decodes the weight to INT8, and hands it to a backend for INT8."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from dqc.backends import cpu, torch_cuda, triton_cuda, vllm_cutlass
+from dqc.backends.base import Backend, Problem
+from dqc.backends.refusals import Cause, Refusal
+from dqc.backends.trellis_kernels import decode_for_one_matmul
+from dqc.quant_methods import Quantized, Scheme
+
+
+class Decoding(Backend):
+    def __init__(self, int8_backend: Backend) -> None:
+        self.int8_backend = int8_backend
+        self.name, self.native = f"trellis_{int8_backend.name}", int8_backend.native
+
+    def refusal(self, problem: Problem) -> str | None:
+        spec = problem.spec
+        if spec.weights.trellis is None:
+            return Refusal(Cause.FORMAT, "needs trellis-coded weights")
+        return self.int8_backend.refusal(replace(problem, spec=replace(spec, weights=spec.weights.decoded)))
+
+    def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
+        return self.int8_backend.quantize(x, scheme)
+
+    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        assert weight.scheme.trellis is not None
+        values = decode_for_one_matmul(weight.scheme.trellis, weight)
+        decoded = Quantized(weight.scheme.decoded, values, weight.scales, weight.columns)
+        return self.int8_backend.linear(x, activations, decoded, bias)
+
+
+# In the order that they are expected to win.
+BACKENDS = (
+    Decoding(vllm_cutlass.VllmCutlass()),
+    Decoding(triton_cuda.TritonInt8()),
+    Decoding(torch_cuda.IntMm()),
+    Decoding(triton_cuda.TritonUnpacking()),
+    Decoding(cpu.CpuVnni()),
+    Decoding(cpu.CpuInt16()),
+    Decoding(cpu.CpuFloat()),
+)

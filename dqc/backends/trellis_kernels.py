@@ -1,0 +1,126 @@
+"""Give the trellis operators each device's kernels, once those have matched their torch twins there bit for bit."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from functools import cache
+from importlib import import_module
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from dqc.backends.base import Problem
+from dqc.backends.triton_cuda import triton_refusal
+from dqc.errors import first_line
+from dqc.kernels.cpu import library
+from dqc.kernels.cpu import trellis as cpu_trellis
+from dqc.quant_methods import Quantized, spec_for
+from dqc.quant_methods.trellis_code import RING, TrellisCode, decode_in_torch, trellis_decode
+from dqc.quant_methods.viterbi import search_in_torch, trellis_search
+
+logger = logging.getLogger(__name__)
+
+
+class Kernels(Protocol):
+    def search(self, targets: Tensor, seams: Tensor | None, levels: Tensor, bits: int) -> Tensor: ...
+
+    def decode_into(self, out: Tensor, codes: Tensor, scales: Tensor, levels: Tensor, bits: int) -> None: ...
+
+
+class _Scratch(threading.local):
+    """One buffer for each thread and stream, within which layers run strictly one after another."""
+
+    def __init__(self) -> None:
+        self.buffers: dict[object, Tensor] = {}
+
+    def take(self, rows: int, columns: int, device: torch.device) -> Tensor:
+        key = device if device.type == "cpu" else torch.accelerator.current_stream(device)
+        if key not in self.buffers or len(self.buffers[key]) < rows * columns:
+            self.buffers.pop(key, None)  # First, so that two are never held at once.
+            self.buffers[key] = torch.empty(rows * columns, dtype=torch.int8, device=device)
+        return self.buffers[key][: rows * columns].view(rows, columns)
+
+
+_scratch = _Scratch()
+
+
+def decode_for_one_matmul(code: TrellisCode, weight: Quantized) -> Tensor:
+    """The INT8 values, in memory that the next call overwrites."""
+    device = weight.codes.device
+    # A compiled or captured graph plans its own memory, and reuses it from one layer to the next.
+    is_graph = torch.compiler.is_compiling() or (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
+    if is_graph or device.type not in _DEVICES or isinstance(kernels := _kernels(device, code.bits), str):
+        return code.decode(weight.codes, weight.scales, weight.columns)
+    out = _scratch.take(weight.rows, weight.columns, device)
+    kernels.decode_into(out, weight.codes, weight.scales, code.levels(device), code.bits)
+    return out
+
+
+_DEVICES = ("cpu", "cuda")
+
+
+@trellis_decode.register_kernel(_DEVICES)
+def _decode(codes: Tensor, scales: Tensor, levels: Tensor, bits: int, columns: int) -> Tensor:
+    if isinstance(kernels := _kernels(codes.device, bits), str):
+        return decode_in_torch(codes, scales, levels, bits, columns)
+    out = levels.new_empty(len(codes), columns)
+    kernels.decode_into(out, codes, scales, levels, bits)
+    return out
+
+
+@trellis_search.register_kernel(_DEVICES)
+def _search(targets: Tensor, seams: Tensor | None, levels: Tensor, bits: int) -> Tensor:
+    if isinstance(kernels := _kernels(targets.device, bits), str):
+        _warn_once(f"Trellis coding on {targets.device} runs in plain torch, many times slower: its kernel {kernels}.")
+        return search_in_torch(targets, seams, levels, bits)
+    return kernels.search(targets, seams, levels, bits)
+
+
+def _kernels(device: torch.device, bits: int) -> Kernels | str:
+    """The device's kernels, or why it has none."""
+    if device.type == "cpu":
+        return library.obstacle(cpu_trellis.PART) or _checked(cpu_trellis.__name__, device, bits)
+    refusal = triton_refusal(Problem(_ANY_SPEC, 1, 1, torch.bfloat16, device), (8, 0))
+    return refusal or _checked("dqc.kernels.gpu.trellis", device, bits)
+
+
+_ANY_SPEC = spec_for("int8")
+
+
+@cache
+def _checked(module: str, device: torch.device, bits: int) -> Kernels | str:
+    """The reference backend decodes with these kernels too, so its own check could not see a fault in them."""
+    try:
+        kernels: Kernels = import_module(module)
+        fault = None if _matches_twins(kernels, device, bits) else "differs from plain torch"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # Drivers and compilers raise anything.
+        fault = f"raised {type(error).__name__}: {first_line(error)}"
+    if fault:
+        logger.warning("The %d-bit trellis kernel %s on %s, so plain torch does its work.", bits, fault, device)
+    return fault or kernels
+
+
+def _matches_twins(kernels: Kernels, device: torch.device, bits: int) -> bool:
+    generator, cpu = torch.Generator().manual_seed(0), torch.device("cpu")
+
+    def draw(low: int, high: int, *shape: int, dtype: torch.dtype) -> Tensor:
+        return torch.randint(low, high, shape, generator=generator, dtype=dtype, device=cpu)
+
+    levels, columns = TrellisCode(bits).levels(cpu), RING + 32
+    weight = draw(0, 256, 4, columns * bits // 8, dtype=torch.uint8), torch.arange(-2.0, 2, device=cpu)[:, None], levels
+    decoded = torch.empty(4, columns, dtype=torch.int8, device=device)
+    kernels.decode_into(decoded, weight[0].to(device), weight[1].to(device), levels.to(device), bits)
+    targets, seams = draw(-1500, 1500, 5, 12, dtype=torch.int16), draw(0, 32, 5, dtype=torch.int16)
+    found = kernels.search(targets.to(device), seams.to(device), levels.to(device), bits)
+    return decoded.cpu().equal(decode_in_torch(*weight, bits, columns)) and found.cpu().equal(
+        search_in_torch(targets, seams, levels, bits)
+    )
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

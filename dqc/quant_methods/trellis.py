@@ -1,0 +1,102 @@
+"""Trellis-coded quantization of a matrix: each row gets the scale and the bits that leave the least error.
+
+The code is made for normally distributed values, which weights are after the Hadamard rotation. A row that is not
+tries other scales too, and every row is plainly rounded instead if that comes closer.
+
+Devices add floats in different orders, so all sums here are of integers, and the result is the same on each.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from dqc.quant_methods import int8
+from dqc.quant_methods.scales import fp32_scale_range
+from dqc.quant_methods.trellis_code import TrellisCode
+from dqc.quant_methods.viterbi import TARGET_STEPS, closest_windows
+
+# A row is first brought to integers up to this, which keeps FP32's precision and lets INT32 hold their products.
+PEAK = 1 << 23
+# Bits -> the mean magnitude, in INT8 steps, at which normal values are coded best.
+BEST_MEAN = {3: 28.7, 4: 27.1, 5: 26.3, 6: 24.7}
+# Normal values are left with about 1.3 × 4^-bits of their energy as error. A row with this much tries other scales.
+UNUSUAL_ERROR = 1.5
+# Those lie these shares of the way to the scale at which nothing is clipped.
+TOWARDS_UNCLIPPED = (0.3, 0.6, 1.0)
+# Plain rounding then also puts the largest magnitude this many steps beyond its largest integer.
+PLAIN_OVERSHOOTS = (-2, -1, 1, 2)
+
+
+def quantize_rows(code: TrellisCode, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """The packed codes, and an FP32 scale for each row. A NaN or Inf in a row poisons its scale."""
+    peaks = matrix.abs().amax(1, keepdim=True)
+    rows = _Rows(code, (matrix / peaks).nan_to_num_(0).mul_(PEAK).round_())
+    best = rows.trellis_coded(0)
+    best.improve(rows.plainly_rounded(0))
+    unusual = (best.captured < rows.energy() * (1 - UNUSUAL_ERROR / 4**code.bits)).nonzero()[:, 0]
+    if len(unusual):
+        rows = _Rows(code, rows.values[unusual.to(matrix.device)])
+        for share in TOWARDS_UNCLIPPED:
+            best.improve(rows.trellis_coded(share), unusual)
+        for overshoot in PLAIN_OVERSHOOTS:
+            best.improve(rows.plainly_rounded(overshoot), unusual)
+    sizes = (best.scales.abs()[:, None] / PEAK).float().to(matrix.device).mul_(peaks)
+    sizes = sizes.clamp_(*fp32_scale_range(int8.LARGEST)).add_(peaks * 0)
+    return best.codes, sizes.copysign_(best.scales[:, None].float().to(matrix.device))
+
+
+def targets_of(steps: Tensor) -> Tensor:
+    """Values that are measured in INT8 steps × TARGET_STEPS, as the search takes them. It overwrites `steps`."""
+    return steps.round_().clamp_(-int8.LARGEST * TARGET_STEPS, int8.LARGEST * TARGET_STEPS).short()
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    """One way to code some rows. The figures for each row are FP64 on the CPU, since not every device has FP64."""
+
+    codes: Tensor
+    # The least-squares scales, and the part of each row's energy that the codes then stand for.
+    scales: Tensor
+    captured: Tensor
+
+    def improve(self, other: _Attempt, places: Tensor | None = None) -> None:
+        """`places` are the rows that `other` is for. It wins a tie, so a row of zeros ends as plain zeros."""
+        places = torch.arange(len(self.codes)) if places is None else places
+        better = (other.captured >= self.captured[places]).nonzero()[:, 0]
+        places, device = places[better], self.codes.device
+        self.codes[places.to(device)] = other.codes[better.to(device)]
+        self.scales[places], self.captured[places] = other.scales[better], other.captured[better]
+
+
+class _Rows:
+    def __init__(self, code: TrellisCode, values: Tensor) -> None:
+        self.code, self.values, self._integers = code, values, values.int()
+
+    def energy(self) -> Tensor:
+        return _row_sums((self._integers + 128).bitwise_right_shift_(8).square_()) * 256**2
+
+    def trellis_coded(self, towards_unclipped: float) -> _Attempt:
+        means = _row_sums(self._integers.abs()).clamp_min(1) / self.values.shape[1]
+        gains = (1 - towards_unclipped) * BEST_MEAN[self.code.bits] / means + towards_unclipped * int8.LARGEST / PEAK
+        targets = targets_of(self.values * (gains * TARGET_STEPS).float()[:, None].to(self.values.device))
+        return self._attempt(closest_windows(self.code, targets), sign=1)
+
+    def plainly_rounded(self, overshoot: int) -> _Attempt:
+        largest = (1 << (self.code.bits - 1)) - 1
+        integers = (self.values * (-(largest + overshoot) / PEAK)).round_().clamp_(-largest - 1, largest)
+        return self._attempt(integers.to(torch.int8), sign=-1)
+
+    def _attempt(self, symbols: Tensor, sign: int) -> _Attempt:
+        """It is judged by what its bytes decode to."""
+        codes = self.code.pack(symbols)
+        decoded = self.code.decode(codes, self.values.new_full((len(codes), 1), sign), symbols.shape[1]).int()
+        agreement = (sign * _row_sums(decoded * self._integers)).clamp_min(0)
+        sizes = agreement / _row_sums(decoded.square_()).clamp_min(1)
+        return _Attempt(codes, sizes.copysign(torch.tensor(sign)), sizes * agreement)
+
+
+def _row_sums(integers: Tensor) -> Tensor:
+    return integers.sum(1).cpu().double()

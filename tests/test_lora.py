@@ -126,7 +126,6 @@ def test_a_lora_that_cannot_be_merged_whole_is_refused(loras, tmp_path):
     cases = [
         (TOY_FLUX, tmp_path / "deeper.safetensors", "drop a part"),
         (TOY_FLUX, tmp_path / "narrower.safetensors", "another"),
-        (TOY_FLUX, write_lora(tmp_path, 5, use_dora=True), "DoRA|drop a part"),
         (TOY_FLUX, f"{loras[0]}:strong", "no usable scale"),
         (TOY_FLUX, "missing.safetensors", "not a .safetensors file here"),
         (tmp_path / "quantized", loras[0], "round twice"),

@@ -10,6 +10,7 @@ from typing import Any
 from dqc.errors import DqcError
 from dqc.generation.calls import Call, Recording, record_calls
 from dqc.generation.generator import Generator
+from dqc.generation.offload import execution_device
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.planning import structure
@@ -34,7 +35,8 @@ class CalibrationData:
             return [{structure.ALONE: [recording.add((), keywords)]} for keywords in self.samples]
         pipe = self.pipe_or_module
         models: dict[str, Any] = {component: structure.models_of(pipe)[component] for component in components}
-        generator, calls = Generator(pipe, self.samples, pipe.device, next(iter(models.values())).dtype), []
+        first = next(iter(models.values()))
+        generator, calls = Generator(pipe, self.samples, execution_device(first), first.dtype), []
         with progress.task("Generating samples to calibrate on", len(self.samples.samples)) as advance:
             for sample in self.samples.samples:
                 calls.append(record_calls(generator, sample, models, recording, CALLS_PER_SAMPLE))

@@ -23,6 +23,9 @@ Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and other libra
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of dqc.")]
 
 Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... Default: the best one here.", rich_help_panel=LOADING)]
+Offload = Annotated[
+    str, Option(help="For a small GPU: none, model, block, or auto by free VRAM.", rich_help_panel=LOADING)
+]
 Backend = Annotated[str | None, Option(help="Pin the kernels: names, with commas.", rich_help_panel=LOADING)]
 Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.", rich_help_panel=LOADING)]
 Variant = Annotated[str | None, Option(help="The weight files' variant, such as fp16.", rich_help_panel=LOADING)]

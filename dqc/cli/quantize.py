@@ -37,6 +37,7 @@ def quantize(
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB.")] = "5GB",
     force: options.Force = False,
     device: options.Device = None,
+    offload: options.Offload = "auto",
     revision: options.Revision = None,
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
@@ -74,6 +75,7 @@ def quantize(
             lora=lora,
             layout=layout,
             force=force,
+            offload=offload,
             shard_bytes=parse_bytes(max_shard_size),
         )
 

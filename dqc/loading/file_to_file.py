@@ -13,6 +13,7 @@ from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
 from dqc.checkpoint.model_files import SHARD_BYTES
 from dqc.checkpoint.single_file import open_source
+from dqc.generation.offload import Offload
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_files import write_to_files
@@ -32,11 +33,12 @@ def quantize_files(
     layout: str = "dqc",
     force: bool = False,
     shard_bytes: int = SHARD_BYTES,
+    offload: str = "auto",
 ) -> Plan:
     """Without `out`, a dry run. Either way, all that can be refused is refused before weights are downloaded."""
     dtype, device = None if dtype is None else parse_dtype(dtype), parse_device(device or best_device())
     foreign = layout_named(layout, recipe)
     load_plan = LoadPlan.of(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
     if out is not None:
-        load_plan = write_to_files(load_plan, out.expanduser(), device, force, shard_bytes)
+        load_plan = write_to_files(load_plan, out.expanduser(), device, force, shard_bytes, Offload.parse(offload))
     return load_plan.plan

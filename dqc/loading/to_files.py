@@ -19,18 +19,21 @@ from dqc.checkpoint.save import save_as_pretrained as write_in_place  # noqa: F4
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import pieces_of
 from dqc.errors import DqcError
+from dqc.generation.offload import Offload
 from dqc.io.publish import Staging
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import provenance_of, quantized_files, ready_to_stream
 from dqc.planning.selection import chosen_layers
 
 
-def write_to_files(load_plan: LoadPlan, out: Path, device: torch.device, force: bool, shard_bytes: int) -> LoadPlan:
+def write_to_files(
+    load_plan: LoadPlan, out: Path, device: torch.device, force: bool, shard_bytes: int, offload: Offload = Offload.AUTO
+) -> LoadPlan:
     """Return the plan as calibration left it."""
     source, layout = load_plan.source, load_plan.layout.name if load_plan.layout else "dqc"
     inputs = source.location.folder, *(stored.origin for stored in source.models.values())
     with new_checkpoint(out, load_plan.plan.bytes, provenance_of(load_plan), force, inputs, layout) as staging:
-        load_plan = ready_to_stream(load_plan, device)
+        load_plan = ready_to_stream(load_plan, device, offload)
         with verifying(quantized_files(load_plan.source)):
             _write(load_plan, staging, device, shard_bytes)
     return load_plan

@@ -18,6 +18,7 @@ from dqc.checkpoint.manifest import Provenance, verifying
 from dqc.checkpoint.provenance import note_provenance, provenance_of_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
+from dqc.generation.offload import Offload, offload_pipeline, run_with_offload
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
@@ -27,14 +28,22 @@ from dqc.planning import convert, structure
 from dqc.planning.recipe import Recipe
 
 
-def load_into_memory(load_plan: LoadPlan, device: torch.device, pin: tuple[str, ...], round_first: bool = True) -> Any:
+def load_into_memory(
+    load_plan: LoadPlan,
+    device: torch.device,
+    pin: tuple[str, ...],
+    round_first: bool = True,
+    offload: Offload = Offload.NONE,
+) -> Any:
+    """`offload` is for a pipeline, and is not AUTO: `run_with_offload` settles that."""
+    home = offload.home(device)
     load_plan = ready_to_stream(load_plan, device)
     # Tensors made in inference mode could never be updated outside it.
     with torch.inference_mode(False), verifying(quantized_files(load_plan.source)):
         for stream in load_plan.streams.values():
             convert.choose_backends(stream.model, pin, device)  # First, so that its trials do not add to the peak.
-        models = {name: fill(name, stream, device, round_first) for name, stream in load_plan.streams.items()}
-        return assemble(load_plan, models, device)
+        models = {name: fill(name, stream, device, round_first, home) for name, stream in load_plan.streams.items()}
+        return offload_pipeline(assemble(load_plan, models, home), offload, device)
 
 
 def quantized_files(source: Source) -> list[Path]:
@@ -47,17 +56,17 @@ def provenance_of(load_plan: LoadPlan) -> Provenance:
     return earlier if recipe == Recipe(method="none") else earlier.model_copy(update={"recipe": recipe.to_dict()})
 
 
-def ready_to_stream(load_plan: LoadPlan, device: torch.device) -> LoadPlan:
+def ready_to_stream(load_plan: LoadPlan, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:
     """The same plan, with the weights downloaded and the layers calibrated, where either was still to do."""
     choices = load_plan.recipe, load_plan.dtype, load_plan.lora, load_plan.layout
     if not load_plan.source.is_here:
         load_plan = LoadPlan.of(load_plan.source.downloaded(), *choices)
     if load_plan.awaits_calibration:
-        load_plan = LoadPlan.of(load_plan.source, *choices, fitted=_calibrate(load_plan, device))
+        load_plan = LoadPlan.of(load_plan.source, *choices, fitted=_calibrate(load_plan, device, offload))
     return load_plan
 
 
-def _calibrate(load_plan: LoadPlan, device: torch.device) -> Fitted:
+def _calibrate(load_plan: LoadPlan, device: torch.device, offload: Offload) -> Fitted:
     source, dtype, lora = load_plan.source, load_plan.dtype, load_plan.lora
     if source.pipeline_index is None:
         raise DqcError(
@@ -66,13 +75,17 @@ def _calibrate(load_plan: LoadPlan, device: torch.device) -> Fitted:
         )
     sampling = calibration_sampling(partial(Sampling.of, source), load_plan.recipe.calibration)
     prompts = [sample.prompt for sample in sampling.samples]
-    return calibrate(
-        load_plan.selection,
-        lambda: CalibrationData(load_into_memory(LoadPlan.of(source, None, dtype, lora), device, ()), sampling),
-        Cache.named("calibration"),
-        key=(source_key(source), lora_key(lora), dtype, prompts, sampling.arguments, sampling.scheduler),
-        all_static=load_plan.layout is not None,  # Other tools' layouts have static scales for all layers or none.
-    )
+    key = source_key(source), lora_key(lora), dtype, prompts, sampling.arguments, sampling.scheduler
+    all_static = load_plan.layout is not None  # Other tools' layouts have static scales for all layers or none.
+
+    def attempt(mode: Offload) -> Fitted:
+        def data() -> CalibrationData:
+            pipe = load_into_memory(LoadPlan.of(source, None, dtype, lora), device, (), offload=mode)
+            return CalibrationData(pipe, sampling)
+
+        return calibrate(load_plan.selection, data, Cache.named("calibration"), key, all_static)
+
+    return run_with_offload(offload, device, LoadPlan.of(source, None, dtype).plan, attempt)
 
 
 def assemble(load_plan: LoadPlan, models: dict[str, nn.Module], device: torch.device) -> Any:
@@ -85,9 +98,11 @@ def assemble(load_plan: LoadPlan, models: dict[str, nn.Module], device: torch.de
     return _pipeline(load_plan, models).to(device)
 
 
-def fill(component: str, stream: Stream, device: torch.device, round_first: bool) -> nn.Module:
-    """The stream's model, with its tensors in place."""
-    allocate(stream.model, device)
+def fill(
+    component: str, stream: Stream, device: torch.device, round_first: bool, home: torch.device | None = None
+) -> nn.Module:
+    """The stream's model, with its tensors in place. They are quantized on `device`, and kept there or at `home`."""
+    allocate(stream.model, home or device)
     targets = disk_tensors(stream.model)
     with progress.task(f"Loading {component}", stream.nbytes) as advance:
         for name, start, values in chain.from_iterable(stream.pieces(device, round_first)):

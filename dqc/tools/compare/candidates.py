@@ -13,6 +13,7 @@ import torch
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
+from dqc.generation.offload import Offload
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import ready_to_stream
 from dqc.planning import structure
@@ -28,8 +29,8 @@ class Candidate:
     source: Source
     recipe: Recipe | None
 
-    def load_plan(self, dtype: torch.dtype, device: torch.device) -> LoadPlan:
-        return ready_to_stream(LoadPlan.of(self.source, self.recipe, dtype), device)
+    def load_plan(self, dtype: torch.dtype, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:
+        return ready_to_stream(LoadPlan.of(self.source, self.recipe, dtype), device, offload)
 
 
 def resolve(candidates: Candidates, reference: Source) -> list[Candidate]:

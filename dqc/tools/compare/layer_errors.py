@@ -57,7 +57,7 @@ class LayerProbe:
             for name, layer in layers.items():
                 source = dense.get(f"{name}.weight")
                 if layer in self._kept and source and source.shape == layer.weight_shape:
-                    weight = source.read(0, source.numel).view(source.shape).to(layer.weight_codes.device).float()
+                    weight = source.read(0, source.numel).view(source.shape).float()
                     error = self._error(layer, weight)
                     rows.append(LayerError(name=qualified(component, name), method=layer.spec.label, relative_l2=error))
         return sorted(rows, key=lambda row: -(torch.inf if row.relative_l2 is None else row.relative_l2))
@@ -75,15 +75,17 @@ class LayerProbe:
         else:
             rows = inputs[0].reshape(-1, inputs[0].shape[-1])
             part = rows[torch.randperm(len(rows), generator=self._random)[:TOKENS]]
-        self._kept[layer][slot] = part
+        self._kept[layer][slot], self._device = part.cpu(), part.device  # Together they would fill a small card.
 
     def _draw(self, count: int) -> int:
         return int(torch.randint(count, (), generator=self._random))
 
     def _error(self, layer: QuantLayer, weight: Tensor) -> float | None:
-        bias = None if layer.bias is None else layer.bias.float()
+        home, bias = layer.weight_codes.device, None if layer.bias is None else layer.bias.cpu().float()
         dense = partial(layer._conv_forward if isinstance(layer, QuantConv2d) else F.linear, weight=weight, bias=bias)
         inputs = self._kept[layer].values()
         expected = torch.cat([dense(part.float()).to(part.dtype).flatten() for part in inputs])
-        error = tensor_error(expected, torch.cat([layer(part).flatten() for part in inputs]))
+        layer.to(self._device)  # An offloaded layer is brought to the card only when its model runs.
+        error = tensor_error(expected, torch.cat([layer(part.to(self._device)).flatten().cpu() for part in inputs]))
+        layer.to(home)
         return error.relative_l2 if error else None

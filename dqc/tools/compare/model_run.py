@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from dqc.checkpoint.fingerprint import source_key
 from dqc.compile.compiler import CompileStats
 from dqc.errors import DqcError
 from dqc.generation.generator import Generator
+from dqc.generation.offload import Offload, run_with_offload
 from dqc.generation.sampling import Sample, Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
@@ -58,6 +60,7 @@ class Conditions:
     compile_fallback: bool
     # The first samples also get trajectories and yardsticks.
     probes: int
+    offload: Offload = Offload.AUTO
 
     def is_probe(self, sample: Sample) -> bool:
         return sample.index < self.probes
@@ -77,7 +80,7 @@ class ModelRun:
 
     def __post_init__(self) -> None:
         conditions, sampling = self.conditions, self.conditions.sampling
-        self.plan = self.candidate.load_plan(conditions.dtype, conditions.device).plan
+        self.plan = self.candidate.load_plan(conditions.dtype, conditions.device, conditions.offload).plan
         self.key: str = key_of(
             source_key(self.candidate.source),
             [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
@@ -106,16 +109,17 @@ class ModelRun:
         pending = [(job, sample) for job, sample in jobs if not self.record(job, sample).is_whole()]
         self.reused = len(jobs) - len(pending)
         if pending:
-            self._load_and_run(pending)
+            conditions = self.conditions
+            run_with_offload(conditions.offload, conditions.device, self.plan, partial(self._load_and_run, pending))
             gc.collect()  # Hooks and compiled blocks form cycles, and the next model needs the room.
             if self.conditions.device.type == "cuda":
                 torch.cuda.empty_cache()
 
-    def _load_and_run(self, pending: list[tuple[Job, Sample]]) -> None:
+    def _load_and_run(self, pending: list[tuple[Job, Sample]], offload: Offload) -> None:
         conditions = self.conditions
         # From the stored weights, as `dqc quantize` does, so that a method scores the same as its checkpoint.
         load_plan = self.candidate.load_plan(conditions.dtype, conditions.device)
-        pipe = load_into_memory(load_plan, conditions.device, conditions.pin, round_first=False)
+        pipe = load_into_memory(load_plan, conditions.device, conditions.pin, round_first=False, offload=offload)
         generator = Generator(pipe, conditions.sampling, conditions.device, conditions.dtype)
         with progress.task(f"Generating {self.candidate.name}", len(pending)) as advance:
             for compiled in (False, True):

@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.errors import DqcError, first_line
+from dqc.generation.offload import free_bytes
+from dqc.planning.plan import weight_bytes
 from dqc.tools.metrics.backbone import HOW_TO_SUPPLY
 from dqc.tools.metrics.pixels import Frames
 
@@ -20,6 +22,8 @@ SMALLEST_SIDE = 64
 NETWORKS: dict[tuple[int, ...], str] = {(64, 3, 11, 11): "alex", (64, 3, 3, 3): "vgg"}
 # Freshly drawn weights are uniform or normal (kurtosis 1.8 or 3); training gives them heavy tails.
 TRAINED_KURTOSIS = 3.5
+# The network stays on the card beside the models, so it may take only this share of the free memory.
+CARD_SHARE = 0.05
 
 
 class Lpips:
@@ -49,10 +53,12 @@ class Lpips:
             raise unfit from error
         if not max(_kurtosis(tensor) for tensor in state.values() if tensor.ndim == 4) > TRAINED_KURTOSIS:
             raise DqcError(f"{backbone} holds untrained weights, whose scores would mean nothing. {HOW_TO_SUPPLY}")
-        self.size, self._device = size, device
+        self.size, self._device = size, torch.device(device)
 
     @torch.no_grad()
     def __call__(self, reference: Frames, candidate: Frames) -> list[float]:
+        if weight_bytes(self._model) > CARD_SHARE * free_bytes(self._device):
+            self._device = torch.device("cpu")
         self._model.to(self._device)
         pairs = zip(reference, candidate, strict=True)
         return [self._model(self._prepare(a), self._prepare(b)).item() for a, b in pairs]

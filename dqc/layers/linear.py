@@ -82,7 +82,8 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
         super()._apply(fn, recurse)
         device = self.weight_codes.device
         # A move to the CPU is usually an offload, after which the layer runs on its accelerator again.
-        if device.type != "cpu" or device == before:
+        was_on_accelerator = before != device or (self._prepared_for and self._prepared_for[0] != device)
+        if device.type != "cpu" or not was_on_accelerator:
             self.prepare(device, self.compute_dtype)
         return self
 

@@ -1,82 +1,90 @@
-"""Launch a kernel on its tensors' device, with the tiling that is fastest there."""
+"""Launch a kernel on its tensors' device, with little Python on the way.
+
+Triton works out on every call which compiled variant its arguments need, and that takes longer than a small kernel
+runs. Here it does so once for each kind of call. Later calls of that kind go straight to the compiled kernel.
+"""
 
 from __future__ import annotations
 
+import contextvars
+import threading
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-Grid = Callable[[dict[str, int]], tuple[int, ...]]
+Grid = tuple[int, ...]
+Call = Callable[..., None]
+
+# Each count of rows is a kind of call, and a server can meet any number of them.
+MOST_KINDS = 4096
+_PLAIN = frozenset({int, float, bool, str, type(None)})
+_calls: dict[tuple[Any, ...], Call] = {}
+# Held while compiling or timing. Neither is safe in two threads at once, and launches never wait for it.
+preparing = threading.RLock()
 
 
-class Tiling(NamedTuple):
-    """A kernel's depth step is not tuned: it fixes the order of the sums, so every tiling gives the same bits."""
-
-    rows: int
-    channels: int
-    warps: int
-    stages: int
-    # Bytes of shared memory that a card must offer. tests/kernels/test_ahead_of_time.py holds each to its figure.
-    needs: int = 0
-
-    def config(self) -> Any:
-        return triton.Config({"ROWS": self.rows, "CHANNELS": self.channels}, self.warps, self.stages)
+class Card(NamedTuple):
+    name: str
+    # Such as 90. It is 0 in Triton's interpreter, which lacks FP8 conversions and a fused multiply-add.
+    capability: int
+    multiprocessors: int
+    shared_bytes: int
 
 
-# What one thread block may have on an A100, and on an H100 or B200. Consumer cards offer 99 kB.
-A100, LARGE_CARD = 163 << 10, 227 << 10
+INTERPRETER = Card("interpreter", 0, 3, 1 << 30)
 
 
-def tilings_for(tilings: tuple[Tiling, ...], device: torch.device) -> tuple[Tiling, ...]:
-    if device.type != "cuda":  # The interpreter cannot time anything.
-        return tilings[:1]
-    card: Any = torch.cuda.get_device_properties(device)
-    return tuple(tiling for tiling in tilings if tiling.needs <= card.shared_memory_per_block_optin)
+class _Cards(dict[torch.device, Card]):
+    def __missing__(self, device: torch.device) -> Card:
+        if triton.knobs.runtime.interpret:
+            return INTERPRETER
+        card: Any = torch.cuda.get_device_properties(device)
+        sizes = card.multi_processor_count, card.shared_memory_per_block_optin
+        return self.setdefault(device, Card(card.name, 10 * card.major + card.minor, *sizes))
 
 
-def launch(kernel: Any, grid: tuple[int, ...], first: Tensor, *arguments: Any, **constants: Any) -> None:
-    with _on(first.device):
-        kernel[grid](first, *arguments, **constants)
+_cards = _Cards()
 
 
-def launch_matmul(
-    kernel: Any, tilings: tuple[Tiling, ...], out: Tensor, depth: int, *arguments: Any, **constants: Any
-) -> None:
-    """The kernel takes (out, rows, channels, depth, size_class, ...). Tuning is redone only as the rows double."""
-    rows, channels = out.shape
-
-    def grid(meta: dict[str, int]) -> tuple[int]:
-        return (triton.cdiv(rows, meta["ROWS"]) * triton.cdiv(channels, meta["CHANNELS"]),)
-
-    with _on(out.device):
-        tuned = _tuned(kernel, tilings_for(tilings, out.device))
-        tuned[grid](out, rows, channels, depth, rows.bit_length(), *arguments, **constants)
+def card_of(device: torch.device) -> Card:
+    return _cards[device]
 
 
-@cache
-def _tuned(kernel: Any, tilings: tuple[Tiling, ...]) -> Any:
-    return triton.autotune([tiling.config() for tiling in tilings], key=["size_class", "channels", "depth"])(kernel)
+def launch(kernel: Any, grid: Grid, first: Tensor, *arguments: Any, **constants: Any) -> None:
+    """As `kernel[grid](first, *arguments, **constants)`. Arguments are tensors, numbers, strings or None."""
+    kind = (kernel.fn, grid, *constants, *constants.values())
+    run(kind, lambda *given: bind(kernel, grid, given, constants), first, *arguments)
 
 
-def _on(device: torch.device) -> Any:
-    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+def run(kind: tuple[Any, ...], prepare: Callable[..., Call], *arguments: Any) -> None:
+    """Call what `prepare(*arguments)` returned for the first call of this `kind` with arguments like these."""
+    index = arguments[0].get_device()
+    if index >= 0 and index != torch.cuda.current_device():
+        with torch.cuda.device(index):
+            return run(kind, prepare, *arguments)
+    # Finer than what Triton specializes on, which is a pointer's dtype and alignment, and an integer's divisors.
+    key = (kind, index, *[a if type(a) in _PLAIN else (a.dtype, a.data_ptr() & 15) for a in arguments])
+    if (call := _calls.get(key)) is None:
+        with preparing:
+            if len(_calls) >= MOST_KINDS:
+                _calls.clear()
+            call = _calls[key] = prepare(*arguments)
+    return call(*arguments)
 
 
-@triton.jit
-def tile_of_program(rows, channels, ROWS: tl.constexpr, CHANNELS: tl.constexpr):
-    """This program's row and channel indices, in 64 bits: a video's rows × features can pass 2^31.
-
-    Neighbouring programs walk down 8 row tiles before moving across, so that they share weights in L2.
-    """
-    program = tl.program_id(0)
-    per_band = 8 * tl.cdiv(channels, CHANNELS)
-    top = program // per_band * 8
-    height = tl.minimum(tl.cdiv(rows, ROWS) - top, 8)
-    down, across = top + program % per_band % height, program % per_band // height
-    return down.to(tl.int64) * ROWS + tl.arange(0, ROWS), across.to(tl.int64) * CHANNELS + tl.arange(0, CHANNELS)
+def bind(kernel: Any, grid: Grid, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Call:
+    """Compile for arguments like these. The result holds none of them."""
+    if triton.knobs.runtime.interpret:
+        return lambda *given: kernel[grid](*given, **constants)
+    compiled = kernel.warmup(*arguments, grid=grid, **constants)
+    start = compiled[(*grid, 1, 1)[:3]]
+    rest = [constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :]]
+    if not compiled.metadata.global_scratch_size:
+        return lambda *given: start(*given, *rest)
+    # TMA descriptors need scratch memory. Triton keeps its allocator in a context variable, so the user's stays.
+    context, device = contextvars.Context(), arguments[0].device
+    context.run(triton.set_allocator, lambda size, *unused: torch.empty(size, dtype=torch.int8, device=device))
+    return lambda *given: context.copy().run(start, *given, *rest)

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dqc.kernels.gpu import numbers
-from dqc.kernels.gpu.launch import LARGE_CARD, Tiling, launch_matmul, tile_of_program
+from dqc.kernels.gpu.tiling import LARGE_CARD, Tiling, launch_matmul, tile_of_program
 from dqc.kernels.operator import operator
 
 DEPTH_STEP = 128
@@ -26,9 +26,9 @@ def _load_step(codes, scales, index, step, depth, row_bytes, ELEMENT: tl.constex
     )
 
 
-@triton.jit(do_not_specialize=["rows", "size_class"])
+@triton.jit(do_not_specialize=["rows"])
 def _mx_matmul(
-    out, rows, channels, depth, size_class, inputs, input_scales, weight, weight_scales, bias,
+    out, rows, channels, depth, inputs, input_scales, weight, weight_scales, bias,
     input_bytes, weight_bytes,
     LEFT: tl.constexpr, RIGHT: tl.constexpr, STEP: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip

@@ -1,35 +1,66 @@
-"""The formats of quant_methods, inside a kernel. They use integer bits, so that cards without FP8 run them too."""
+"""The formats of quant_methods, inside a kernel, with the same bits.
+
+CARD is the compute capability, such as 90. At 0 each function keeps to what any card, and Triton's interpreter, can do.
+"""
 
 import triton
 import triton.language as tl
 
 
 @triton.jit
-def round_to_grid(values, ELEMENT: tl.constexpr):
-    if ELEMENT == "int8":
-        values = tl.minimum(tl.maximum(values, -127.0), 127.0)
-        offset = 1.5 * 2.0**23
-    else:
-        largest: tl.constexpr = 448.0 if ELEMENT == "e4m3" else 6.0
-        values = tl.minimum(tl.maximum(values, -largest), largest)
-        binade = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
-        if ELEMENT == "e4m3":
-            offset = tl.maximum(binade, 2.0**-6) * (1.5 * 2.0**20)
-        else:
-            offset = tl.maximum(binade, 1.0) * (1.5 * 2.0**22)
-    return (values + offset) - offset
+def clamp(values, largest):
+    """To ±largest. NaN stays NaN."""
+    return tl.minimum(tl.maximum(values, largest * -1.0, tl.PropagateNan.ALL), largest, tl.PropagateNan.ALL)
 
 
 @triton.jit
-def encode(values, ELEMENT: tl.constexpr):
-    """One code in each byte; the caller packs FP4's."""
-    if ELEMENT == "int8":
-        codes = round_to_grid(values, ELEMENT).to(tl.int32) & 0xFF
+def divide(values, scale, CARD: tl.constexpr):
+    """The correctly rounded quotient in three instructions, where `div_rn` takes ten. `scale` must be normal.
+
+    It is Markstein's step: multiply by the reciprocal, then correct by the remainder, which an FMA gives exactly.
+    """
+    if CARD == 0:
+        quotient = tl.math.div_rn(values, scale)
     else:
-        sign = (values.to(tl.int32, bitcast=True) >> 31) & 1
-        gain: tl.constexpr = 2.0**8 if ELEMENT == "e4m3" else 2.0**14
-        half = (round_to_grid(tl.abs(values), ELEMENT) * (1 / gain)).to(tl.float16).to(tl.int16, bitcast=True)
-        codes = (half >> 7 | sign << 7) if ELEMENT == "e4m3" else (half >> 9 | sign << 3)
+        reciprocal = tl.math.div_rn(1.0, scale)
+        guess = values * reciprocal
+        quotient = tl.fma(tl.fma(guess, scale, values * -1.0), reciprocal * -1.0, guess)
+    return quotient
+
+
+@triton.jit
+def round_to_grid(values, ELEMENT: tl.constexpr, CARD: tl.constexpr = 0):
+    if ELEMENT == "e4m3" and CARD >= 89:
+        rounded = values.to(tl.float8e4nv).to(tl.float32)
+    else:
+        values = clamp(values, 127.0 if ELEMENT == "int8" else 448.0 if ELEMENT == "e4m3" else 6.0)
+        binade = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
+        if ELEMENT == "int8":
+            offset = 1.5 * 2.0**23
+        elif ELEMENT == "e4m3":
+            offset = tl.maximum(binade, 2.0**-6) * (1.5 * 2.0**20)
+        else:
+            offset = tl.maximum(binade, 1.0) * (1.5 * 2.0**22)
+        rounded = (values + offset) - offset
+    return rounded
+
+
+@triton.jit
+def encode(values, ELEMENT: tl.constexpr, CARD: tl.constexpr = 0):
+    """One code in each byte; the caller packs FP4's."""
+    if ELEMENT == "int8":  # Beside so large a number, the rounded value is the mantissa's last byte.
+        codes = (clamp(values, 127.0) + 1.5 * 2.0**23).to(tl.int32, bitcast=True)
+    elif ELEMENT == "e4m3" and CARD >= 89:  # The instruction rounds to nearest even, and saturates.
+        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    else:
+        # The same sum counts the steps from the start of the value's binade, and the binades below it add theirs.
+        BITS: tl.constexpr = 3 if ELEMENT == "e4m3" else 1
+        magnitude = tl.minimum(tl.abs(values), 448.0 if ELEMENT == "e4m3" else 6.0)
+        binade = tl.maximum(magnitude, 2.0**-6 if ELEMENT == "e4m3" else 1.0).to(tl.int32, bitcast=True) & 0x7F800000
+        steps = (magnitude + binade.to(tl.float32, bitcast=True) * 2.0 ** (23 - BITS)).to(tl.int32, bitcast=True)
+        codes = steps + (binade >> (23 - BITS)) - ((121 if ELEMENT == "e4m3" else 127) << BITS)
+        sign = values.to(tl.int32, bitcast=True) >> 31
+        codes = tl.where(values == values, codes | sign & 0x80, 0x7F) if ELEMENT == "e4m3" else codes & 7 | sign & 8
     return codes.to(tl.uint8)
 
 
@@ -48,12 +79,22 @@ def decode(codes, ELEMENT: tl.constexpr):
 
 
 @triton.jit
+def magnitude_bits(values):
+    """Magnitudes order as these do, with NaN on top, whereas a float maximum drops NaN."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+
+
+@triton.jit
+def fp32_scale(amax, LARGEST: tl.constexpr, SMALLEST: tl.constexpr, CEILING: tl.constexpr):
+    return tl.minimum(tl.maximum(tl.math.div_rn(amax, LARGEST), SMALLEST), CEILING) + amax * 0.0
+
+
+@triton.jit
 def encode_scale(amax_bits, ELEMENT: tl.constexpr, SCALE: tl.constexpr, SMALLEST: tl.constexpr, CEILING: tl.constexpr):
     """From the bits of a block's largest magnitude. A NaN or Inf there poisons the scale."""
     if SCALE == "fp32":
-        amax = amax_bits.to(tl.float32, bitcast=True)
-        largest = tl.full(amax.shape, 127.0 if ELEMENT == "int8" else 448.0, tl.float32)
-        stored = tl.minimum(tl.maximum(tl.math.div_rn(amax, largest), SMALLEST), CEILING) + amax * 0.0
+        largest: tl.constexpr = 127.0 if ELEMENT == "int8" else 448.0 if ELEMENT == "e4m3" else 6.0
+        stored = fp32_scale(amax_bits.to(tl.float32, bitcast=True), largest, SMALLEST, CEILING)
     else:
         emax: tl.constexpr = 8 if ELEMENT == "e4m3" else 2
         carry: tl.constexpr = 0 if SCALE == "e8m0_floor" else 0x1FFFFF if ELEMENT == "e4m3" else 0x3FFFFF
@@ -70,17 +111,6 @@ def decode_scale(stored):
     else:
         scale = stored
     return scale
-
-
-@triton.jit
-def rotate_stage(values, STRIDE: tl.constexpr):
-    """One pass of `rotation.rotate`. Sums over axes of two keep its order, and need no change of layout."""
-    fours = tl.reshape(values, (values.numel // (4 * STRIDE), 2, 2, STRIDE))
-    half = tl.sum(tl.sum(fours, 2, keep_dims=True), 1, keep_dims=True) * 0.5
-    bits = fours.to(tl.int32, bitcast=True)
-    bits ^= tl.xor_sum(bits, 1, keep_dims=True)  # Each swaps places with its partner.
-    bits ^= tl.xor_sum(bits, 2, keep_dims=True)
-    return tl.reshape(half - bits.to(tl.float32, bitcast=True), values.shape)
 
 
 @triton.jit

@@ -1,105 +1,171 @@
-"""Quantize activations in one pass over memory. The twins are `Scheme.quantize` and `Scheme.fake_quantize`."""
+"""Quantize activations in one pass over memory. The twins are `Scheme.quantize` and `Scheme.fake_quantize`.
+
+Only a scale that follows the whole tensor takes a pass more, which reads the tensor and writes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
-from dqc.kernels.gpu import numbers
-from dqc.kernels.gpu.launch import launch
+from dqc.kernels.gpu import launch, quantize_kernels
 from dqc.kernels.operator import operator
 from dqc.quant_methods import WHOLE, Quantized, Scheme
 from dqc.quant_methods.rotation import group_for
 from dqc.quant_methods.scales import fp32_scale_range
-from dqc.quant_methods.scheme import ELEMENTS, SCALES
+from dqc.quant_methods.scheme import ELEMENTS, SCALES, StaticScheme
 
-# A program holds a whole block in registers.
-WIDEST_BLOCK, WIDEST_ROTATED = 32768, 16384
-VALUES_PER_PROGRAM = 1024
-
-
-@triton.jit
-def _quantize(
-    x, out, scales, columns, row_stride,
-    ELEMENT: tl.constexpr, SCALE: tl.constexpr, SMALLEST: tl.constexpr, CEILING: tl.constexpr,
-    BLOCKS: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr,
-):  # fmt: skip
-    """With `scales`, `out` gets codes; without, the rounded values."""
-    row = tl.program_id(0).to(tl.int64)
-    block = tl.program_id(1) * BLOCKS + tl.arange(0, BLOCKS)
-    column = block[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
-    values = tl.load(x + row * row_stride + column, column < columns, 0).to(tl.float32)  # [BLOCKS, WIDTH]
-    for stage in tl.static_range(4):
-        if 4**stage < GROUP:
-            values = numbers.rotate_stage(values, 4**stage)
-    # Magnitudes order as their bits do, with NaN on top, whereas a float maximum drops NaN.
-    amax_bits = tl.max(values.to(tl.int32, bitcast=True) & 0x7FFFFFFF, axis=1)
-    stored = numbers.encode_scale(amax_bits, ELEMENT, SCALE, SMALLEST, CEILING)
-    scale = numbers.decode_scale(stored)[:, None]
-    if SCALE == "fp32":
-        normalized = tl.math.div_rn(values, tl.broadcast_to(scale, values.shape))
-    else:  # A power of two's reciprocal is exact.
-        normalized = values * ((254 - stored.to(tl.int32)) << 23).to(tl.float32, bitcast=True)[:, None]
-    if scales is None:
-        rounded = numbers.round_to_grid(normalized, ELEMENT) * scale
-        tl.store(out + row * columns + column, numbers.narrow(rounded, out.dtype.element_ty), column < columns)
-    else:
-        across = tl.cdiv(columns, WIDTH)
-        tl.store(scales + row * across + block, stored, block < across)
-        codes = numbers.encode(normalized, ELEMENT)
-        if ELEMENT == "e2m1":
-            even, odd = tl.split(tl.reshape(codes, (BLOCKS, WIDTH // 2, 2)))
-            byte = block[:, None] * (WIDTH // 2) + tl.arange(0, WIDTH // 2)[None, :]
-            tl.store(out + row * tl.cdiv(columns, 2) + byte, even | odd << 4, byte < tl.cdiv(columns, 2))
-        else:
-            tl.store(out + row * columns + column, codes, column < columns)
+# A row that shares a scale must fit a program's registers.
+WIDEST_ROW = 32768
+# Sixteen values a thread let two passes of the rotation run without a shuffle. Five pieces are 80 registers.
+VALUES_PER_THREAD, MOST_PIECES = 16, 5
+# With more, a multiprocessor would hold one wide row at a time, and idle while it loads.
+MOST_REGISTERS = 128
+NARROWEST_PIECE = 32 * VALUES_PER_THREAD
+# Where no scale needs more, a program takes this many columns.
+USUAL_SPAN = 1024
+_ELEMENTS = ("int8", "e4m3", "e2m1")
 
 
 def covers(scheme: Scheme, columns: int) -> bool:
-    if scheme.element not in ("int8", "e4m3", "e2m1") or scheme.scale not in ("fp32", "e8m0_up", "e8m0_floor"):
+    width, outer = scheme.block_columns, scheme.outer_block
+    if scheme.element not in _ELEMENTS or columns > WIDEST_ROW:
         return False
-    if scheme.block_rows != 1 or scheme.outer_block is not None or SCALES[scheme.scale].neighbours:
+    if width == WHOLE:
+        return scheme.scale == "fp32" and scheme.block_rows in (1, WHOLE)
+    if scheme.block_rows != 1 or width & (width - 1) or not 2 <= width <= NARROWEST_PIECE:
         return False
-    width, widest = scheme.block_columns, WIDEST_ROTATED if scheme.rotation else WIDEST_BLOCK
-    return columns <= widest if width == WHOLE else width & (width - 1) == 0
+    if outer is None:
+        return scheme.scale == "fp32" or (scheme.scale in ("e8m0_up", "e8m0_floor") and scheme.element != "int8")
+    is_span = outer in ((WHOLE, WHOLE), (1, WHOLE), (1, NARROWEST_PIECE))
+    return is_span and scheme.element == "e2m1" and scheme.scale in ("e4m3", "e8m0_up", "e8m0_floor")
 
 
 def quantize(x: Tensor, scheme: Scheme) -> Quantized:
-    codes, scales = triton_quantize(x, scheme.element, scheme.scale, scheme.block_columns, scheme.rotation)
-    return Quantized(scheme, codes, scales, x.shape[1])
+    codes, scales, *outer_scales = triton_quantize(x, *_flatten(scheme))
+    if isinstance(scheme, StaticScheme) and scheme.element == "int8":
+        scheme = Scheme("int8", "fp32", 1, WHOLE, rotation=scheme.rotation)  # See `_stored_scheme`.
+    return Quantized(scheme, codes, scales, x.shape[1], *outer_scales)
 
 
 def fake_quantize(x: Tensor, scheme: Scheme) -> Tensor:
     """In `x`'s dtype."""
-    return triton_fake_quantize(x, scheme.element, scheme.scale, scheme.block_columns, scheme.rotation)
+    return triton_fake_quantize(x, *_flatten(scheme))
 
 
-def _empty(x: Tensor, element: str, scale: str, block_columns: int, rotation: int) -> tuple[Tensor, Tensor]:
-    blank = Scheme(element, scale, 1, block_columns).empty(x.shape[0], x.shape[1], x.device)
-    return blank.codes, blank.scales
+def _flatten(scheme: Scheme) -> tuple[Any, ...]:
+    """An operator takes no dataclass."""
+    tensor_scale = scheme.tensor_scale if isinstance(scheme, StaticScheme) else None
+    blocks = scheme.block_rows, scheme.outer_block
+    return scheme.element, scheme.scale, scheme.block_columns, scheme.rotation, *blocks, tensor_scale
+
+
+def _empty(
+    x: Tensor, element: str, scale: str, block_columns: int, rotation: int,
+    block_rows: int = 1, outer_block: Any = None, tensor_scale: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    scheme = _stored_scheme(element, scale, block_columns, block_rows, outer_block, tensor_scale is not None)
+    blank = scheme.empty(x.shape[0], x.shape[1], x.device)
+    return [blank.codes, blank.scales, *([] if blank.outer_scales is None else [blank.outer_scales])]
 
 
 @operator(_empty)
-def triton_quantize(x: Tensor, element: str, scale: str, block_columns: int, rotation: int) -> tuple[Tensor, Tensor]:
-    codes, scales = _empty(x, element, scale, block_columns, rotation)
-    _run(x, codes.view(torch.uint8), scales, element, scale, block_columns, rotation)
-    return codes, scales
+def triton_quantize(
+    x: Tensor, element: str, scale: str, block_columns: int, rotation: int,
+    block_rows: int = 1, outer_block: Sequence[int] | None = None, tensor_scale: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """The codes, the scales, and the outer scales if there are any."""
+    (rows, columns), device = x.shape, x.device
+    blocks = block_columns, block_rows, outer_block and tuple(outer_block)
+    plan = _plan(element, scale, *blocks, tensor_scale is not None, rotation, columns, launch.card_of(device))
+    results = [torch.empty(height or rows, width, dtype=dtype, device=device) for height, width, dtype in plan.results]
+    outer_scales = results[-1] if outer_block or not block_columns else None
+    plan.run(x, results[0], outer_scales, results[1] if block_columns else None, tensor_scale)
+    return results
 
 
 @operator(lambda x, *scheme: x.new_empty(x.shape))
-def triton_fake_quantize(x: Tensor, element: str, scale: str, block_columns: int, rotation: int) -> Tensor:
-    values = x.new_empty(x.shape)
-    _run(x, values, None, element, scale, block_columns, rotation)
+def triton_fake_quantize(
+    x: Tensor, element: str, scale: str, block_columns: int, rotation: int,
+    block_rows: int = 1, outer_block: Sequence[int] | None = None, tensor_scale: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    blocks, values = (block_columns, block_rows, outer_block and tuple(outer_block)), x.new_empty(x.shape)
+    plan = _plan(element, scale, *blocks, tensor_scale is not None, rotation, x.shape[1], launch.card_of(x.device))
+    plan.run(x, values, None, None, tensor_scale)
     return values
 
 
-def _run(
-    x: Tensor, out: Tensor, scales: Tensor | None, element: str, scale: str, block_columns: int, rotation: int
-) -> None:
-    x = x if x.stride(1) == 1 else x.contiguous()
+@operator(lambda x, rotation: x.new_empty(x.shape))
+def triton_rotate(x: Tensor, rotation: int) -> Tensor:
+    """The twin is `rotation.rotate`, narrowed to `x`'s dtype. Weight-only layers rotate without quantizing."""
+    x, out = x.contiguous(), torch.empty_like(x, memory_format=torch.contiguous_format)
     rows, columns = x.shape
-    width = block_columns or triton.next_power_of_2(columns)
-    blocks = max(VALUES_PER_PROGRAM // width, 1) if block_columns else 1
-    grid, limits = (rows, triton.cdiv(columns, blocks * width)), fp32_scale_range(ELEMENTS[element].largest)
-    constants = element, scale, *limits, blocks, width, group_for(rotation, columns)
-    launch(_quantize, grid, x, out, scales, columns, x.stride(0), *constants, num_warps=min(max(width // 1024, 4), 16))
+    spans, pieces = _pieces(columns, USUAL_SPAN, rotation)
+    launch.launch(quantize_kernels.rotate, (rows, spans), x, out, columns, columns, **pieces)
+    return out
+
+
+@dataclass(frozen=True, eq=False)
+class _Plan:
+    """All that a scheme and a width decide, worked out once."""
+
+    # Height (0 for as many rows as the input has), width and dtype.
+    results: tuple[tuple[int, int, torch.dtype], ...]
+    spans: int
+    pieces: dict[str, int]
+    constants: dict[str, Any]
+
+    def run(
+        self, x: Tensor, out: Tensor, outer_scales: Tensor | None, block_scales: Tensor | None, given: Tensor | None
+    ) -> None:
+        x = x if x.stride(1) == 1 else x.contiguous()
+        (rows, columns), row_stride = x.shape, x.stride(0)
+        if self.constants["OUTER"] == "measured":
+            given = x.new_zeros(1, dtype=torch.int32)
+            launch.launch(quantize_kernels.measure, (rows, self.spans), x, given, columns, row_stride, **self.pieces)
+        sizes = columns, row_stride, self.results[0][1], self.results[1][1]
+        launch.run((self, rows), self._bind, x, out, outer_scales, block_scales, given, *sizes)
+
+    def _bind(self, *arguments: Any) -> launch.Call:
+        grid = len(arguments[0]), self.spans
+        return launch.bind(quantize_kernels._quantize, grid, arguments, self.pieces | self.constants)
+
+
+@cache
+def _plan(
+    element: str, scale: str, block_columns: int, block_rows: int, outer_block: tuple[int, int] | None,
+    is_static: bool, rotation: int, columns: int, card: launch.Card,
+) -> _Plan:  # fmt: skip
+    scheme = _stored_scheme(element, scale, block_columns, block_rows, outer_block, is_static)
+    outer = outer_block or (None if block_columns else (scheme.block_rows, WHOLE))
+    source = "none" if outer is None else "static" if is_static else "span" if outer[0] == 1 else "measured"
+    spans, pieces = _pieces(columns, (outer[1] or columns) if outer else USUAL_SPAN, rotation)
+    top = ELEMENTS[element].largest * SCALES[scale].top
+    constants = {"BLOCK": block_columns, "ELEMENT": element, "SCALE": scale, "OUTER": source, "TOP": top}
+    constants |= dict(zip(("SMALLEST", "CEILING"), fp32_scale_range(top), strict=True), CARD=card.capability)
+    blank = scheme.empty(2, columns, "meta")  # What has two rows here has one for each of the input's.
+    results = (own for own in (blank.codes, blank.scales, blank.outer_scales) if own is not None)
+    return _Plan(tuple((len(own) % 2, own.shape[1], own.dtype) for own in results), spans, pieces, constants)
+
+
+def _stored_scheme(
+    element: str, scale: str, block_columns: int, block_rows: int, outer_block: Any, is_static: bool
+) -> Scheme:
+    """Static INT8 gets a copy of its scale for each row, which is NaN if the row holds one."""
+    height = 1 if is_static and element == "int8" else block_rows
+    return Scheme(element, scale, height, block_columns, outer_block and tuple(outer_block))
+
+
+@cache
+def _pieces(columns: int, span: int, rotation: int) -> tuple[int, dict[str, int]]:
+    """How many programs share a row, and the constants with which each takes `span` columns."""
+    length = min(span, columns)
+    width = max(triton.next_power_of_2(triton.cdiv(length, MOST_PIECES)), NARROWEST_PIECE)
+    sizes = {"PIECES": triton.cdiv(length, width), "WIDTH": width, "GROUP": group_for(rotation, columns)}
+    return triton.cdiv(columns, span), sizes | {"num_warps": width // NARROWEST_PIECE, "maxnreg": MOST_REGISTERS}

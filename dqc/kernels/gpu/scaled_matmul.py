@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dqc.kernels.gpu import numbers
-from dqc.kernels.gpu.launch import A100, LARGE_CARD, Tiling, launch_matmul, tile_of_program
+from dqc.kernels.gpu.tiling import A100, LARGE_CARD, Tiling, launch_matmul, tile_of_program
 from dqc.kernels.operator import operator
 
 DEPTH_STEP = 128
@@ -18,9 +18,9 @@ TILINGS = (
 )
 
 
-@triton.jit(do_not_specialize=["rows", "size_class"])
+@triton.jit(do_not_specialize=["rows"])
 def _scaled_matmul(
-    out, rows, channels, depth, size_class, inputs, weight, row_scales, channel_scales, bias,
+    out, rows, channels, depth, inputs, weight, row_scales, channel_scales, bias,
     STEP: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     m, n = tile_of_program(rows, channels, ROWS, CHANNELS)

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dqc.kernels.gpu import numbers
-from dqc.kernels.gpu.launch import A100, Tiling, launch_matmul, tile_of_program
+from dqc.kernels.gpu.tiling import A100, Tiling, launch_matmul, tile_of_program
 from dqc.kernels.operator import operator
 
 DEPTH_STEP = 64
@@ -21,9 +21,9 @@ TILINGS = (Tiling(128, 128, 8, 3), Tiling(256, 128, 8, 3, needs=A100))
 ELEMENT_NAMES = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3", torch.uint8: "e2m1"}
 
 
-@triton.jit(do_not_specialize=["rows", "size_class"])
+@triton.jit(do_not_specialize=["rows"])
 def _unpacking_matmul(
-    out, rows, channels, depth, size_class, inputs, codes, scales, bias, row_bytes, across,
+    out, rows, channels, depth, inputs, codes, scales, bias, row_bytes, across,
     ELEMENT: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
     STEP: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip

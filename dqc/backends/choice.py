@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from dqc.backends import cpu, hardware, torch_cuda, triton_cuda, vllm_cutlass
+from dqc.backends import cpu, hardware, torch_cuda, trellis, triton_cuda, vllm_cutlass
 from dqc.backends.base import Backend, Problem
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.reference import Reference
@@ -38,7 +38,8 @@ _KINDS: tuple[type[Backend], ...] = (
     cpu.CpuTorch,
     Reference,
 )
-BACKENDS = {kind.name: kind() for kind in _KINDS}
+# The trellis backends refuse every other format, so they can go first.
+BACKENDS = {backend.name: backend for backend in (*trellis.BACKENDS, *(kind() for kind in _KINDS))}
 # A later backend must be this much faster to displace an earlier one, so that timing noise does not decide.
 CLEAR_WIN = {"cpu": 0.9, "cuda": 0.97}
 # ...and must save this many seconds.

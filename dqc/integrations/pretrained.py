@@ -25,11 +25,11 @@ from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
 from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.save import save_as_pretrained
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.io.sizes import parse_bytes
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_files import write_in_place
 from dqc.loading.to_memory import load_into_memory
 from dqc.planning import convert
 from dqc.planning.recipe import Recipe, RecipeLike
@@ -117,7 +117,7 @@ def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
         if args or kwargs.get("variant") or kwargs.get("push_to_hub") or kwargs.get("safe_serialization") is False:
             raise DqcError("A model that dqc quantized is saved as plain safetensors: no variant, pickle or upload.")
         if kwargs.get("is_main_process", True):
-            write_in_place(self, Path(save_directory), parse_bytes(str(kwargs.get("max_shard_size") or "5GB")))
+            save_as_pretrained(self, Path(save_directory), parse_bytes(str(kwargs.get("max_shard_size") or "5GB")))
         return None
 
     return save_pretrained

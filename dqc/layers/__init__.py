@@ -1,4 +1,4 @@
-"""The modules that stand in for `nn.Linear` and `nn.Conv2d`."""
+"""The modules that stand in for `nn.Linear`, `nn.Conv2d` and grouped experts."""
 
 from __future__ import annotations
 
@@ -6,8 +6,15 @@ from torch import nn
 
 from dqc.layers.base import QuantLayer
 from dqc.layers.conv import QuantConv2d
+from dqc.layers.experts import GroupedLinear, QuantExperts
 from dqc.layers.linear import QuantLinear
 
-REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {nn.Linear: QuantLinear, nn.Conv2d: QuantConv2d}
+REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
+    nn.Linear: QuantLinear,
+    nn.Conv2d: QuantConv2d,
+    GroupedLinear: QuantExperts,
+}
+# The layers that a backend runs.
+MatmulLayer = QuantLinear | QuantExperts
 
-__all__ = ["REPLACEMENTS", "QuantConv2d", "QuantLayer", "QuantLinear"]
+__all__ = ["REPLACEMENTS", "GroupedLinear", "MatmulLayer", "QuantConv2d", "QuantExperts", "QuantLayer", "QuantLinear"]

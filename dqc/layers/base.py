@@ -4,17 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
 
 from dqc.layers.product import dense_weight
+from dqc.layers.weight_pieces import WeightSource
 from dqc.layers.weight_view import WeightView, refuse_write
 from dqc.quant_methods import Fields, QuantSpec
+from dqc.quant_methods.rotation import group_for
 
 # Floats are held as integers of the same width, because `.to(dtype)` and diffusers' loader round every float.
 STORAGE_DTYPES = {torch.float8_e4m3fn: torch.uint8, torch.bfloat16: torch.int16, torch.float32: torch.int32}
+# In each layer's entry of a state dict's metadata.
+CODING_KEY = "dqc_coding"
 
 
 def freeze(tensor: Tensor) -> nn.Parameter:
@@ -23,24 +27,29 @@ def freeze(tensor: Tensor) -> nn.Parameter:
 
 
 class QuantLayer(nn.Module):
+    # The oldest checkpoint format that can hold such a layer.
+    format_version: ClassVar[int] = 1
     spec: QuantSpec
-    # The dtype that the dense layer would have. peft and Z-Image read this name.
+    # The dtype that the unquantized layer would have. peft and Z-Image read this name.
     compute_dtype: torch.dtype
     weight_shape: tuple[int, ...]
     weight_codes: nn.Parameter
     bias: nn.Parameter | None
 
-    def __init__(self, dense: nn.Linear | nn.Conv2d, spec: QuantSpec, fields: Fields) -> None:
-        """Take over `dense`'s settings, bias and hooks, but not its weight."""
+    def __init__(self, original: Any, spec: QuantSpec, fields: Fields) -> None:
+        """Take over the original layer's settings, bias and hooks, but not its weight."""
         nn.Module.__init__(self)
-        vars(self).update({name: value for name, value in vars(dense).items() if name != "_parameters"})
+        vars(self).update(
+            {name: value for name, value in vars(original).items() if name not in ("_parameters", "bias")}
+        )
         self.spec = spec
-        self.compute_dtype = dense.weight.dtype
-        self.weight_shape = tuple(dense.weight.shape)
+        self.compute_dtype = original.weight.dtype
+        self.weight_shape = tuple(original.weight.shape)
         self._true_dtypes = {field: tensor.dtype for field, tensor in fields.items()}
+        # First, because some models (Wan) cast their input to the dtype of a module's first parameter.
+        self.register_parameter("bias", original.bias)
         for field, tensor in fields.items():
             self.register_parameter(field, freeze(tensor))
-        self.register_parameter("bias", dense.bias)  # type: ignore[arg-type]
 
     @property
     def fields(self) -> Fields:
@@ -52,9 +61,29 @@ class QuantLayer(nn.Module):
         """What runs this layer on the device that it was last prepared for."""
         raise NotImplementedError
 
+    @property
+    def coding(self) -> str:
+        """What the stored tensors mean, as far as their dtypes and shapes may not show it."""
+        group = group_for(self.spec.weights.rotation, self.columns)
+        return self.spec.method + (f" rotated in groups of {group}" if group > 1 else " unrotated")
+
+    @property
+    def columns(self) -> int:
+        """Of the matrix that is stored."""
+        return math.prod(self.weight_shape[1:])
+
+    @staticmethod
+    def weight_name(layer_name: str) -> str:
+        """The name of this layer's weight in the unquantized model's state dict."""
+        return f"{layer_name}.weight"
+
+    def as_matrix(self, source: WeightSource) -> WeightSource:
+        """The matrix to quantize, from a source that reads the unquantized weight along its first dimension."""
+        return source
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
-        columns = math.prod(self.weight_shape[1:])
-        return dense_weight(self.spec, self.fields, columns, dtype or self.compute_dtype).reshape(self.weight_shape)
+        matrix = dense_weight(self.spec, self.fields, self.columns, dtype or self.compute_dtype)
+        return matrix.reshape(self.weight_shape)
 
     @property
     def weight(self) -> Tensor:
@@ -67,6 +96,11 @@ class QuantLayer(nn.Module):
         if name == "weight":
             refuse_write()
         super().__setattr__(name, value)
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        if hasattr(destination, "_metadata"):
+            destination._metadata[prefix.removesuffix(".")][CODING_KEY] = self.coding
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keep_storage(tensor: Tensor) -> Tensor:

@@ -1,43 +1,117 @@
-"""Let `state_dict()["layer.weight"]` answer for a quantized layer, as FLUX's LoRA loader expects."""
+"""Make the state dicts of a quantized model safe for code that expects an unquantized one's, and the reverse."""
 
 from __future__ import annotations
 
-from collections import OrderedDict
+import sys
+from collections import OrderedDict, defaultdict
 from typing import Any
 
 from torch import Tensor, nn
 
-from dqc.layers.base import QuantLayer
+from dqc.errors import DqcError
+from dqc.layers.base import CODING_KEY, QuantLayer
 
 
 class _State(OrderedDict[str, Tensor]):
-    """The dense weights are not listed, so offloading and saving see only what is really stored."""
+    """It answers for each layer's `weight`, which FLUX's LoRA loader asks for.
+
+    Those weights are not listed, so offloading and saving see only what is really stored.
+    """
 
     model: nn.Module
 
     def __contains__(self, key: object) -> bool:
-        return super().__contains__(key) or super().__contains__(f"{key}_codes")
+        return super().__contains__(key) or self._layer_of(str(key)) is not None
 
     def __missing__(self, key: str) -> Tensor:
-        if key in self and isinstance(layer := self.model.get_submodule(key.rpartition(".")[0]), QuantLayer):
-            return layer.weight
-        raise KeyError(key)
+        if (layer := self._layer_of(key)) is None:
+            raise KeyError(key)
+        return layer.weight
+
+    def keys(self) -> Any:
+        """To `load_state_dict`, it lists a layer's weight in place of its fields if the receiver has that weight.
+
+        diffusers builds ControlNets so, with `strict=False`, which would leave them random. torch tells a state dict
+        nothing of its receiver, so only the caller's frame can.
+        """
+        caller = sys._getframe(1)
+        if caller.f_code is not nn.Module.load_state_dict.__code__:
+            return super().keys()
+        wanted = dict(caller.f_locals["self"].named_parameters(remove_duplicate=False))
+        names = dict.fromkeys(self)
+        for name, layer in self.model.named_modules():
+            if isinstance(layer, QuantLayer) and (weight := _key(layer.weight_name(name))) in wanted and weight in self:
+                for field in layer.fields:
+                    names.pop(_key(f"{name}.{field}"), None)
+                names[weight] = None
+        return names.keys()
 
     def __reduce__(self) -> Any:
-        return OrderedDict, (list(self.items()),)
+        metadata = {name: value for name, value in vars(self).items() if name != "model"}
+        return OrderedDict, (), metadata, None, iter(self.items())
 
     def copy(self) -> Any:
         return OrderedDict(self)
 
+    def _layer_of(self, weight_name: str) -> QuantLayer | None:
+        for name in (weight_name, weight_name.rpartition(".")[0]):
+            if super().__contains__(_key(f"{name}.weight_codes")):
+                layer = self.model.get_submodule(name)
+                if isinstance(layer, QuantLayer) and _key(layer.weight_name(name)) == weight_name:
+                    return layer
+        return None
+
 
 def answer_for_weights(model: nn.Module) -> None:
-    # torch's public hook may not replace the dict.
-    model._register_state_dict_hook(_wrap)
+    """On every module around a quantized layer, since a block's state dict is taken and loaded as well as a model's."""
+    for module in model.modules():
+        if any(isinstance(inner, QuantLayer) for inner in module.modules()):
+            module._register_state_dict_hook(_wrap)  # torch's public hook may not replace the dict.
+            module.register_load_state_dict_pre_hook(_require_fit)
+
+
+def _key(name: str) -> str:
+    return name.removeprefix(".")
 
 
 def _wrap(model: nn.Module, state: dict[str, Tensor], prefix: str, metadata: Any) -> _State | None:
     if prefix:
         return None
-    wrapped = _State(state)
+    wrapped = _State(state.items())
     vars(wrapped).update(getattr(state, "__dict__", {}), model=model)
     return wrapped
+
+
+def _require_fit(module: nn.Module, state: dict[str, Tensor], prefix: str, *unused: Any) -> None:
+    """The outermost module's call comes before any tensor is copied, so a refusal leaves the model as it was."""
+    given: defaultdict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, tensor in state.items():
+        owner, _, field = key.rpartition(".")
+        if field != "bias":
+            given[owner][field] = tensor
+    metadata = getattr(state, "_metadata", None) or {}
+    for name, layer in module.named_modules(prefix=prefix.removesuffix(".")):
+        if isinstance(layer, QuantLayer) and _key(layer.weight_name(name)) in state:
+            raise DqcError(f"{name} is quantized, and the state dict's is not. Call dqc.update_weights(model, state).")
+        if misfit := _misfit(layer, given[name], metadata.get(name, {})):
+            raise DqcError(
+                f"The state dict does not fit {name or 'the layer'}: {misfit}. Load it as it was saved, with no cast, "
+                "into a model quantized by the same recipe; or use dqc.save and dqc.load."
+            )
+
+
+def _misfit(layer: nn.Module, given: dict[str, Tensor], metadata: dict[str, Any]) -> str | None:
+    if not isinstance(layer, QuantLayer):
+        return "it is quantized there, and not in this model" if "weight_codes" in given else None
+    if not given:
+        return None
+    # safetensors drops the metadata, and the first release wrote none.
+    if (coding := metadata.get(CODING_KEY, layer.coding)) != layer.coding:
+        return f"it is {coding} there, and {layer.coding} in this model"
+    if given.keys() != layer.fields.keys():
+        return f"it has {', '.join(given)}, and {layer.spec.label} needs {', '.join(layer.fields)}"
+    for field, tensor in given.items():
+        if (tensor.dtype, tensor.shape) != ((own := getattr(layer, field)).dtype, own.shape):
+            theirs, ours = (f"{one.dtype} {list(one.shape)}" for one in (tensor, own))
+            return f"its {field} is {theirs}, and {layer.spec.label} stores {ours}"
+    return None

@@ -3,128 +3,111 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from dqc.backends import BACKENDS, Backend, Problem, choose, expected, native_methods
+from dqc.backends import Problem, choose
 from dqc.backends.hardware import best_device
 from dqc.errors import DqcError
-from dqc.layers import REPLACEMENTS, QuantLayer, QuantLinear
-from dqc.layers.weight_pieces import require_finite
-from dqc.planning import structure
-from dqc.planning.plan import ComponentSize, LayerPlan, Plan, qualified, weight_bytes
-from dqc.planning.selection import Selection, chosen_layers, role_of, weighted_layers
+from dqc.layers import REPLACEMENTS, GroupedLinear, MatmulLayer, QuantLayer, QuantLinear
+from dqc.layers.experts import QuantExperts, QuantSwiGLUExperts
+from dqc.layers.weight_pieces import WeightSource, require_finite
+from dqc.planning import notes, structure
+from dqc.planning.inventory import expert_stacks, layer_at
+from dqc.planning.inventory import quant_layers as quant_layers
+from dqc.planning.plan import ComponentSize, LayerPlan, Plan, Role, qualified, weight_bytes
+from dqc.planning.roles import role_of
+from dqc.planning.rows import device_of, rows_of
+from dqc.planning.selection import Selection, chosen_layers
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields
 
 logger = logging.getLogger(__name__)
 
+NUCLEUS_EXPERTS = "diffusers.models.transformers.transformer_nucleusmoe_image.SwiGLUExperts"
 
-def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
+
+def weight_of(model: nn.Module, name: str) -> Tensor:
+    return layer_at(model, name).weight
+
+
+def matrix_of(model: nn.Module, name: str) -> WeightSource:
+    """An unquantized layer's weight as the matrix that is quantized."""
+    layer = layer_at(model, name)
+    source = WeightSource.of(name, layer.weight)
+    return layer.as_matrix(source) if isinstance(layer, GroupedLinear) else source
 
 
 def build(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
     """The quantized layer for `name`, with the model left as it is. Without `fields`, its storage is on `meta`."""
-    original: Any = model.get_submodule(name)
-    fields = fields or empty_fields(spec, original.weight.shape[0], original.weight.shape[1:].numel(), "meta")
+    original, matrix = layer_at(model, name), matrix_of(model, name)
+    fields = fields or empty_fields(spec, matrix.rows, matrix.columns, "meta")
     layer = REPLACEMENTS[type(original)](original, spec, fields)
     if isinstance(layer, QuantLinear):
-        layer.few_rows = structure.is_modulation(name)
+        layer.few_rows = role_of(model, name, original) is Role.MODULATION
     return layer
+
+
+def place(model: nn.Module, name: str, layer: nn.Module) -> None:
+    parent, _, own = name.rpartition(".")
+    owner = model.get_submodule(parent)
+    if isinstance(layer, QuantExperts):
+        delattr(owner, own)
+    setattr(owner, own, layer)
+    if parent and f"{type(owner).__module__}.{type(owner).__name__}" == NUCLEUS_EXPERTS and not expert_stacks(owner):
+        model.set_submodule(parent, QuantSwiGLUExperts(owner))
 
 
 def install(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
     """Build the quantized layer, and put it in the original's place."""
     layer = build(model, name, spec, fields)
-    model.set_submodule(name, layer)
+    place(model, name, layer)
     return layer
 
 
 def choose_backends(model: nn.Module, pin: tuple[str, ...], device: torch.device | None = None) -> None:
     """Choose each layer's backend, for `device` or else for where the layer is."""
-    linears = [layer for layer in model.modules() if isinstance(layer, QuantLinear)]
-    for layer in linears:
+    layers = [layer for layer in model.modules() if isinstance(layer, MatmulLayer)]
+    for layer in layers:
         layer.pin = pin
         layer.prepare(device or layer.weight_codes.device, layer.compute_dtype)
     # On a CPU, emulation is the usual case; on a card, people expect speed.
-    if linears and (runner := device or _device_of(linears[0])).type != "cpu":
-        for note in _emulation_notes(linears, runner):
+    if layers and (runner := device or device_of(layers[0], best_device())).type != "cpu":
+        for note in notes.emulation_notes(layers, runner):
             logger.warning(note)
-
-
-def require_convertible(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:
-    """Refuse all that can be refused, so that an error leaves the models as they were."""
-    for component in selection:
-        require_not_offloaded(component, models[component], "Quantize first, or use dqc.load, and offload afterwards.")
-    for component, name, spec in chosen_layers(selection):
-        dense: Any = models[component].get_submodule(name)
-        require_finite(qualified(component, f"{name}.weight"), dense.weight.detach())
-        if pin and isinstance(dense, nn.Linear):
-            for matmul in {spec.matmul(), spec.matmul(wide=bool(spec.wide_steps))}:
-                choose(
-                    Problem(matmul, dense.out_features, dense.in_features, dense.weight.dtype, dense.weight.device), pin
-                )
 
 
 def describe(models: Mapping[str, nn.Module], selection: Selection, others: tuple[ComponentSize, ...] = ()) -> Plan:
     """The plan that `models` now follow. Models that were neither selected nor quantized get a size but no rows."""
     rows: list[LayerPlan] = []
     sizes: list[ComponentSize] = []
+    said: list[str] = []
     for component, model in models.items():
         detailed = component in selection or structure.is_denoiser(component) or quant_layers(model)
-        own = list(_rows(component, model, selection)) if detailed else []
+        own = list(rows_of(component, model, selection.get(component, {}), best_device())) if detailed else []
         size = weight_bytes(model)
         sizes.append(ComponentSize(component, size + sum(row.source_bytes - row.bytes for row in own), size))
         rows += own
-    return Plan(tuple(rows), (*sizes, *others), tuple(_notes(models, rows)))
+        if component in selection:
+            said += notes.size_notes(sizes[-1], own, selection[component])
+    if layers := [layer for model in models.values() for layer in model.modules() if isinstance(layer, MatmulLayer)]:
+        said[:0] = notes.emulation_notes(layers, device_of(layers[0], best_device()))
+    return Plan(tuple(rows), (*sizes, *others), (*said, *notes.fp32_notes(rows)))
 
 
-def _device_of(layer: QuantLayer) -> torch.device:
-    return best_device() if layer.weight_codes.is_meta else layer.weight_codes.device
-
-
-def _rows(component: str, model: nn.Module, selection: Selection) -> Iterator[LayerPlan]:
-    layer: Any
-    for name, layer in weighted_layers(model):
-        spec = layer.spec if isinstance(layer, QuantLayer) else None
-        decision = selection.get(component, {}).get(name)
-        why = decision.why if decision else "already quantized" if spec else "not quantized"
-        dense_bytes = layer.weight.numel() * layer.weight.element_size()
-        stored = sum(p.nbytes for key, p in layer.named_parameters() if key != "bias") if spec else dense_bytes
-        shape, role = tuple(layer.weight.shape), role_of(name, layer)
-        yield LayerPlan(component, name, shape, spec, _kernel(layer), dense_bytes, stored, why, role, _emulates(layer))
-
-
-def _backend(layer: QuantLinear) -> Backend:
-    return BACKENDS[layer.backend] if layer.backend else expected(layer.problem(_device_of(layer), layer.compute_dtype))
-
-
-def _kernel(layer: nn.Module) -> str:
-    if isinstance(layer, QuantLinear):
-        return _backend(layer).label
-    return layer.kernel if isinstance(layer, QuantLayer) else "dense"
-
-
-def _emulates(layer: nn.Module) -> bool:
-    return not _backend(layer).native if isinstance(layer, QuantLinear) else isinstance(layer, QuantLayer)
-
-
-def _emulation_notes(linears: list[QuantLinear], device: torch.device) -> Iterator[str]:
-    if emulated := {layer.spec.method for layer in linears if layer.spec.activations and _emulates(layer)}:
-        faster = [method for method in native_methods(device) if method not in emulated]
-        cure = f"{' or '.join(faster)} would be faster." if faster else "No other method runs natively on it."
-        yield f"{', '.join(sorted(emulated))}: emulated on this device, which saves memory but not time. {cure}"
-
-
-def _notes(models: Mapping[str, nn.Module], rows: list[LayerPlan]) -> Iterator[str]:
-    if linears := [layer for model in models.values() for layer in model.modules() if isinstance(layer, QuantLinear)]:
-        yield from _emulation_notes(linears, _device_of(linears[0]))
-    if any(row.spec and row.source_bytes == 4 * torch.Size(row.shape).numel() for row in rows):
-        yield "The model computes in FP32. For a GPU, pass --dtype bfloat16 (dtype=torch.bfloat16)."
+def require_convertible(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:
+    """Refuse all that can be refused before any work is done."""
+    for component in selection:
+        require_not_offloaded(component, models[component], "Quantize first, or use dqc.load, and offload afterwards.")
+    for component, name, spec in chosen_layers(selection):
+        layer = layer_at(models[component], name)
+        weight = layer.weight.detach()
+        require_finite(qualified(component, REPLACEMENTS[type(layer)].weight_name(name)), weight)
+        if pin and isinstance(layer, nn.Linear | GroupedLinear):
+            for matmul in {spec.matmul(), spec.matmul(wide=bool(spec.wide_steps))}:
+                choose(Problem(matmul, layer.out_features, layer.in_features, weight.dtype, weight.device), pin)
 
 
 def require_not_offloaded(component: str, model: nn.Module, cure: str) -> None:

@@ -19,6 +19,12 @@ class Role(StrEnum):
     # It turns the timestep into shifts, scales and gates (AdaLN).
     MODULATION = "modulation"
     CONVOLUTION = "convolution"
+    # One 3-D weight with a matrix for each expert of a mixture (MoE).
+    EXPERTS = "experts"
+    # It sends each token to its experts.
+    ROUTER = "router"
+    # A sizeable tensor of no layer that dqc can quantize, such as an embedding.
+    OTHER = "other"
 
 
 @dataclass(frozen=True)

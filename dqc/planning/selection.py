@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from torch import nn
@@ -12,11 +12,23 @@ from dqc.errors import DqcError, suggest
 from dqc.layers import REPLACEMENTS, QuantLayer
 from dqc.planning import structure
 from dqc.planning.fusion import fused_parts
+from dqc.planning.inventory import other_tensors, weighted_layers
 from dqc.planning.patterns import Patterns
 from dqc.planning.plan import Role, qualified
 from dqc.planning.recipe import Recipe, Setting
+from dqc.planning.roles import role_of
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
+
+__all__ = [
+    "Decision",
+    "Selection",
+    "chosen_layers",
+    "decide_unseen",
+    "recipes_by_component",
+    "select",
+    "weighted_layers",
+]
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,8 @@ class Decision:
     role: Role = Role.LINEAR
     # The recipe asked for quantized activations, and the layer's role ruled them out.
     made_weight_only: bool = False
+    # False if it is ignored, or if no pattern could make dqc quantize it.
+    can_be_overridden: bool = True
 
 
 # Component -> layer -> decision.
@@ -54,7 +68,8 @@ def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, n
         _require_untouched(component, models[component])
     layers = {component: dict(weighted_layers(models[component])) for component in recipes}
     if layers:
-        _require_matches(recipe.ignore, layers)
+        listed = {component: [*own, *other_tensors(models[component])] for component, own in layers.items()}
+        _require_matches(recipe.ignore, listed)
         followers = {component: layers[component] for component, own in recipes.items() if own is recipe}
         _require_matches((*(recipe.include or ()), *recipe.overrides), followers)
 
@@ -82,16 +97,6 @@ def chosen_layers(selection: Selection) -> list[tuple[str, str, QuantSpec]]:
     return [(c, name, d.spec) for c, layers in selection.items() for name, d in layers.items() if d.spec]
 
 
-def weighted_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    return ((name, module) for name, module in model.named_modules() if isinstance(module, structure.WEIGHTED))
-
-
-def role_of(name: str, layer: nn.Module) -> Role:
-    if not isinstance(layer, nn.Linear):
-        return Role.CONVOLUTION
-    return Role.MODULATION if structure.is_modulation(name) else Role.LINEAR
-
-
 class _Rules:
     def __init__(self, component: str, model: nn.Module, recipe: Recipe, top: Recipe) -> None:
         self.component, self.model, self.recipe, self.top = component, model, recipe, top
@@ -117,29 +122,30 @@ class _Rules:
 
     def decide_by_name(self, name: str, layer: nn.Module, is_in_block: bool | None) -> Decision:
         """`is_in_block` is None in a model with no repeated blocks."""
-        return replace(self._apply_rules(name, layer, is_in_block), role=role_of(name, layer))
+        role = role_of(self.model, name, layer)
+        return replace(self._apply_rules(name, layer, role, is_in_block), role=role)
 
-    def _apply_rules(self, name: str, layer: nn.Module, is_in_block: bool | None) -> Decision:
+    def _apply_rules(self, name: str, layer: nn.Module, role: Role, is_in_block: bool | None) -> Decision:
         if pattern := self.ignore.last_matching(self.component, name):
-            return Decision(None, f"ignored by {pattern!r}")
-        if obstacle := self._obstacle(name, layer):
-            return Decision(None, obstacle)
+            return Decision(None, f"ignored by {pattern!r}", can_be_overridden=False)
+        if obstacle := self._obstacle(name, layer, role):
+            return Decision(None, obstacle, can_be_overridden=False)
         if pattern := self.overrides.last_matching(self.component, name):
-            return self._fit(self.recipe.overrides[pattern], name, layer, f"overridden by {pattern!r}")
+            return self._fit(self.recipe.overrides[pattern], role, f"overridden by {pattern!r}")
         if self.recipe.method == "none":
             return Decision(None, "the method is none")
         if self.recipe.include is not None:
             if pattern := self.include.last_matching(self.component, name):
-                return self._fit(self.recipe, name, layer, f"included by {pattern!r}")
+                return self._fit(self.recipe, role, f"included by {pattern!r}")
             return Decision(None, "not included")
         if is_in_block is False:
             return Decision(None, "outside the repeated blocks")
         # The usual hint, "norm", also catches the modulation layers, which are a quarter of FLUX.
-        if structure.is_hinted_sensitive(self.model, name) and not structure.is_modulation(name):
+        if structure.is_hinted_sensitive(self.model, name) and role is not Role.MODULATION:
             return Decision(None, "the model marks it as sensitive")
-        return self._fit(self.recipe, name, layer, "in a repeated block" if is_in_block else "no blocks repeat")
+        return self._fit(self.recipe, role, "in a repeated block" if is_in_block else "no blocks repeat")
 
-    def _obstacle(self, name: str, layer: nn.Module) -> str | None:
+    def _obstacle(self, name: str, layer: nn.Module, role: Role) -> str | None:
         if type(layer) not in REPLACEMENTS:
             return f"{type(layer).__name__} is not supported"
         if self.uses[id(layer.weight)] > 1:
@@ -149,12 +155,14 @@ class _Rules:
         is_named = not self.named.isdisjoint({name, qualified(self.component, name)})
         if structure.is_fp32_island(self.model, name) and not is_named:
             return "the model keeps it in FP32"
+        if role is Role.ROUTER and not is_named:
+            return "a router, where a small error picks another expert"
         return None
 
-    def _fit(self, setting: Setting, name: str, layer: nn.Module, why: str) -> Decision:
+    def _fit(self, setting: Setting, role: Role, why: str) -> Decision:
         kind = None
         if setting.method != "none" and setting.activations != "none":
-            kind = {Role.CONVOLUTION: "a convolution", Role.MODULATION: "modulation"}.get(role_of(name, layer))
+            kind = {Role.CONVOLUTION: "a convolution", Role.MODULATION: "modulation"}.get(role)
             inherits = setting.activations is None and "none" in (self.recipe.activations, self.top.activations)
             if kind or inherits:
                 setting, why = setting.model_copy(update={"activations": "none"}), f"{why}; {kind}" if kind else why

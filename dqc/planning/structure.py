@@ -9,14 +9,15 @@ from typing import Any
 from torch import nn
 
 from dqc.errors import DqcError
+from dqc.layers import GroupedLinear
 
 DENOISER = re.compile(r"(transformer|unet)(_\d+)?|.+_transformer|prior")
-# Layers that turn the timestep into shifts, scales and gates.
+# The usual names of layers that turn the timestep into shifts, scales and gates. `roles.py` finds the others.
 MODULATION = re.compile(r"(norm[^.]*\.linear(_\d)?|(_mod|modulation[^.]*)(\.\d+|\.linear)?|time_emb_proj)$")
 # Where only a layer's name is known.
 NUMBERED_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
 EMBEDDER_OR_HEAD = re.compile(r"embed|norm_out|proj_out|proj_in|final_layer|lm_head|(img|txt)_in|caption_projection")
-WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, GroupedLinear)
 LISTS = (nn.ModuleList, nn.Sequential)
 # The component name of a model that stands alone.
 ALONE = ""

@@ -34,7 +34,11 @@ def test_a_config_quantizes_and_save_pretrained_writes_dqcs_format(registered, f
     model.save_pretrained(tmp_path / "theirs", max_shard_size="50KB")
     model.save_pretrained(tmp_path / "theirs")
     dqc.save(ours, tmp_path / "ours")
-    assert sorted(path.name for path in (tmp_path / "theirs").iterdir()) == ["config.json", WEIGHTS]
+    assert sorted(path.name for path in (tmp_path / "theirs").iterdir()) == [
+        "config.json",
+        WEIGHTS,
+        "dqc_manifest.json",
+    ]
     for name in ("config.json", WEIGHTS):
         assert (tmp_path / "theirs" / name).read_bytes() == (tmp_path / "ours" / name).read_bytes()
     assert torch.equal(run_flux(FLUX.from_pretrained(tmp_path, subfolder="ours", device_map="cpu")), run_flux(ours))

@@ -99,6 +99,6 @@ def test_tied_and_customized_layers_are_kept_with_the_reason():
     model = nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), nn.MultiheadAttention(8, 1))
     model[1].weight = model[0].weight
     whys = [row.why for row in dqc.quantize(model, "int8") if not row.spec]
-    assert len(whys) == 3
+    assert whys[3:] == ["not a linear layer, a convolution or experts"]
     assert "shared" in whys[0]
     assert "not supported" in whys[2]

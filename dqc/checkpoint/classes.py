@@ -8,6 +8,7 @@ import json
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -22,20 +23,20 @@ from dqc.planning import structure
 T = TypeVar("T")
 # Several times the largest real models. A config's layer count alone could otherwise fill the memory.
 MAX_MODULES = 50_000
+RENAMED_CLASSES = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
 
 
 def find_class(library: object, name: object) -> Any:
     """A config may name any module, or a file of its own; importing those would run a stranger's code."""
     import diffusers
 
-    home: Any = None
-    if library == "diffusers":
-        home = diffusers
-    elif library == "transformers":
-        import transformers as home  # type: ignore[no-redef]
-    elif isinstance(library, str) and library.isidentifier():
-        home = getattr(diffusers.pipelines, library, None)
-    found = getattr(home, name, None) if isinstance(name, str) else None
+    package, homes = str(library).partition(".")[0], list[Any]()
+    if package in ("diffusers", "transformers"):
+        homes = [import_module(package)]
+    elif package.isidentifier() and hasattr(diffusers.pipelines, package):
+        homes = [diffusers, getattr(diffusers.pipelines, package)]  # Many have moved out of their pipeline's module.
+    current = RENAMED_CLASSES.get(str(name), str(name))
+    found = next(filter(None, (getattr(home, current, None) for home in homes)), None)
     if not isinstance(found, type):
         raise DqcError(
             f"The model needs the class {name} from {library}, which is not in the installed diffusers or "
@@ -98,9 +99,16 @@ def config_of(model: Any) -> dict[str, Any]:
             f"{type(model).__name__} is not a diffusers or transformers model, so nothing could rebuild it from a "
             "checkpoint. Save its state_dict() instead."
         )
-    config.pop("_name_or_path", None)
+    config = without_origin(config)
     quantization = QuantizationConfig.of(model)
     return config | {CONFIG_KEY: quantization.to_dict()} if quantization else config
+
+
+def without_origin(config: Any) -> Any:
+    """diffusers and transformers note where they loaded a model from, also in the configs of its parts."""
+    if not isinstance(config, dict):
+        return config
+    return {key: without_origin(value) for key, value in config.items() if not key.endswith("name_or_path")}
 
 
 def mark_quantized(model: Any) -> None:

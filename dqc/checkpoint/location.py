@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import glob
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, RevisionNotFoundError
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
 
+from dqc.checkpoint import hub
 from dqc.checkpoint.tensor_files import StoredTensor, read_header
-from dqc.errors import DqcError, first_line
+from dqc.errors import DqcError
 from dqc.io.text import StrPath
 
+PIPELINE_INDEX, MODULAR_INDEX, MODEL_CONFIG = "model_index.json", "modular_model_index.json", "config.json"
+ENTRY_FILES = (PIPELINE_INDEX, MODULAR_INDEX, MODEL_CONFIG)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb")
 # Weights in any format, and what comes with exports to other runtimes.
@@ -37,13 +42,15 @@ class HubOptions:
 
 
 class Location:
-    def __init__(self, model: StrPath, options: HubOptions) -> None:
+    def __init__(self, model: StrPath, options: HubOptions, first_files: Sequence[str] = ENTRY_FILES) -> None:
         self.name, self.options = str(model), options
         self.root = Path(model).expanduser()
         self.is_hub = isinstance(model, str) and not self.root.exists() and _HUB_ID.fullmatch(model) is not None
+        self.is_offline = options.local_files_only or huggingface_hub.is_offline_mode()
         self._revision = options.revision
+        self._cache_dir = Path(options.cache_dir) if options.cache_dir else None
         if self.is_hub:
-            self.root = self._download([self._in_repo(name) for name in ("model_index.json", "config.json")])
+            self.root = self._download([self._in_repo(name) for name in first_files])
             # Later fetches name the commit, so that all files come from one even if the branch moves.
             self._revision = self.root.name
         elif not self.root.is_dir():
@@ -58,52 +65,54 @@ class Location:
             self._download([self._in_repo(pattern) for pattern in patterns], NOT_SMALL_FILES)
 
     def fetch(self, paths: Sequence[Path]) -> None:
+        """Those that the repository has, side by side."""
         if self.is_hub and (absent := [path for path in paths if not path.exists()]):
-            self._download([glob.escape(path.relative_to(self.root).as_posix()) for path in absent])
+            self._download([glob.escape(self._name_of(path)) for path in absent])
+
+    def obtain(self, path: Path) -> bool:
+        """Whether a file that is needed exists. Unlike `fetch`, this does not hide that the hub failed."""
+        download = partial(huggingface_hub.hf_hub_download, cache_dir=self._cache_dir)
+        return path.exists() or self._ask_about(path, download) is not None
 
     def header(self, path: Path) -> dict[str, StoredTensor] | None:
         """A file's tensors, without downloading it; None if there is no such file."""
         if path.exists():
             return read_header(path)
-        if not self.is_hub or self.options.local_files_only or huggingface_hub.is_offline_mode():
-            return None
-        with self._hub_errors():
-            try:
-                remote = huggingface_hub.parse_safetensors_file_metadata(
-                    self.name, path.relative_to(self.root).as_posix(), revision=self._revision, token=self.options.token
-                )
-            except EntryNotFoundError:
-                return None
-        return {name: StoredTensor.described(path, -1, t.dtype, t.shape) for name, t in remote.tensors.items()}
+        remote = self._ask_about(path, huggingface_hub.parse_safetensors_file_metadata)
+        return remote and {key: StoredTensor.described(path, -1, t.dtype, t.shape) for key, t in remote.tensors.items()}
+
+    def _ask_about(self, path: Path, request: Callable[..., Any]) -> Any:
+        def attempt() -> Any:
+            with suppress(RemoteEntryNotFoundError):
+                return request(self.name, self._name_of(path), revision=self._revision, token=self.options.token)
+
+        return hub.ask(self.name, attempt) if self.is_hub and not self.is_offline else None
+
+    def _name_of(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix()
 
     def _in_repo(self, pattern: str) -> str:
-        return f"{self.options.subfolder.strip('/')}/{pattern}" if self.options.subfolder else pattern
+        return PurePosixPath((self.options.subfolder or "").strip("/"), pattern).as_posix()
 
     def _download(self, patterns: list[str], ignored: Sequence[str] = ()) -> Path:
-        with self._hub_errors():
-            snapshot = huggingface_hub.snapshot_download(
+        def snapshot(allowed: list[str], local_files_only: bool) -> Path:
+            folder = huggingface_hub.snapshot_download(
                 self.name,
                 revision=self._revision,
-                allow_patterns=patterns,
+                allow_patterns=allowed,
                 ignore_patterns=list(ignored),
                 token=self.options.token,
-                local_files_only=self.options.local_files_only,
-                cache_dir=Path(self.options.cache_dir) if self.options.cache_dir else None,
+                local_files_only=local_files_only,
+                cache_dir=self._cache_dir,
             )
-        return Path(snapshot)
+            return Path(folder)
 
-    @contextmanager
-    def _hub_errors(self) -> Iterator[None]:
         try:
-            yield
-        except GatedRepoError as error:
-            raise DqcError(
-                f"{self.name} is gated. Accept its licence at huggingface.co/{self.name}, then run `hf auth login`."
-            ) from error
-        except RevisionNotFoundError as error:
-            raise DqcError(f"{self.name} has no revision {self._revision!r}. Check its spelling.") from error
-        except Exception as error:  # The hub's client raises its own errors, its HTTP library's, and OSError.
-            raise DqcError(
-                f"{self.name} is not a folder here, and could not be fetched from the hub ({first_line(error)}). "
-                "Check the spelling, your login and the network; offline, it must be in the hub's cache already."
-            ) from error
+            return hub.ask(self.name, lambda: snapshot(patterns, self.is_offline))
+        except DqcError as error:
+            # Without the hub, what is cached has to do. diffusers caches no licence; needed files are checked later.
+            if isinstance(error.__cause__, LocalEntryNotFoundError):
+                with suppress(LocalEntryNotFoundError):
+                    cached, self.is_offline = snapshot([], local_files_only=True), True
+                    return cached
+            raise

@@ -1,82 +1,163 @@
-"""Checkpoints in one file, in their makers' own layouts. diffusers converts them; dqc streams from the result."""
+"""Checkpoints in one file, as diffusers or ComfyUI would open them. Their configs come from a diffusers model."""
 
 from __future__ import annotations
 
+import inspect
+import logging
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dqc.checkpoint import classes
-from dqc.checkpoint.foreign import comfy
-from dqc.checkpoint.layout import COMPUTE_DTYPES
+from dqc.checkpoint.components import MODEL_CONFIG, Component, list_components, without_components
+from dqc.checkpoint.foreign import flags, layers, renaming
+from dqc.checkpoint.foreign.bundles import Part, parts_of
+from dqc.checkpoint.foreign.gguf import read_gguf
+from dqc.checkpoint.foreign.model import decode, read_model
+from dqc.checkpoint.foreign.weights import Tensors
+from dqc.checkpoint.layout import CONFIG_KEY
 from dqc.checkpoint.location import HubOptions, Location
-from dqc.checkpoint.source import MODEL_CONFIG, Source, StoredModel, folder_of, list_components
-from dqc.checkpoint.tensor_files import DTYPES, HeldTensor, commonest_dtype, read_header
-from dqc.errors import DqcError, first_line
+from dqc.checkpoint.model_folder import ModelFolder
+from dqc.checkpoint.source import Source
+from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
+from dqc.checkpoint.tensor_files import read_header, some_names
+from dqc.errors import DqcError
 from dqc.io.text import StrPath, read_json_object
 from dqc.planning import structure
 
+logger = logging.getLogger(__name__)
 
-def open_source(model: StrPath, options: HubOptions | None = None, headers_only: bool = False) -> Source:
-    """A folder, a hub id, or a single file."""
+READERS = {".safetensors": read_header, ".sft": read_header, ".gguf": read_gguf}
+
+
+def is_single_file(path: StrPath) -> bool:
+    """By its name alone, so that a misspelt one is still reported as a model."""
+    return Path(path).suffix.lower() in READERS and not Path(path).expanduser().is_dir()
+
+
+def open_source(
+    model: StrPath, options: HubOptions | None = None, headers_only: bool = False, model_class: Any = None
+) -> Source:
+    """A folder, a hub id, or a single file. With `model_class`, it is read as that one model."""
     path, options = Path(model).expanduser(), options or HubOptions()
     if not path.is_file():
+        if is_single_file(path):
+            raise DqcError(f"There is no file {model}. Check the path; a file on the hub must be downloaded first.")
         if options.config:
             raise DqcError(f"--config is for a single-file checkpoint, and {model} is not a file. Leave it out.")
-        return Source.open(model, options, headers_only)
-    if path.suffix.lower() != ".safetensors":
+        return Source.open(model, options, headers_only, model_class)
+    if not is_single_file(path):
         raise DqcError(
-            f"{model} is not a .safetensors file. dqc reads no other kind, because loading .ckpt or .bin can run "
-            "code. For a diffusers model, name its folder."
+            f"{model} is not a .safetensors or .gguf file. dqc reads no other kind, because loading .ckpt or .bin can "
+            "run code. For a diffusers model, name its folder."
         )
-    header = read_header(path)
-    is_quantized, dtype = comfy.is_comfy(path, header), commonest_dtype(header.values(), DTYPES.values())
-    if not is_quantized and dtype not in COMPUTE_DTYPES.values():
-        raise DqcError(f"{model} holds no weights, or quantized ones with no word on how. Start from the original.")
-    location = Location(options.config or _usual_config(path), options)
-    index, found = list_components(location)
-    if is_quantized:
-        name = max(found, key=structure.is_denoiser)
-        config = read_json_object(folder_of(location, name) / MODEL_CONFIG)
-        return Source(location, None, {structure.ALONE: comfy.read_comfy(path, header, found[name], config)}, {})
-    loaded = _convert(path, location, index, found, dtype)
-    models = {name: _stored(path, one) for name, one in structure.models_of(loaded).items()}
-    if structure.ALONE in models:
-        return Source(location, None, models, {})
-    accessories = {name: kind for name, kind in found.items() if getattr(loaded, name, None) and name not in models}
-    absent = {name: [None, None] for name in found if name not in (*models, *accessories)}
-    return replace(Source(location, index, models, accessories), pipeline_index=(index or {}) | absent)
+    beside = path.with_name(MODEL_CONFIG)
+    is_component = path.stem.startswith(("diffusion_pytorch_model", "model")) and beside.is_file()
+    if is_component and is_quantized_by_dqc(read_json_object(beside)):
+        raise DqcError(f"{model} is part of a dqc checkpoint, and needs its config.json. Name {path.parent}.")
+    source = _open_file(path, options, model_class)
+    for note in source.notes:
+        logger.warning("%s", note)
+    return source
 
 
-def _usual_config(path: Path) -> str:
-    from diffusers.loaders.single_file_utils import fetch_diffusers_config
-    from safetensors.torch import load_file
+def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
+    flag_tensors, tensors = flags.split_flags(dict(READERS[path.suffix.lower()](path)))
+    if not (parts := parts_of(tensors)):
+        raise DqcError(f"{path} holds no weights. Download it again.")
+    location = _config_location(path, tensors, options)
+    index, components = list_components(location)
+    name = _main_component(components, model_class)
+    main = replace(components[name], kind=model_class or components[name].kind)
+    models = {name: _take(parts, main, path, flags.model_settings(flag_tensors, main.kind))}
+    others = {} if model_class else _other_models(parts, components, name, path)
+    notes = _notes_on_unused(parts, path, is_pipeline=bool(others))
+    models[name] = replace(models[name], notes=(*models[name].notes, *notes))
+    wishes = flags.scheduler_settings(flag_tensors)
+    settings = _scheduler_settings(wishes, components.get("scheduler"), path, can_change=bool(others))
+    if not others:
+        return Source(location, None, {structure.ALONE: models[name]}, {})
+    absent = [name for name, one in components.items() if one.is_model and name not in models | others]
+    kept = {name: one for name, one in components.items() if name not in absent}
+    return Source(location, without_components(index or {}, absent), models | others, kept, settings)
 
-    return fetch_diffusers_config(load_file(path))["pretrained_model_name_or_path"]
 
-
-def _convert(path: Path, location: Location, index: dict[str, Any] | None, found: dict[str, Any], dtype: Any) -> Any:
-    """The whole pipeline if the file holds one, else its denoiser."""
-    from diffusers.loaders.single_file_utils import SingleFileComponentError
-
-    shared = {"torch_dtype": dtype, "local_files_only": True}
+def _config_location(path: Path, tensors: Tensors, options: HubOptions) -> Location:
+    if options.config:
+        return Location(options.config, options)
+    usual = renaming.usual_config(decode(tensors, {}, path))
     try:
-        pipeline_class = index and classes.find_class("diffusers", index["_class_name"])
-        if pipeline_class and hasattr(pipeline_class, "from_single_file"):
-            try:
-                return pipeline_class.from_single_file(str(path), config=str(location.folder), **shared)
-            except SingleFileComponentError:
-                pass
-        name = next(name for name in found if structure.is_denoiser(name))
-        return found[name].from_single_file(str(path), config=str(folder_of(location, name)), **shared)
-    except Exception as error:  # The converters raise anything at a file for another model.
+        return Location(usual["pretrained_model_name_or_path"], replace(options, subfolder=usual.get("subfolder")))
+    except DqcError as error:
         raise DqcError(
-            f"diffusers cannot read {path} as {location.name} ({first_line(error)}). "
-            "Name the diffusers model that it is a version of with --config (config=)."
+            f"{path.name} needs the configs of its model, which diffusers takes for {error} If it is another model, or "
+            "you have a copy, name that with --config (config=)."
         ) from error
 
 
-def _stored(path: Path, model: Any) -> StoredModel:
-    state = {name: tensor for name, tensor in model.state_dict().items() if not tensor.is_meta}
-    tensors = {name: HeldTensor.of(path, tensor) for name, tensor in state.items()}
-    return StoredModel(type(model), path, classes.config_of(model), None, dict(tensors))
+def _main_component(components: dict[str, Component], model_class: Any) -> str:
+    models = [name for name, component in components.items() if component.is_model]
+    return max(models, key=lambda name: (components[name].kind is model_class, structure.is_denoiser(name)))
+
+
+def _take(parts: list[Part], component: Component, path: Path, settings: dict[str, Any] | None = None) -> StoredModel:
+    """Read the largest part that fits this component, and remove it from `parts`."""
+    config = {key: value for key, value in component.read_config().items() if key != CONFIG_KEY} | (settings or {})
+    errors = {}
+    for part in parts:
+        try:
+            stored = read_model(part.tensors, component.kind, config, path, part.prefix)
+        except renaming.MisfitError as error:
+            errors[part.prefix] = error
+        else:
+            parts.remove(part)
+            return stored
+    raise errors.get(renaming.DENOISER_PREFIX, next(iter(errors.values())))
+
+
+def _other_models(parts: list[Part], components: dict[str, Component], main: str, path: Path) -> dict[str, StoredModel]:
+    """The rest of a bundle's pipeline, or nothing if the file and the config's folder together do not hold it all."""
+    wanted = {name: one for name, one in components.items() if one.is_model and name not in (main, "safety_checker")}
+    left, found = [part for part in parts if part.prefix], {}
+    for name, component in wanted.items():
+        with suppress(renaming.MisfitError):
+            if left and not structure.is_denoiser(name):
+                found[name] = _take(left, component, path)
+    # A part that dqc could not place may be a fine-tuned version of an absent model, so no other stands in for it.
+    if absent := [name for name in wanted if name not in found]:
+        if left or not found:
+            return {}
+        folders = {name: ModelFolder(wanted[name]) for name in absent}
+        if not all(folder.is_here for folder in folders.values()):
+            return {}
+        found |= {name: folder.read() for name, folder in folders.items()}
+    parts[:] = [*left, *(part for part in parts if not part.prefix)]
+    return found
+
+
+def _notes_on_unused(parts: list[Part], path: Path, is_pipeline: bool) -> list[str]:
+    strays = layers.quantized_layers(next((part.tensors for part in parts if not part.prefix), {}))
+    if orphans := [layer for layer, own in strays.items() if "weight_codes" not in own]:
+        raise DqcError(f"{path} holds scales for {some_names(orphans)}, but no such weight. Export it again.")
+    if not parts:
+        return []
+    names = ", ".join(f"{part.prefix}*" if part.prefix else some_names(part.names) for part in parts)
+    why = "no component of the pipeline has a place for it" if is_pipeline else "only one model is read from this file"
+    return [f"{path.name}: {names} is ignored, since {why}."]
+
+
+def _scheduler_settings(
+    wishes: dict[str, dict[str, Any]], scheduler: Component | None, path: Path, can_change: bool
+) -> dict[str, Any]:
+    """A lone model has no scheduler to change, so there the config's scheduler must agree already."""
+    if not wishes:
+        return {}
+    parameters = inspect.signature(scheduler.kind.__init__).parameters if scheduler else {}
+    current = {name: one.default for name, one in parameters.items()} | (scheduler.read_config() if scheduler else {})
+    for flag, settings in wishes.items():
+        if not all(key in parameters and (can_change or current[key] == value) for key, value in settings.items()):
+            raise DqcError(
+                f"{path} holds the flag {flag}, so it needs a scheduler with {settings}, and would otherwise make "
+                "noise. Name a pipeline that has such a scheduler with --config (config=)."
+            )
+    return {key: value for settings in wishes.values() for key, value in settings.items()}

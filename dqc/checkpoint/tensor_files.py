@@ -12,7 +12,7 @@ import os
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -141,6 +141,10 @@ def commonest_dtype(tensors: Iterable[ReadableTensor], among: Iterable[torch.dty
     for tensor in tensors:
         counts[tensor.dtype] += tensor.numel
     return max(among, key=counts.__getitem__)
+
+
+def some_names(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")
 
 
 def read_header(path: Path) -> dict[str, StoredTensor]:

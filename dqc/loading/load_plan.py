@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
+from dqc.backends.hardware import best_device
 from dqc.calibration import Fitted, with_fitted_decisions
 from dqc.checkpoint import classes
 from dqc.checkpoint.foreign.export import Layout
@@ -14,19 +16,22 @@ from dqc.checkpoint.lora import Loras, read_changes
 from dqc.checkpoint.source import Source, StoredModel
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
+from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
 from dqc.loading.stream import Stream
 from dqc.planning import convert, structure
 from dqc.planning.plan import ComponentSize, Plan
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class LoadPlan:
     source: Source
-    dtype: torch.dtype
+    dtype: Dtypes
     selection: Selection
-    # The denoisers, and whatever else changes or has no folder. Other components are left to their own library.
+    # The denoisers, and whatever else changes or only dqc can read. Others are left to their own library.
     streams: dict[str, Stream]
     recipe: Recipe
     lora: Loras | None
@@ -38,22 +43,19 @@ class LoadPlan:
         cls,
         source: Source,
         recipe: Recipe | None,
-        dtype: torch.dtype | None = None,
+        dtype: Dtypes | None = None,
         lora: Loras | None = None,
         layout: Layout | None = None,
         fitted: Fitted | None = None,
     ) -> LoadPlan:
         """A recipe that needs calibration can be planned without `fitted`, but not streamed."""
-        dtype, recipe = dtype or source.dtype, recipe or Recipe(method="none")
+        dtype, recipe = resolve_dtypes(dtype, source), recipe or Recipe(method="none")
         recipes = recipes_by_component(recipe, source.models)
         changes = read_changes(lora, source)
         models = {
-            name: skeleton(stored, dtype)
+            name: skeleton(stored, dtype_of(dtype, name))
             for name, stored in source.models.items()
-            if name in (*recipes, *changes)
-            or stored.quantization
-            or stored.origin.is_file()
-            or structure.is_denoiser(name)
+            if name in (*recipes, *changes) or stored.needs_dqc or structure.is_denoiser(name)
         }
         selection = select(recipe, recipes, models)
         if layout:
@@ -81,8 +83,21 @@ class LoadPlan:
         others = [(name, stored.nbytes) for name, stored in self.source.models.items() if name not in self.streams]
         models = {name: stream.model for name, stream in self.streams.items()}
         plan = convert.describe(models, self.selection, tuple(ComponentSize(name, n, n) for name, n in others))
-        note = "Calibration keeps each technique only where it helps, so the sizes may come out smaller."
-        return replace(plan, notes=(*plan.notes, note)) if self.awaits_calibration else plan
+        notes = [*plan.notes, *self.source.notes]
+        if self.awaits_calibration:
+            notes.append("Calibration keeps each technique only where it helps, so the sizes may come out smaller.")
+        return replace(plan, notes=tuple(notes))
+
+    def warn_if_fp32(self, device: torch.device) -> None:
+        """For a dtype that nobody chose. A model loaded on the CPU is usually moved to the GPU, if there is one."""
+        denoisers = [name for name in self.streams if structure.is_denoiser(name)]
+        is_fp32 = any(dtype_of(self.dtype, name) == torch.float32 for name in denoisers)
+        if is_fp32 and (device.type != "cpu" or best_device().type != "cpu"):
+            logger.warning(
+                "%s is stored in FP32, so it computes in FP32, which on a GPU is slow and needs more VRAM. Pass "
+                'dtype="bfloat16", or dtype={"vae": "float32", "default": "bfloat16"} to keep the VAE as it is.',
+                self.source.location.name,
+            )
 
 
 def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:

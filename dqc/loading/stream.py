@@ -7,7 +7,6 @@ of the files. A piece is quantized as it arrives, handed on, and dropped.
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
@@ -19,7 +18,7 @@ from dqc.checkpoint import classes
 from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_fields, disk_name, disk_tensors, tied_names
 from dqc.checkpoint.lora import MergedTensor, ModelChanges, with_loras
 from dqc.checkpoint.source import StoredModel
-from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of
+from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of, some_names
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
 from dqc.layers.weight_pieces import WeightSource, quantize_pieces, require_finite
@@ -30,7 +29,6 @@ from dqc.quant_methods.weight import field_blocks, fields_of
 logger = logging.getLogger(__name__)
 
 _DENSE = (*COMPUTE_DTYPES.values(), torch.float64)
-_FOREIGN_SCALE = re.compile(r"(weight_scale|scale_weight|scaled_fp8|comfy_quant)")
 
 
 @dataclass(frozen=True)
@@ -60,7 +58,7 @@ class Stream:
             for key in disk_fields(name, layer.spec, layer.fields):
                 del wanted[key]
             wanted[f"{name}.weight"] = layer.weight
-        found = dict(source.tensors) if source.quantization else classes.with_current_names(model, source.tensors)
+        found = dict(source.tensors) if source.needs_dqc else classes.with_current_names(model, source.tensors)
         for first, *others in tied_names(model):
             for alias in found.keys() & others:
                 found.setdefault(first, found.pop(alias))
@@ -155,16 +153,12 @@ def _require_agreement(
     """Floats may be stored in another dtype, except those in `exact`."""
     cure = "The weights and config.json do not belong together: copy or download the model again."
     surplus = sorted(found.keys() - wanted.keys())
-    if not source.quantization and any(_FOREIGN_SCALE.search(name) for name in surplus):
-        raise DqcError(
-            f"{source.origin} holds quantized weights, but its config.json does not say how. Start from the original."
-        )
     if missing := sorted(wanted.keys() - found.keys()):
-        raise DqcError(f"{source.origin} lacks {_some(missing)}. {cure}")
+        raise DqcError(f"{source.origin} lacks {some_names(missing)}. {cure}")
     if surplus and source.quantization:
-        raise DqcError(f"{source.origin} holds {_some(surplus)}, which its config does not explain. {cure}")
+        raise DqcError(f"{source.origin} holds {some_names(surplus)}, which its config does not explain. {cure}")
     if surplus and classes.library_of(source.model_class) == "diffusers":  # A text encoder is often half a model.
-        logger.warning("%s holds %s, which the model does not use.", source.origin, _some(surplus))
+        logger.warning("%s holds %s, which the model does not use.", source.origin, some_names(surplus))
     for name, tensor in wanted.items():
         stored = found[name]
         castable = name not in exact and tensor.dtype in _DENSE and stored.dtype in _DENSE
@@ -173,7 +167,3 @@ def _require_agreement(
                 f"{name} in {source.origin} is {stored.dtype} {list(stored.shape)}, but should be "
                 f"{tensor.dtype} {list(tensor.shape)}. {cure}"
             )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")

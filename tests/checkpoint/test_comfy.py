@@ -7,7 +7,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from diffusers import FluxTransformer2DModel
 from safetensors.torch import save_file
 
 import dqc
@@ -71,45 +70,6 @@ def test_renamed_layers_open_with_their_own_codes(tmp_path, kind):
     assert 0 < relative_error(family.run(opened), family.run(model)) < 0.03
 
 
-def fused_flux():
-    """diffusers' converter insists on FLUX's real width, so only the single block's rows are real."""
-    width, names = 3072, ["time_in.in_layer", "time_in.out_layer", "vector_in.in_layer", "vector_in.out_layer"]
-    names += ["txt_in", "img_in", "final_layer.linear", "final_layer.adaLN_modulation.1"]
-    for stream in ("img", "txt"):
-        names += [f"double_blocks.0.{stream}_{part}" for part in ("mod.lin", "attn.qkv", "attn.proj", "mlp.0", "mlp.2")]
-    names += [f"single_blocks.0.{part}" for part in ("modulation.lin", "linear1", "linear2")]
-    state = {}
-    for name in names:
-        rows = 7 * width if name.endswith("linear1") else 6
-        state |= {
-            f"{name}.weight": torch.randn(rows, 32) * torch.randn(rows, 1).exp(),
-            f"{name}.bias": torch.randn(rows),
-        }
-    for owner in ("double_blocks.0.img_attn", "double_blocks.0.txt_attn", "single_blocks.0"):
-        state |= {f"{owner}.norm.{kind}_norm.scale": torch.ones(4) for kind in ("query", "key")}
-    return state
-
-
-@pytest.mark.parametrize("kind", ["scaled_fp8", "convrot"])
-def test_fused_and_swapped_rows_keep_their_scales(tmp_path, kind):
-    from diffusers.loaders.single_file_utils import convert_flux_transformer_checkpoint_to_diffusers as convert
-
-    from dqc.checkpoint.foreign.comfy import read_comfy
-    from dqc.checkpoint.tensor_files import read_header
-    from dqc.layers.product import dense_weight
-
-    expected = convert(write(path := tmp_path / "flux.safetensors", fused_flux(), "", kind))
-    stored = read_comfy(path, read_header(path), FluxTransformer2DModel, {"num_layers": 1, "num_single_layers": 1})
-    assert {"single_transformer_blocks.0.attn.to_k", "norm_out.linear"} < stored.quantization.layers.keys()
-    for name, spec in stored.quantization.layers.items():
-        codes, scales = (stored.tensors[f"{name}.{field}"] for field in ("weight", "weight_scale"))
-        fields = {
-            "weight_codes": codes.read(0, codes.numel).view(codes.shape),
-            "weight_scale": scales.read(0, scales.numel).view(-1, 1),
-        }
-        torch.testing.assert_close(dense_weight(spec, fields, 32, torch.float32), expected[f"{name}.weight"])
-
-
 def test_compare_and_inspect_take_a_file(tmp_path):
     write(file := tmp_path / "toy.safetensors", toy().transformer.state_dict(), "blocks", "convrot")
     (candidate,) = dqc.compare(TOY_FLUX, [file], ["a red circle"], local_files_only=True, **QUICK).candidates
@@ -121,7 +81,8 @@ def test_compare_and_inspect_take_a_file(tmp_path):
     ("change", "message"),
     [
         ({"weight_scale": None}, "lacks the weight_scale"),
-        ({"comfy_quant": descriptor(format="nvfp4")}, "dqc reads float8_e4m3fn and int8"),
+        ({"comfy_quant": descriptor(format="nvfp4")}, "should be nvfp4, but is torch.int8"),
+        ({"comfy_quant": descriptor(format="svdquant_w4a4")}, "dqc reads only: float8_e4m3fn"),
         ({"comfy_quant": descriptor(format="int8_tensorwise", convrot=True, convrot_groupsize=1024)}, "up to 256"),
         ({"comfy_quant": torch.tensor([123], dtype=torch.uint8)}, "does not say how"),
     ],

@@ -1,146 +1,127 @@
-"""ComfyUI's scaled FP8 and INT8 files, whose layers have their makers' names and fusions.
+"""ComfyUI's ways of saying how a layer is quantized.
 
-diffusers' converter knows how to rename and split dense weights. So each quantized weight goes through it as a
-narrow stand-in that holds the numbers of its rows, and the result says which rows each diffusers layer takes.
+A layer is described by its own `comfy_quant` tensor or by the header's `_quantization_metadata`. Older files have one
+`scaled_fp8` marker for the whole model. FP8 with neither a description nor a scale is a plain cast.
 """
 
 from __future__ import annotations
 
-import bisect
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file
-from torch import Tensor
 
-from dqc.checkpoint import classes
-from dqc.checkpoint.foreign.layers import SPELLINGS, Tensors, Usage, adopt, quantized_layers
-from dqc.checkpoint.source import StoredModel
-from dqc.checkpoint.tensor_files import HeldTensor, ReadableTensor
-from dqc.errors import DqcError, first_line
+from dqc.checkpoint.foreign import packed_integers
+from dqc.checkpoint.foreign.layers import FP8_LABELS, Usage, plain_cast, require_fields, scaled_weight
+from dqc.checkpoint.foreign.swizzle import swap_nibbles
+from dqc.checkpoint.foreign.weights import Tensors
+from dqc.checkpoint.lazy_tensors import mapped
+from dqc.checkpoint.tensor_files import ReadableTensor, read_metadata
+from dqc.errors import DqcError
 from dqc.quant_methods.rotation import GROUPS
 
-PREFIX = "model.diffusion_model."
-MARKER, DESCRIPTOR = "scaled_fp8", "comfy_quant"
-FORMATS = ("float8_e4m3fn", "int8_tensorwise")
-SCALE_NAMES = (*SPELLINGS["weight_scale"], *SPELLINGS["input_scale"])
+MARKER, DESCRIPTOR, METADATA_KEY = "scaled_fp8", "comfy_quant", "_quantization_metadata"
+# Format -> the dtype of its codes.
+FORMATS = {
+    "float8_e4m3fn": torch.float8_e4m3fn,
+    "float8_e5m2": torch.float8_e5m2,
+    "int8_tensorwise": torch.int8,
+    "mxfp8": torch.float8_e4m3fn,
+    "nvfp4": torch.uint8,
+    "convrot_w4a4": torch.int8,
+    "asym_w4a8_int8": torch.int8,
+    "w6a8_int8": torch.int8,
+}
+# Files hold these formats' one-byte block scales under any one-byte dtype.
+SCALE_BYTES = {"mxfp8": torch.uint8, "nvfp4": torch.float8_e4m3fn}
 
 
-@dataclass(frozen=True, eq=False)
-class ChosenRows(ReadableTensor):
-    matrix: Tensor
-    rows: Tensor
-
-    def read(self, start: int, stop: int) -> Tensor:
-        columns = self.shape[1]
-        chosen = self.matrix.view(torch.uint8)[self.rows[start // columns : -(-stop // columns)]]
-        return chosen.view(self.dtype).view(-1)[start % columns :][: stop - start]
+def is_description(name: str) -> bool:
+    return name.rpartition(".")[2] in (MARKER, DESCRIPTOR)
 
 
-def is_comfy(path: Path, header: Mapping[str, ReadableTensor]) -> bool:
-    return any(name.rpartition(".")[2] in (MARKER, DESCRIPTOR) for name in header) or bool(_metadata(path))
+@dataclass(frozen=True)
+class ComfyLayers:
+    # The markers and descriptors, by their names in the file.
+    descriptions: Tensors
+    metadata: dict[str, Any]
+    # ComfyUI never quantizes a text encoder's activations.
+    is_weight_only: bool
 
+    @classmethod
+    def of(cls, tensors: Tensors, is_weight_only: bool) -> ComfyLayers:
+        metadata: dict[str, Any] = {}
+        for path in {tensor.path for tensor in tensors.values() if tensor.path.suffix.lower() == ".safetensors"}:
+            try:
+                metadata |= json.loads(read_metadata(path).get(METADATA_KEY, '{"layers": {}}'))["layers"]
+            except (ValueError, KeyError, TypeError) as error:
+                raise DqcError(f"The quantization metadata in {path} is damaged. Download it again.") from error
+        return cls({name: tensor for name, tensor in tensors.items() if is_description(name)}, metadata, is_weight_only)
 
-def read_comfy(
-    path: Path, header: Mapping[str, ReadableTensor], model_class: Any, config: dict[str, Any]
-) -> StoredModel:
-    prefix = PREFIX if any(name.startswith(PREFIX) for name in header) else ""
-    state = {name: tensor for name, tensor in load_file(path).items() if name.startswith(prefix)}
-    layers = quantized_layers({name: header[name] for name in state})
-    descriptions = _metadata(path)
-    usages = [_usage(path, layer, state, descriptions.get(layer.removeprefix(prefix)), prefix) for layer in layers]
-    firsts = [0, *accumulate(len(state[f"{layer}.weight"]) for layer in layers)]
-    plain = {
-        name: tensor
-        for name, tensor in state.items()
-        if name.rpartition(".")[2] not in (MARKER, DESCRIPTOR, *SCALE_NAMES)
-    }
-    for layer, first, end in zip(layers, firsts, firsts[1:], strict=False):
-        plain[f"{layer}.weight"] = torch.arange(first, end)[:, None].repeat(1, 2).to(torch.complex128)
-
-    tensors: Tensors = {}
-    usage_of = {}
-    for name, tensor in _with_diffusers_names(path, plain, prefix, model_class, config).items():
-        if tensor.dtype != torch.complex128:
-            tensors[name] = HeldTensor.of(path, tensor)
-            continue
-        numbers = tensor.real.long()
-        place = bisect.bisect_right(firsts, int(numbers.min())) - 1
-        if numbers.shape[1:] != (2,) or numbers.max() >= firsts[place + 1]:
+    def read(self, layer: str, own: Tensors) -> ReadableTensor:
+        codes = own["weight_codes"]
+        if (described := self._description(layer, codes.path)) is not None:
+            return self._described(layer, own, described)
+        if codes.dtype in FP8_LABELS and own.keys() <= {"weight_codes", "input_scale"}:
+            return plain_cast(codes)
+        require_fields(layer, own, "weight_scale")
+        markers = [name for name in self.descriptions if layer.startswith(name.removesuffix(MARKER))]
+        # With no marker, only FP8 under one scale is unambiguous: other codes may be rotated, or packed either way.
+        if not codes.dtype.is_floating_point or not (markers or own["weight_scale"].numel == 1):
             raise DqcError(
-                f"diffusers reshapes or joins {name}, which its codes cannot follow. Start from the original."
+                f"{layer} in {codes.path} is quantized, but the file does not say how. Start from the original."
             )
-        layer = name.removesuffix(".weight")
-        tensors |= _rows_of(path, state, layers[place], layer, numbers[:, 0] - firsts[place])
-        usage_of[layer] = usages[place]
-    return StoredModel(model_class, path, config, *adopt(tensors, usage_of.__getitem__, path))
+        # A marker of two elements asks for unquantized activations.
+        is_weight_only = self.is_weight_only or (markers and self.descriptions[max(markers, key=len)].numel == 2)
+        return scaled_weight(layer, own, Usage("static" if "input_scale" in own and not is_weight_only else "none"))
 
+    def _description(self, layer: str, path: Path) -> dict[str, Any] | None:
+        try:
+            if descriptor := self.descriptions.get(f"{layer}.{DESCRIPTOR}"):
+                described = json.loads(descriptor.whole().numpy().tobytes())
+            else:
+                bare = layer.removeprefix("model.").removeprefix("diffusion_model.")
+                names = [name for name in (layer, bare, f"model.diffusion_model.{bare}") if name in self.metadata]
+                if not names:
+                    return None
+                described = self.metadata[names[0]]
+            return {"format": described} if isinstance(described, str) else {**described.get("params", {}), **described}
+        except (ValueError, TypeError, AttributeError) as error:
+            raise DqcError(f"{path} does not say how {layer} is quantized. Download it again.") from error
 
-def _metadata(path: Path) -> dict[str, Any]:
-    with safe_open(path, "pt") as file:
-        text = (file.metadata() or {}).get("_quantization_metadata", '{"layers": {}}')
-    try:
-        return {name.removeprefix(PREFIX): own for name, own in json.loads(text)["layers"].items()}
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DqcError(f"The quantization metadata in {path} is damaged. Download it again.") from error
-
-
-def _usage(path: Path, layer: str, state: Mapping[str, Tensor], described: Any, prefix: str) -> Usage:
-    if f"{layer}.weight" not in state or state[f"{layer}.weight"].ndim < 2 or not len(state[f"{layer}.weight"]):
-        raise DqcError(f"{layer} in {path} is quantized, but has no weight matrix. Start from the original weights.")
-    has_input_scale = any(f"{layer}.{name}" in state for name in SPELLINGS["input_scale"])
-    if prefix + MARKER in state:  # A marker of two elements asks for unquantized activations.
-        return Usage("static" if has_input_scale and state[prefix + MARKER].numel() != 2 else "none")
-    try:
-        if f"{layer}.{DESCRIPTOR}" in state:
-            described = json.loads(state[f"{layer}.{DESCRIPTOR}"].numpy().tobytes())
-        described = {**described.get("params", {}), **described}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise DqcError(f"{path} does not say how {layer} is quantized. Download it again.") from error
-    group = described.get("convrot_groupsize", GROUPS[0]) if described.get("convrot") else 0
-    if described.get("format") not in FORMATS or (
-        group and (group not in GROUPS or state[f"{layer}.weight"].shape[1] % group)
-    ):
-        raise DqcError(
-            f"{layer} in {path} is {described}. Of ComfyUI's layouts dqc reads {' and '.join(FORMATS)}, rotated in "
-            f"groups of up to {GROUPS[0]}: start from the original weights."
-        )
-    if described.get("full_precision_matrix_mult"):
-        return Usage("none", rotation=group)
-    dynamic = "tensor" if described["format"] == "float8_e4m3fn" else "dynamic"
-    return Usage("static" if has_input_scale else dynamic, rotation=group)
-
-
-def _with_diffusers_names(
-    path: Path, state: dict[str, Tensor], prefix: str, model_class: Any, config: dict[str, Any]
-) -> dict[str, Tensor]:
-    from diffusers.loaders import single_file_model as loaders
-
-    bare = {name.removeprefix(prefix): tensor for name, tensor in state.items()}
-    model: Any = classes.build_on_meta(model_class, config)
-    if model.state_dict().keys() <= bare.keys():
-        return bare
-    try:
-        kind = loaders.SINGLE_FILE_LOADABLE_CLASSES[loaders._get_single_file_loadable_mapping_class(model_class)]
-        return kind["checkpoint_mapping_fn"](checkpoint=state, config=dict(model.config))
-    except Exception as error:  # The converters raise anything at a file for another model.
-        raise DqcError(
-            f"diffusers cannot read {path} as a {model_class.__name__} ({first_line(error)}). "
-            "Name the diffusers model that it is a version of with --config (config=)."
-        ) from error
-
-
-def _rows_of(path: Path, state: Mapping[str, Tensor], source: str, layer: str, rows: Tensor) -> Tensors:
-    codes = state[f"{source}.weight"].flatten(1)
-    tensors: Tensors = {f"{layer}.weight": ChosenRows(path, codes.dtype, (len(rows), codes.shape[1]), codes, rows)}
-    for name in SCALE_NAMES:
-        if (scales := state.get(f"{source}.{name}")) is not None:
-            is_by_row = scales.numel() == len(codes) > 1
-            tensors[f"{layer}.{name}"] = HeldTensor.of(path, scales.reshape(-1, 1)[rows] if is_by_row else scales)
-    return tensors
+    def _described(self, layer: str, own: Tensors, described: dict[str, Any]) -> ReadableTensor:
+        codes, name = own["weight_codes"], str(described.get("format"))
+        if name not in FORMATS:
+            raise DqcError(
+                f"{layer} in {codes.path} is in ComfyUI's format {name}, and dqc reads only: {', '.join(FORMATS)}. "
+                "Start from the original weights."
+            )
+        if codes.dtype != FORMATS[name] or len(codes.shape) < 2 or not codes.numel:
+            raise DqcError(
+                f"{layer} in {codes.path} should be {name}, but is {codes.dtype} {list(codes.shape)}. Export it again."
+            )
+        require_fields(layer, own, "weight_scale")
+        unpack = packed_integers.READERS.get(name)
+        rotation = described.get("convrot_groupsize", GROUPS[0]) if unpack or described.get("convrot") else 0
+        if rotation not in (0, *GROUPS):
+            raise DqcError(
+                f"{layer} in {codes.path} is rotated in groups of {rotation}, and dqc rotates in groups of up to "
+                f"{GROUPS[0]}. Start from the original weights."
+            )
+        if self.is_weight_only or described.get("full_precision_matrix_mult"):
+            activations = "none"
+        elif "input_scale" in own and not unpack and name != "mxfp8":
+            activations = "static"
+        else:
+            activations = "tensor" if name.startswith("float8") else "dynamic"
+        usage = Usage(activations, rotation=rotation, is_swizzled=name in SCALE_BYTES)
+        if name in SCALE_BYTES and own["weight_scale"].dtype.itemsize == 1:
+            own = own | {"weight_scale": replace(own["weight_scale"], dtype=SCALE_BYTES[name])}
+        if name == "nvfp4":
+            own = own | {"weight_codes": mapped(codes, swap_nibbles, codes.dtype, codes.shape)}
+        weight = unpack(layer, own, usage, described) if unpack else scaled_weight(layer, own, usage)
+        if rotation and weight.shape[1] % rotation:
+            raise DqcError(f"{layer} in {codes.path} is too narrow for rotated groups of {rotation}. Export it again.")
+        return weight

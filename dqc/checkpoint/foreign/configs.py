@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from dqc.checkpoint.foreign.layers import Tensors, Usage, adopt
-from dqc.checkpoint.layout import QuantizationConfig
+from dqc.checkpoint.foreign.layers import LayerReader, Usage, quantized_layers, scaled_weight
+from dqc.checkpoint.foreign.modelopt import has_swizzled_scales
+from dqc.checkpoint.foreign.weights import Tensors
 from dqc.errors import DqcError
 
 OMNI_METHODS = ("int8", "fp8", "mxfp8", "mxfp4", "mxfp4_dualscale")
@@ -25,21 +26,24 @@ COMPRESSED_FORMATS = (
 )
 
 
-def read_foreign(config: Any, tensors: Tensors, path: Path) -> tuple[QuantizationConfig, Tensors]:
+def layer_reader(config: Any, tensors: Tensors, path: Path) -> LayerReader:
     """`config` is the quantization_config in the file `path`."""
     try:
         method = str(config.get("quant_method") or config.get("producer", {}).get("name")).lower()
         if method in OMNI_METHODS:
             usage_of = _omni(method, config)
         elif method.startswith("modelopt"):
-            usage_of = _modelopt(config, path)
+            usage_of = _modelopt(config, tensors, path)
         elif method.replace("_", "-") == "compressed-tensors":
             usage_of = _compressed_tensors(config, path)
         else:
             raise DqcError(f"{path} was quantized by another tool ({method}). Start from the original weights.")
-        return adopt(tensors, usage_of, path.parent)
+        usages = {layer: usage_of(layer) for layer in quantized_layers(tensors)}
     except (AttributeError, KeyError, TypeError, re.error) as error:
         raise DqcError(f"The quantization_config in {path} is damaged ({error!r}). Download it again.") from error
+    if not usages:
+        raise DqcError(f"{path} says that its model is quantized, but there is no quantized layer. Export it again.")
+    return lambda layer, own: scaled_weight(layer, own, usages[layer])
 
 
 def _omni(method: str, config: Mapping[str, Any]) -> Callable[[str], Usage]:
@@ -47,11 +51,12 @@ def _omni(method: str, config: Mapping[str, Any]) -> Callable[[str], Usage]:
     return lambda layer: Usage(activations, is_unpacked_fp4=method.startswith("mxfp4"))
 
 
-def _modelopt(config: Mapping[str, Any], path: Path) -> Callable[[str], Usage]:
+def _modelopt(config: Mapping[str, Any], tensors: Tensors, path: Path) -> Callable[[str], Usage]:
     algorithm = str(config.get("quantization", config).get("quant_algo")).upper()
     if algorithm not in MODELOPT_ALGORITHMS:
         raise DqcError(f"{path} has ModelOpt's {algorithm}, and dqc reads only: {', '.join(MODELOPT_ALGORITHMS)}.")
-    return lambda layer: Usage(MODELOPT_ALGORITHMS[algorithm])
+    usage = Usage(MODELOPT_ALGORITHMS[algorithm], is_swizzled=has_swizzled_scales(tensors))
+    return lambda layer: usage
 
 
 def _compressed_tensors(config: Mapping[str, Any], path: Path) -> Callable[[str], Usage]:

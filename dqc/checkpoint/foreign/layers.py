@@ -1,31 +1,39 @@
-"""Present another tool's quantized layers as dqc's. Codes are never requantized; the tensors say what the format is."""
+"""Join another tool's codes and scales into one weight for each layer. Codes are never requantized."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig, disk_fields
-from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
+from dqc.checkpoint.foreign import swizzle
+from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
+from dqc.checkpoint.lazy_tensors import Computed, mapped, reshaped
+from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.errors import DqcError
 from dqc.quant_methods import METHODS, WHOLE, QuantSpec, Scheme, fp4
 from dqc.quant_methods.methods import DUAL_SCALE_BLOCK, GRANULARITIES
+from dqc.quant_methods.rotation import rotate
 from dqc.quant_methods.weight import empty_fields
 
-# dqc's name on disk -> what other tools call it.
+# dqc's name for a layer's tensor -> what other tools call it.
 SPELLINGS = {
-    "weight": ("weight", "weight_packed"),
-    "weight_scale": ("weight_scale", "weight_scale_inv", "scale_weight"),
+    "weight_codes": ("weight", "weight_packed"),
+    "weight_scale": ("weight_scale", "weight_scale_inv", "scale_weight", "weight_s_channel"),
     "weight_scale_2": ("weight_scale_2", "weight_global_scale", "weight_dual_scale"),
     "input_scale": ("input_scale", "input_global_scale", "scale_input"),
     "mul_scale": ("mul_scale", "pre_quant_scale"),
+    "group_scale": ("weight_s_rel",),
+    "codebook": ("weight_codebook",),
+    "correction": ("weight_correction",),
 }
-CODE_DTYPES = (torch.int8, torch.uint8, torch.float8_e4m3fn, torch.float8_e5m2)
-Tensors = dict[str, ReadableTensor]
+FIELD_OF = {spelling: field for field, spellings in SPELLINGS.items() for spelling in spellings}
+FP8_LABELS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"}
+# Ranges that calibration saw, of activations or of weights whose scale is stored too. They change no weight.
+CALIBRATION_LEFTOVER = re.compile(r"_quantizer\._amax$|\.(output_scale|[qkv]_scale|input_scale|scale_input)$")
 
 
 @dataclass(frozen=True)
@@ -37,76 +45,97 @@ class Usage:
     # FP4 values that are stored one to an element.
     is_unpacked_fp4: bool = False
     rotation: int = 0
+    is_swizzled: bool = False
 
 
-@dataclass(frozen=True)
-class Converted(ReadableTensor):
-    """`convert` maps `ratio` of the base's elements to each of its own."""
-
-    base: ReadableTensor
-    convert: Callable[[Tensor], Tensor]
-    ratio: int = 1
-
-    def read(self, start: int, stop: int) -> Tensor:
-        return self.convert(self.base.read(start * self.ratio, stop * self.ratio))
+# (layer, its tensors by dqc's names) -> its weight.
+LayerReader = Callable[[str, Tensors], ReadableTensor]
 
 
-def adopt(
-    tensors: Mapping[str, ReadableTensor], usage_of: Callable[[str], Usage], origin: Path
-) -> tuple[QuantizationConfig, Tensors]:
-    """The quantization that the tensors hold, and the tensors under dqc's names, dtypes and shapes."""
-    result, specs = dict(tensors), {}
-    for layer in quantized_layers(tensors):
-        own = {role: key for role, names in SPELLINGS.items() for n in names if (key := f"{layer}.{n}") in tensors}
-        usage = usage_of(layer)
-        for role in ("weight", "weight_scale", *["input_scale"] * (usage.activations == "static")):
-            if role not in own:
-                raise DqcError(
-                    f"{origin} lacks the {role} of its quantized layer {layer}. Download or export it again."
-                )
-        spec, columns = _spec(layer, {role: tensors[key] for role, key in own.items()}, usage, origin)
-        rows = tensors[own["weight"]].shape[0]
-        for key in own.values():
-            del result[key]
-        for name, blank in disk_fields(layer, spec, empty_fields(spec, rows, columns, "meta")).items():
-            key = own[name.rpartition(".")[2].removesuffix("_inv")]
-            result[name] = _as_dqc(key, tensors[key], blank, usage)
-        specs[layer] = spec
-    if not specs:
-        raise DqcError(f"{origin} says that it is quantized, but holds no quantized layer. Export it again.")
-    dense = (tensor for name, tensor in tensors.items() if "scale" not in name.rpartition(".")[2])
-    return QuantizationConfig(commonest_dtype(dense, COMPUTE_DTYPES.values()), specs), result
+def has_quantized_tensors(tensors: Tensors) -> bool:
+    return bool(quantized_layers(tensors)) or any(tensor.dtype in FP8_LABELS for tensor in tensors.values())
 
 
-def quantized_layers(tensors: Mapping[str, ReadableTensor]) -> list[str]:
-    """Those with codes or with a scale, so that the lack of either is noticed."""
-    parts = ((*name.rpartition("."), tensor) for name, tensor in tensors.items())
-    found = (
-        layer
-        for layer, _, field, tensor in parts
-        if field in SPELLINGS["weight_scale"] or (field in SPELLINGS["weight"] and tensor.dtype in CODE_DTYPES)
+def quantized_layers(tensors: Tensors) -> dict[str, Tensors]:
+    """Those with codes or with a weight's scale, so that the lack of either is noticed."""
+    layers: dict[str, Tensors] = {}
+    for name, tensor in tensors.items():
+        layer, _, spelling = name.rpartition(".")
+        if field := FIELD_OF.get(spelling):
+            if field in layers.setdefault(layer, {}):
+                raise DqcError(f"{layer} in {tensor.path} has its {field} twice, once as {spelling}. Export it again.")
+            is_divisor = spelling.endswith("global_scale")
+            layers[layer][field] = _reciprocal(tensor) if is_divisor else tensor
+
+    def is_quantized(own: Tensors) -> bool:
+        has_codes = "weight_codes" in own and own["weight_codes"].dtype.itemsize == 1
+        return has_codes or bool(own.keys() - {"weight_codes", "input_scale"})
+
+    return {layer: own for layer, own in layers.items() if is_quantized(own)}
+
+
+def decode(tensors: Tensors, read_layer: LayerReader) -> Tensors:
+    """The state of the unquantized model: one `weight` for each layer, and no scales."""
+    layers = quantized_layers(tensors)
+    state: Tensors = {}
+    for name, tensor in tensors.items():
+        layer, _, spelling = name.rpartition(".")
+        if not (layer in layers and spelling in FIELD_OF) and not CALIBRATION_LEFTOVER.search(name):
+            state[name] = plain_cast(tensor) if tensor.dtype in FP8_LABELS else tensor
+    for layer, own in layers.items():
+        require_fields(layer, own, "weight_codes")
+        state[f"{layer}.weight"] = read_layer(layer, own)
+    return state
+
+
+def plain_cast(tensor: ReadableTensor) -> Dequantized:
+    return Dequantized.of(f"unscaled {FP8_LABELS[tensor.dtype]}", tensor)
+
+
+def require_fields(layer: str, own: Tensors, *fields: str) -> None:
+    if missing := next((field for field in fields if field not in own), None):
+        raise DqcError(
+            f"{next(iter(own.values())).path} lacks the {SPELLINGS[missing][0]} of its quantized layer {layer}. "
+            "Download or export it again."
+        )
+
+
+def scaled_weight(layer: str, own: Tensors, usage: Usage) -> ReadableTensor:
+    """Codes times scales. Their dtypes and shapes say what the format is."""
+    is_static = usage.activations == "static"
+    require_fields(layer, own, "weight_scale", *["input_scale"] * is_static)
+    own = {field: tensor for field, tensor in own.items() if is_static or field != "input_scale"}
+    codes, scales = own["weight_codes"], own["weight_scale"]
+    if len(codes.shape) >= 2 and codes.numel:
+        shape = (codes.shape[0], codes.numel // codes.shape[0] * 2) if codes.dtype == torch.uint8 else codes.shape
+        if weight := _native(layer, own, usage, shape) or _dequantized(own, usage):
+            return weight
+    raise DqcError(
+        f"{layer} in {codes.path} has {codes.dtype} {list(codes.shape)} weights with {scales.dtype} "
+        f"{list(scales.shape)} scales. Either a scale is missing, or dqc does not know that layout: start from the "
+        "original weights."
     )
-    return list(dict.fromkeys(found))
 
 
-def _spec(layer: str, own: Tensors, usage: Usage, origin: Path) -> tuple[QuantSpec, int]:
-    codes, scales = own["weight"], own["weight_scale"]
+def _native(layer: str, own: Tensors, usage: Usage, shape: tuple[int, ...]) -> QuantizedWeight | None:
+    codes, scales = own["weight_codes"], own["weight_scale"]
     elements = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3", torch.uint8: "e2m1"}
     element = "e2m1" if usage.is_unpacked_fp4 else elements.get(codes.dtype)
-    if len(codes.shape) >= 2 and codes.numel and element:
-        rows = codes.shape[0]
-        columns = codes.numel // rows * (2 if codes.dtype == torch.uint8 else 1)
-        for method, weights in _schemes(element, scales.dtype, "weight_scale_2" in own):
-            grid = weights.empty(rows, columns, "meta").scales.shape
-            if scales.shape == grid or (scales.numel == grid.numel() and scales.shape in ((), (grid[0],))):
-                inputs = _activations(method, weights, usage)
-                static = usage.activations == "static"
-                spec = QuantSpec(method, weights, inputs, smoothing="mul_scale" in own, static_activations=static)
-                return spec.rotated(usage.rotation), columns
-    raise DqcError(
-        f"{layer} in {origin} has {codes.dtype} {list(codes.shape)} weights with {scales.dtype} {list(scales.shape)} "
-        "scales. Either a scale is missing, or dqc does not know that layout: start from the original weights."
-    )
+    for method, weights in _schemes(element, scales.dtype, "weight_scale_2" in own) if element else ():
+        inputs = _activations(method, weights, usage)
+        spec = QuantSpec(method, weights, inputs, "mul_scale" in own, static_activations="input_scale" in own)
+        blanks = empty_fields(spec, shape[0], torch.Size(shape[1:]).numel(), "meta")
+        grid = blanks["weight_scale"].shape
+        if usage.is_swizzled and scales.dtype.itemsize == 1:
+            if (plain := swizzle.unswizzled(scales, *grid)) is None:
+                continue
+            own = own | {"weight_scale": plain}
+        elif scales.shape != grid and not (scales.numel == grid.numel() and scales.shape in ((), (grid[0],))):
+            continue
+        if own.keys() == blanks.keys():
+            fields = {field: _as_field(layer, field, own[field], blank, usage) for field, blank in blanks.items()}
+            return QuantizedWeight(codes.path, torch.float32, shape, spec.rotated(usage.rotation), fields)
+    return None
 
 
 def _schemes(element: str, scale_dtype: torch.dtype, has_outer_scale: bool) -> list[tuple[str, Scheme]]:
@@ -133,19 +162,45 @@ def _activations(method: str, weights: Scheme, usage: Usage) -> Scheme | None:
     return replace(METHODS[method], outer_block=weights.outer_block) if method == "mxfp4" else METHODS[method]
 
 
-def _as_dqc(key: str, stored: ReadableTensor, blank: Tensor, usage: Usage) -> ReadableTensor:
+def _as_field(layer: str, field: str, stored: ReadableTensor, blank: Tensor, usage: Usage) -> ReadableTensor:
     def pack(values: Tensor) -> Tensor:
         codes = fp4.E2M1.encode(values.to(torch.float32, copy=True))
         if not torch.equal(fp4.E2M1.decode(codes), values.float()):
-            raise DqcError(f"{key} in {stored.path} should hold FP4 values, and does not. Export it again.")
+            raise DqcError(f"{layer}.weight in {stored.path} should hold FP4 values, and does not. Export it again.")
         return codes
 
-    def scale(values: Tensor) -> Tensor:
-        return values.float().reciprocal() if key.endswith("global_scale") else values.to(blank.dtype)
-
-    ratio = 2 if usage.is_unpacked_fp4 and key.endswith(".weight") else 1
+    ratio = 2 if usage.is_unpacked_fp4 and field == "weight_codes" else 1
     if stored.numel != ratio * blank.numel():
         raise DqcError(
-            f"{key} in {stored.path} is {list(stored.shape)}, which does not fit its layer. Export it again."
+            f"The {field} of {layer} in {stored.path} is {list(stored.shape)}, which does not fit. Export it again."
         )
-    return Converted(stored.path, blank.dtype, tuple(blank.shape), stored, pack if ratio == 2 else scale, ratio)
+    matrix = reshaped(stored, (blank.shape[0], ratio * blank.shape[1]))
+    return mapped(matrix, pack if ratio == 2 else lambda values: values.to(blank.dtype), blank.dtype, blank.shape)
+
+
+def _dequantized(own: Tensors, usage: Usage) -> Dequantized | None:
+    """Any other whole-byte values, under float scales that tile them evenly."""
+    codes, scales = own["weight_codes"], own["weight_scale"]
+    rows, columns = codes.shape[0], codes.numel // codes.shape[0]
+    down = scales.shape[0] if scales.shape else 1
+    is_known = codes.dtype != torch.uint8 and scales.dtype.itemsize > 1 and scales.numel and not usage.is_unpacked_fp4
+    if not is_known or own.keys() - {"weight_codes", "weight_scale", "input_scale"}:
+        return None
+    if rows % down or columns % (across := scales.numel // down) or (len(scales.shape) == 1 and down not in (1, rows)):
+        return None
+
+    def compute(start: int, stop: int) -> Tensor:
+        multipliers = scales.whole().float().view(down, across, 1)[torch.arange(start, stop) // (rows // down)]
+        blocks = codes.rows(start, stop).float().view(stop - start, across, -1)
+        return rotate((blocks * multipliers).flatten(1), usage.rotation)
+
+    element = FP8_LABELS.get(codes.dtype, str(codes.dtype).removeprefix("torch."))
+    label = f"{element} with {'block scales' if across > 1 or down not in (1, rows) else 'scales'}"
+    return Dequantized.of(label, Computed(codes.path, torch.float32, codes.shape, compute))
+
+
+def _reciprocal(scales: ReadableTensor) -> ReadableTensor:
+    column = reshaped(scales, (scales.numel, 1))
+    return reshaped(
+        mapped(column, lambda values: values.float().reciprocal(), torch.float32, column.shape), scales.shape
+    )

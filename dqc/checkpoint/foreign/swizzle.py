@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dqc.checkpoint.lazy_tensors import Computed, reshaped
+from dqc.checkpoint.tensor_files import ReadableTensor
+
 TILE_ROWS, TILE_COLUMNS = 128, 4
 
 
@@ -30,6 +33,20 @@ def unswizzle(swizzled: Tensor) -> Tensor:
     rows, columns = swizzled.shape
     tiles = swizzled.view(torch.uint8).view(rows // TILE_ROWS, columns // TILE_COLUMNS, 32, 4, TILE_COLUMNS)
     return tiles.transpose(1, 3).reshape(rows, columns).view(swizzled.dtype)
+
+
+def unswizzled(stored: ReadableTensor, rows: int, columns: int) -> ReadableTensor | None:
+    """The plain [rows, columns] scales that a file's swizzled ones stand for; None if their number is another."""
+    padded = torch.Size(swizzled_shape(rows, columns))
+    if stored.numel != padded.numel():
+        return None
+
+    def compute(start: int, stop: int) -> Tensor:
+        first = start - start % TILE_ROWS
+        tiles = reshaped(stored, padded).rows(first, stop + -stop % TILE_ROWS)
+        return unswizzle(tiles)[start - first : stop - first, :columns]
+
+    return Computed(stored.path, stored.dtype, (rows, columns), compute)
 
 
 def swap_nibbles(codes: Tensor) -> Tensor:

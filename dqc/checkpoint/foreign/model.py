@@ -1,0 +1,168 @@
+"""Read another tool's tensors as one model. Each is used, or ignored under a rule stated here, or named in an error.
+
+First each layer's codes and scales become one weight. Then the weights get the model's names, which may split fused
+ones. Last, a layer keeps its codes if dqc can run them there, and is dequantized if not.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dqc.checkpoint import classes
+from dqc.checkpoint.foreign import comfy, configs, layers, renaming
+from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
+from dqc.checkpoint.layout import COMPUTE_DTYPES, CONFIG_KEY, QuantizationConfig, tied_names
+from dqc.checkpoint.lazy_tensors import reshaped, runs_of
+from dqc.checkpoint.stored_model import StoredModel
+from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype, read_metadata, some_names
+from dqc.errors import DqcError
+from dqc.layers import REPLACEMENTS
+from dqc.planning import structure
+
+
+def read_model(
+    tensors: Tensors, model_class: Any, config: dict[str, Any], origin: Path, prefix: str = ""
+) -> StoredModel:
+    """`origin` is a model's folder or a single file, and `prefix` that of a bundle's part."""
+    model = classes.build_on_meta(model_class, config)
+    weights = decode(tensors, config, origin, is_weight_only=classes.library_of(model_class) == "transformers")
+    named, overlooked = renaming.with_model_names(weights, model, prefix)
+    if (unpadded := _without_padding(weights, named, model)) != weights:
+        named, overlooked = renaming.with_model_names(unpadded, model, prefix)
+    named = _fitted(named, model) | renaming.computed_buffers(named, model)
+    _require_all_used(model, named, overlooked, origin)
+
+    state = model.state_dict()
+    named = {name: tensor for name, tensor in named.items() if name in state}
+    kept = dict(_kept_codes(named, model))
+    dequantized = {name: label for name, t in named.items() if name not in kept and (label := _format_of(t))}
+    plain = [tensor for name, tensor in named.items() if name not in kept and name not in dequantized]
+    dtype = commonest_dtype(plain, COMPUTE_DTYPES.values())
+    if 2 * sum(named[name].numel for name in dequantized) > sum(tensor.numel for tensor in named.values()):
+        dtype = torch.bfloat16  # The few others, mostly norms in FP32, say nothing of the model's dtype.
+    notes = _notes(origin.name, [label for name, label in dequantized.items() if len(named[name].shape) > 1], kept)
+    specs = {name.removesuffix(".weight"): weight.spec for name, weight in kept.items()}
+    for name, weight in kept.items():
+        del named[name]
+        named |= weight.on_disk(name.removesuffix(".weight"))
+    quantization = QuantizationConfig(dtype, specs) if specs else None
+    return StoredModel(model_class, origin, config, quantization, named, dtype, tuple(notes))
+
+
+def decode(tensors: Tensors, config: dict[str, Any], origin: Path, is_weight_only: bool = False) -> Tensors:
+    """One tensor for each of the unquantized model's, still under the file's names."""
+    own = {name: tensor for name, tensor in tensors.items() if not comfy.is_description(name)}
+    if config.get(CONFIG_KEY) is not None:
+        return layers.decode(own, configs.layer_reader(config[CONFIG_KEY], own, origin / "config.json"))
+    if len(own) == len(tensors) and layers.quantized_layers(own) and (stated := _config_in_header(origin)):
+        return layers.decode(own, configs.layer_reader(stated, own, origin))
+    return layers.decode(own, comfy.ComfyLayers.of(tensors, is_weight_only).read)
+
+
+def _config_in_header(origin: Path) -> Any:
+    """ModelOpt's single files carry their quantization_config there."""
+    if not origin.is_file() or origin.suffix.lower() != ".safetensors":
+        return None
+    try:
+        return json.loads(read_metadata(origin).get(CONFIG_KEY, "null"))
+    except ValueError as error:
+        raise DqcError(f"The {CONFIG_KEY} in the header of {origin} is damaged. Download it again.") from error
+
+
+def _source_of(tensor: ReadableTensor) -> ReadableTensor:
+    return runs[0].base if (runs := runs_of(tensor, 0, tensor.numel)) else tensor
+
+
+def _without_padding(weights: Tensors, named: Tensors, model: Any) -> Tensors:
+    """Only the layers that a stored weight is split into tell its true size."""
+    state, sizes = model.state_dict(), dict[int, tuple[int, int]]()
+    for name in named.keys() & state.keys():
+        if isinstance(source := _source_of(named[name]), QuantizedWeight) and state[name].ndim > 1:
+            rows, _ = sizes.get(id(source), (0, 0))
+            sizes[id(source)] = rows + state[name].shape[0], state[name].shape[1:].numel()
+    return {
+        name: weight.without_padding(*sizes[id(weight)])
+        if isinstance(weight, QuantizedWeight) and id(weight) in sizes
+        else weight
+        for name, weight in weights.items()
+    }
+
+
+def _fitted(named: Tensors, model: Any) -> Tensors:
+    """Formats that need matrices flatten kernels, and GGUF drops dimensions of size 1."""
+    fitted = dict(named)
+    for name, wanted in model.state_dict().items():
+        if (tensor := named.get(name)) and tensor.shape != wanted.shape:
+            squeezed = [[size for size in shape if size != 1] for shape in (tensor.shape, wanted.shape)]
+            if squeezed[0] != squeezed[1] and tensor.shape != (*wanted.shape[:1], wanted.shape[1:].numel()):
+                raise renaming.misfit(named, model, f"{name} is {list(tensor.shape)}, not {list(wanted.shape)}")
+            fitted[name] = reshaped(tensor, wanted.shape)
+    return fitted
+
+
+def _require_all_used(model: Any, named: Tensors, overlooked: list[str], origin: Path) -> None:
+    """Ignored: what the model's class lists as obsolete, and the layers that a text encoder leaves out of its model."""
+    obsolete = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
+    surplus = [
+        name
+        for name in sorted({*named, *overlooked} - model.state_dict().keys())
+        if not any(re.search(pattern, name) for pattern in obsolete)
+    ]
+    if classes.library_of(type(model)) == "transformers":
+        owners = tuple(name.removesuffix("weight") for name in model.state_dict() if name.endswith(".weight"))
+        surplus = [name for name in surplus if name.startswith(owners)]
+    if surplus:
+        raise DqcError(
+            f"{origin} holds {some_names(surplus)}, which its config does not explain: {type(model).__name__} has no "
+            "place for that. For a single file, check --config (config=); otherwise start from the original weights."
+        )
+
+
+def _kept_codes(named: Tensors, model: Any) -> Iterator[tuple[str, QuantizedWeight]]:
+    """Not in a layer that a diffusers model keeps in FP32: Wan casts its timestep to that layer's stored dtype."""
+    modules = dict(model.named_modules())
+    tied = {name for names in tied_names(model) if len(names) > 1 for name in names}
+    has_islands = classes.library_of(type(model)) == "diffusers"
+    for name, tensor in named.items():
+        layer, _, field = name.rpartition(".")
+        source = _source_of(tensor)
+        can_replace = field == "weight" and type(modules.get(layer)) in REPLACEMENTS and name not in tied
+        if (
+            not isinstance(source, QuantizedWeight)
+            or not can_replace
+            or tensor.numel != tensor.shape[0] * source.columns
+        ):
+            continue
+        is_island = has_islands and structure.is_fp32_island(model, name)
+        if not is_island and (weight := source.select(runs_of(tensor, 0, tensor.numel))):
+            yield name, weight
+
+
+def _format_of(tensor: ReadableTensor) -> str | None:
+    source = _source_of(tensor)
+    if isinstance(source, QuantizedWeight):
+        return f"{source.spec.method} in layers that dqc keeps unquantized"
+    return source.label if isinstance(source, Dequantized) else None
+
+
+def _notes(file: str, dequantized: list[str], kept: dict[str, QuantizedWeight]) -> Iterator[str]:
+    def counted(labels: list[str]) -> str:
+        return ", ".join(f"{count} of {label}" for label, count in Counter(labels).most_common())
+
+    if dequantized:
+        yield (
+            f"{file}: weights that dqc does not run as stored are dequantized ({counted(dequantized)}). They keep the "
+            "file's values, but take the memory of unquantized weights, and their activations are not quantized."
+        )
+    if unpacked := [weight.unpacked_from for weight in kept.values() if weight.unpacked_from]:
+        yield (
+            f"{file}: packed weights are dequantized to the INT8 values that ComfyUI multiplies ({counted(unpacked)}). "
+            "The results are the same, but each weight takes a whole byte."
+        )

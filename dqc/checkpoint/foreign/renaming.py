@@ -1,0 +1,108 @@
+"""From a model's maker's tensor names and fused layers to diffusers' or transformers', by diffusers' own converters."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+
+from dqc.checkpoint import classes
+from dqc.checkpoint.foreign.tracing import Converted, Converter, on_meta, trace
+from dqc.checkpoint.foreign.weights import Tensors
+from dqc.checkpoint.layout import tied_names
+from dqc.checkpoint.tensor_files import HeldTensor, some_names
+from dqc.errors import DqcError, first_line
+
+DENOISER_PREFIX = "model.diffusion_model."
+# What wraps a whole model in trainers' and ComfyUI's files.
+_WRAPPER = re.compile(r"((model|diffusion_model|module|_orig_mod|net|transformer|unet|control_model)\.)*")
+# ComfyUI saves FLUX's RMSNorm scales as weights.
+_RESAVED_NORM = re.compile(r"(?<=\.norm\.)(query|key)_norm\.weight$")
+
+
+class MisfitError(DqcError):
+    """The tensors are sound, but not this model's."""
+
+
+def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converted:
+    """`model` is on `meta`. `prefix` is that of a bundle's part; any other is recognized."""
+    own = {_RESAVED_NORM.sub(r"\1_norm.scale", name): tensor for name, tensor in tensors.items()}
+    prefix = prefix or min((_WRAPPER.match(name).group() for name in own), key=len)  # type: ignore[union-attr]
+    bare = {name.removeprefix(prefix): tensor for name, tensor in own.items()}
+    for candidate in (own, bare):
+        if not (fewest := _missing(named := classes.with_current_names(model, candidate), model)):
+            return Converted(named, [])
+    problem = f"it lacks {some_names(fewest)}"
+    if convert := _converter(model):
+        # Some converters need a prefix, and others fail at one.
+        for wanted in dict.fromkeys(("", prefix, DENOISER_PREFIX)):
+            try:
+                named, overlooked = trace(convert, {wanted + name: tensor for name, tensor in bare.items()})
+            except Exception as error:  # The converters raise anything at a file for another model.
+                if not wanted and len(fewest) > len(model.state_dict()) / 2:
+                    problem = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else first_line(error)
+                continue
+            if not (missing := _missing(named := classes.with_current_names(model, named), model)):
+                return Converted(named, [name.removeprefix(wanted) for name in overlooked])
+            if len(missing) < len(fewest):
+                fewest, problem = missing, f"it lacks {some_names(missing)}"
+    raise misfit(tensors, model, problem)
+
+
+def misfit(tensors: Tensors, model: Any, problem: str) -> MisfitError:
+    path = next(iter(tensors.values())).path
+    return MisfitError(
+        f"dqc cannot read {path} as the {type(model).__name__} that its config describes: {problem}. For a single "
+        "file, name the diffusers model that it is a version of with --config (config=); a folder is damaged."
+    )
+
+
+def usual_config(tensors: Tensors) -> dict[str, str]:
+    """The hub id, and maybe the subfolder, that diffusers takes a single file's configs from."""
+    path, blanks = next(iter(tensors.values())).path, on_meta(tensors)
+    try:
+        return _from_diffusers("single_file_utils", "fetch_diffusers_config")(blanks)
+    except (LookupError, RuntimeError, UnboundLocalError) as error:
+        raise DqcError(f"diffusers cannot tell which model {path} is. Name it with --config (config=).") from error
+
+
+def computed_buffers(tensors: Tensors, model: Any) -> Tensors:
+    """Makers often leave out buffers that the constructor computes, such as position embeddings."""
+    path, state = next(iter(tensors.values())).path, model.state_dict()
+    absent = {name: buffer for name, buffer in model.named_buffers() if name in state and name not in tensors}
+    return {name: HeldTensor.of(path, buffer) for name, buffer in absent.items()}
+
+
+def _missing(tensors: Tensors, model: Any) -> list[str]:
+    parameters = dict(model.named_parameters())
+    return [names[0] for names in tied_names(model) if names[0] in parameters and tensors.keys().isdisjoint(names)]
+
+
+def _converter(model: Any) -> Converter | None:
+    if type(model).__name__.startswith("CLIPTextModel"):
+        return lambda state: _clip(model, state)
+    table = _from_diffusers("single_file_model", "SINGLE_FILE_LOADABLE_CLASSES")
+    kind = next((table[base.__name__] for base in type(model).__mro__ if base.__name__ in table), None)
+    return kind and (lambda state: kind["checkpoint_mapping_fn"](checkpoint=state, config=dict(model.config)))
+
+
+def _clip(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    if "positional_embedding" in state:
+        converted = _from_diffusers("single_file_utils", "convert_open_clip_checkpoint")(model, state, prefix="")
+    else:  # Stable Diffusion 3 uses its CLIP-L with no projection, and its files hold none.
+        converted = {"text_projection.weight": torch.eye(model.config.hidden_size)} | state
+    state.clear()  # What is left is no part of the text model.
+    return converted
+
+
+def _from_diffusers(module: str, name: str) -> Any:
+    """The converters are not part of diffusers' public interface."""
+    from importlib import import_module
+
+    try:
+        return getattr(import_module(f"diffusers.loaders.{module}"), name)
+    except (ImportError, AttributeError) as error:
+        raise DqcError(
+            f"This diffusers has no {name}, which dqc needs for single files. Upgrade dqc, or downgrade diffusers."
+        ) from error

@@ -1,0 +1,49 @@
+"""One model as its files hold it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dqc.checkpoint.layout import COMPUTE_DTYPES, CONFIG_KEY, QuantizationConfig
+from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
+
+
+@dataclass(frozen=True)
+class StoredModel:
+    model_class: Any
+    # Its folder, or the single file that holds it.
+    origin: Path
+    config: dict[str, Any]
+    quantization: QuantizationConfig | None
+    tensors: dict[str, ReadableTensor]
+    # Set if `tensors` are converted as they are read, so that the model's own library could not load its files.
+    converted_dtype: torch.dtype | None = None
+    # For people: what was dequantized or ignored.
+    notes: tuple[str, ...] = ()
+
+    @property
+    def files(self) -> list[Path]:
+        return sorted({tensor.path for tensor in self.tensors.values()})
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
+
+    @property
+    def needs_dqc(self) -> bool:
+        return self.quantization is not None or self.converted_dtype is not None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype that most of the weights have, or had before they were quantized."""
+        if self.quantization:
+            return self.quantization.dtype
+        return self.converted_dtype or commonest_dtype(self.tensors.values(), COMPUTE_DTYPES.values())
+
+
+def is_quantized_by_dqc(config: dict[str, Any]) -> bool:
+    return isinstance(stored := config.get(CONFIG_KEY), dict) and stored.get("quant_method") == "dqc"

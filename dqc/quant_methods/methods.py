@@ -8,6 +8,7 @@ from dqc.quant_methods import fp4, fp8, int8
 from dqc.quant_methods.rotation import GROUPS
 from dqc.quant_methods.scheme import WHOLE, Scheme
 from dqc.quant_methods.spec import QuantSpec
+from dqc.quant_methods.trellis_code import TRELLIS_CODES
 
 MX_BLOCK = 32
 # As activations get them: a token never shares a scale with another, so a picture does not depend on its batch.
@@ -17,6 +18,7 @@ METHODS = {
     "mxfp8": Scheme(fp8.E4M3.name, "e8m0_up", 1, MX_BLOCK),
     "mxfp4": Scheme(fp4.E2M1.name, "e8m0_up", 1, MX_BLOCK),
     "nvfp4": Scheme(fp4.E2M1.name, "e4m3", 1, 16, outer_block=(1, WHOLE)),
+    **{f"w{code.bits}a8": Scheme(name, "fp32", 1, WHOLE) for name, code in TRELLIS_CODES.items()},
 }
 # FP8's other scale layouts: (weight block, activation block).
 GRANULARITIES = {"tensor": ((WHOLE, WHOLE), (WHOLE, WHOLE)), "block": ((128, 128), (1, 128))}

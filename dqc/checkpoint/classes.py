@@ -9,18 +9,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from dqc.checkpoint.layout import CONFIG_KEY, QuantizationConfig
+from dqc.checkpoint.tensor_files import ReadableTensor
+from dqc.checkpoint.transformers_conversion import as_the_model_holds
 from dqc.errors import DqcError, first_line
 from dqc.layers.state import answer_for_weights
 from dqc.layers.steps import follow_steps
 from dqc.planning import structure
 
-T = TypeVar("T")
 # Several times the largest real models. A config's layer count alone could otherwise fill the memory.
 MAX_MODULES = 50_000
 RENAMED_CLASSES = {"CLIPFeatureExtractor": "CLIPImageProcessor"}
@@ -73,19 +74,11 @@ def build_on_meta(model_class: Any, config: dict[str, Any], dtype: torch.dtype =
     return model.eval()
 
 
-def with_current_names(model: Any, tensors: dict[str, T]) -> dict[str, T]:
-    """Rename the tensors of files that older releases of the model's library wrote."""
+def with_current_names(model: Any, tensors: dict[str, ReadableTensor]) -> dict[str, ReadableTensor]:
+    """The tensors of files as the model's library would rename and convert them."""
     if library_of(type(model)) == "diffusers":
         return model._fix_state_dict_keys_on_load(dict(tensors))
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightRenaming, rename_source_key
-
-    rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
-    state = model.state_dict()
-    return {
-        name if name in state else rename_source_key(name, rules, [], model.base_model_prefix, state)[0]: tensor
-        for name, tensor in tensors.items()
-    }
+    return as_the_model_holds(build_on_meta(type(model), model.config.to_dict()), tensors)
 
 
 def config_of(model: Any) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from dqc.layers import REPLACEMENTS
 from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
 from dqc.loading.stream import Stream
 from dqc.planning import convert, structure
+from dqc.planning.inventory import weighted_layers
 from dqc.planning.plan import ComponentSize, Plan
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
@@ -103,7 +104,7 @@ class LoadPlan:
 def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:
     """The model on `meta`, with the layers that its checkpoint has quantized."""
     model = classes.build_on_meta(stored.model_class, stored.config, dtype)
-    modules = dict(model.named_modules())
+    modules = dict(weighted_layers(model))
     for name, spec in stored.quantization.layers.items() if stored.quantization else ():
         if type(modules.get(name)) not in REPLACEMENTS:
             raise DqcError(

@@ -57,7 +57,7 @@ class Stream:
         for name, layer in to_quantize.items():
             for key in disk_fields(name, layer.spec, layer.fields):
                 del wanted[key]
-            wanted[f"{name}.weight"] = layer.weight
+            wanted[layer.weight_name(name)] = layer.weight
         found = dict(source.tensors) if source.needs_dqc else classes.with_current_names(model, source.tensors)
         for first, *others in tied_names(model):
             for alias in found.keys() & others:
@@ -84,11 +84,11 @@ class Stream:
         With `round_first`, weights are rounded to the model's dtype, as `from_pretrained` would, then quantized.
         """
         targets = disk_tensors(self.model)
+        owners = {layer.weight_name(name): name for name, layer in self.to_quantize.items()}
         for name, stored in self.stored.items():
-            layer_name, _, field = name.rpartition(".")
-            if field == "weight" and layer_name in self.fitted:
+            if (layer_name := owners.get(name)) in self.fitted:
                 yield self._calibrated(layer_name)
-            elif field == "weight" and layer_name in self.to_quantize:
+            elif layer_name is not None:
                 yield self._quantized(layer_name, stored, device, round_first)
             else:
                 yield self._copied(name, stored, targets[name].dtype)
@@ -116,7 +116,8 @@ class Stream:
         def read(start: int, stop: int) -> Tensor:
             return stored.rows(start, stop).to(dtype)
 
-        for row, piece in quantize_pieces(WeightSource(f"{name}.weight", rows, columns, read), scheme, device):
+        matrix = layer.as_matrix(WeightSource(layer.weight_name(name), rows, columns, read))
+        for row, piece in quantize_pieces(matrix, scheme, device):
             for field, values in fields_of(piece).items():
                 first = row // height if (height := field_blocks(layer.spec)[field][0]) else 0
                 yield Piece(f"{name}.{disk_name(field, layer.spec)}", first * values.shape[1], values)

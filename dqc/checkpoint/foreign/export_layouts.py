@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 
 from dqc.checkpoint.foreign import omni_names
-from dqc.checkpoint.foreign.export import Layout, kind_of
+from dqc.checkpoint.foreign.export import FolderLayout, Layout, Specs
+from dqc.checkpoint.foreign.export_comfyui import ComfyUI
+from dqc.checkpoint.foreign.export_kinds import Inputs, LayerKind
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError, suggest
-from dqc.planning.convert import quant_layers
+from dqc.planning.inventory import quant_layers, weighted_layers
+from dqc.planning.plan import Role
 from dqc.planning.recipe import Recipe
-from dqc.planning.selection import weighted_layers
+from dqc.planning.selection import Decision
 from dqc.quant_methods import QuantSpec, fp4
 
-
-def _only_kind(model: nn.Module) -> str:
-    return kind_of(next(iter(quant_layers(model).values())).spec)
+_DYNAMIC_OR_NONE = Inputs.DYNAMIC, Inputs.UNQUANTIZED
 
 
-def _dense_names(model: nn.Module) -> list[str]:
+def _only_kind(model: nn.Module) -> LayerKind:
+    return LayerKind.of(next(iter(quant_layers(model).values())).spec)
+
+
+def _unquantized_names(model: nn.Module) -> list[str]:
     quantized = quant_layers(model)
     dense = (name for name, layer in weighted_layers(model) if isinstance(layer, nn.Linear) and name not in quantized)
     return list(dict.fromkeys(alias for name in dense for alias in omni_names.server_names(name)))
@@ -32,21 +38,51 @@ def _renamed(piece: Piece, field: str, values: Tensor) -> Piece:
     return Piece(f"{piece.name.rpartition('.')[0]}.{field}", piece.start, values)
 
 
-class Omni(Layout):
+class _ReadByOmni(FolderLayout):
+    """vLLM-Omni takes one kind of layer for a whole model, fuses some layers, and never quantizes others."""
+
+    def _why_unquantized(self, model: nn.Module, name: str, decision: Decision) -> str | None:
+        tables = omni_names.ALWAYS_DENSE, omni_names.DENSE_IN_STOCK_METHODS
+        if any(fnmatchcase(name, glob) for table in tables for glob in table.get(type(model).__name__, ())):
+            return "vLLM-Omni keeps it unquantized"
+        if decision.role is Role.MODULATION and decision.made_weight_only:
+            return f"modulation, which {self.name} cannot hold weight-only"
+        return super()._why_unquantized(model, name, decision)
+
+    def _require_fit(self, model: nn.Module, specs: Specs) -> None:
+        super()._require_fit(model, specs)
+        if len(kinds := dict.fromkeys(LayerKind.of(spec) for spec in specs.values() if spec)) > 1:
+            self._refuse(f"{' and '.join(map(str, kinds))} in one model")
+        fusions: dict[str, list[str]] = {}
+        for name in specs:
+            fusions.setdefault(omni_names.fused_name(name), []).append(name)
+        self._require_alike(fusions.values(), specs)
+
+
+class Omni(_ReadByOmni):
     name = "vllm-omni"
-    kinds = ("int8", "fp8 per-tensor", "fp8 per-tensor static", "fp8 128×128", "mxfp8", "mxfp4", "mxfp4 dual-scale")
+    kinds = (
+        LayerKind("int8"),
+        LayerKind("fp8", granularity="tensor"),
+        LayerKind("fp8", Inputs.STATIC, "tensor"),
+        LayerKind("fp8", granularity="block"),
+        LayerKind("mxfp8"),
+        LayerKind("mxfp4"),
+        LayerKind("mxfp4", dual_scale=True),
+    )
 
     def config(self, model: nn.Module) -> dict[str, Any]:
         """Omni hands every key to a constructor, so there can be no others."""
-        method, *options = _only_kind(model).split()
+        kind = _only_kind(model)
+        method = kind.method
         config: dict[str, Any] = {"quant_method": method, f"is_checkpoint_{method}_serialized": True}
-        if "dual-scale" in options:
+        if kind.dual_scale:
             config = {"quant_method": "mxfp4_dualscale", "is_checkpoint_serialized": True}
         if method in ("int8", "fp8"):
-            config["activation_scheme"] = "static" if "static" in options else "dynamic"
-        if "128×128" in options:
+            config["activation_scheme"] = "static" if kind.inputs is Inputs.STATIC else "dynamic"
+        if kind.granularity == "block":
             config["weight_block_size"] = [128, 128]
-        return config | {"ignored_layers": _dense_names(model)}
+        return config | {"ignored_layers": _unquantized_names(model)}
 
     def pieces(self, piece: Piece, field: str, spec: QuantSpec) -> Iterator[Piece]:
         values = piece.values
@@ -58,44 +94,43 @@ class Omni(Layout):
             yield _renamed(piece, "weight_dual_scale", values[..., None]) if field == "weight_scale_2" else piece
 
 
-class ModelOpt(Layout):
+class ModelOpt(_ReadByOmni):
     name = "modelopt"
     ALGORITHMS: ClassVar = {
-        "fp8": "FP8_PER_CHANNEL_PER_TOKEN",
-        "fp8 per-tensor static": "FP8",
-        "nvfp4 static": "NVFP4",
-        "nvfp4 weight-only": "W4A16_NVFP4",
+        LayerKind("fp8"): "FP8_PER_CHANNEL_PER_TOKEN",
+        LayerKind("fp8", Inputs.STATIC, "tensor"): "FP8",
+        LayerKind("nvfp4", Inputs.STATIC): "NVFP4",
+        LayerKind("nvfp4", Inputs.UNQUANTIZED): "W4A16_NVFP4",
     }
     kinds = tuple(ALGORITHMS)
 
     def config(self, model: nn.Module) -> dict[str, Any]:
-        algorithm = self.ALGORITHMS[_only_kind(model)]
+        kind = _only_kind(model)
         quantized = "\n".join(alias for name in quant_layers(model) for alias in omni_names.server_names(name))
         # vLLM also skips any layer whose name merely contains an entry. As a glob, an entry matches only whole names.
-        ignore = [f"[{name[0]}]{name[1:]}" if name in quantized else name for name in _dense_names(model)]
-        group = {"group_size": 16} if "NVFP4" in algorithm else {}
-        return {"quant_method": "modelopt", "quant_algo": algorithm, **group, "ignore": ignore}
+        ignore = [f"[{name[0]}]{name[1:]}" if name in quantized else name for name in _unquantized_names(model)]
+        group = {"group_size": 16} if kind.method == "nvfp4" else {}
+        return {"quant_method": "modelopt", "quant_algo": self.ALGORITHMS[kind], **group, "ignore": ignore}
 
     def pieces(self, piece: Piece, field: str, spec: QuantSpec) -> Iterator[Piece]:
-        is_by_channel = field == "weight_scale" and kind_of(spec) == "fp8"
+        is_by_channel = field == "weight_scale" and LayerKind.of(spec) == LayerKind("fp8")
         yield piece._replace(values=piece.values.flatten()) if is_by_channel else piece
 
 
-class CompressedTensors(Layout):
+class CompressedTensors(FolderLayout):
     name = "compressed-tensors"
-    is_for_omni = False
     kinds = (
-        *(
-            f"{kind}{rest}"
-            for kind in ("int8", "fp8", "fp8 per-tensor", "fp8 128×128", "mxfp8", "mxfp4")
-            for rest in ("", " weight-only")
-        ),
-        *("int8 static", "fp8 static", "fp8 per-tensor static", "nvfp4 static", "nvfp4 weight-only"),
+        *(LayerKind("int8", inputs) for inputs in (*_DYNAMIC_OR_NONE, Inputs.STATIC)),
+        *(LayerKind("fp8", inputs) for inputs in (*_DYNAMIC_OR_NONE, Inputs.STATIC)),
+        *(LayerKind("fp8", inputs, "tensor") for inputs in (*_DYNAMIC_OR_NONE, Inputs.STATIC)),
+        *(LayerKind("fp8", inputs, "block") for inputs in _DYNAMIC_OR_NONE),
+        *(LayerKind(method, inputs) for method in ("mxfp8", "mxfp4") for inputs in _DYNAMIC_OR_NONE),
+        *(LayerKind("nvfp4", inputs) for inputs in (Inputs.STATIC, Inputs.UNQUANTIZED)),
     )
     FORMATS: ClassVar = {"int8": "int", "fp8": "float", "mxfp8": "mxfp8", "mxfp4": "mxfp4-pack", "nvfp4": "nvfp4-pack"}
 
     def config(self, model: nn.Module) -> dict[str, Any]:
-        groups: dict[str, dict[str, Any]] = {}
+        groups: dict[LayerKind, dict[str, Any]] = {}
         for name, layer in quant_layers(model).items():
             spec = layer.spec
             group: dict[str, Any] = {
@@ -104,14 +139,14 @@ class CompressedTensors(Layout):
                 "input_activations": spec.activations and self._arguments(spec, is_input=True),
                 "format": f"{self.FORMATS[spec.method]}-quantized",
             }
-            groups.setdefault(kind_of(spec), group)["targets"].append(name)
+            groups.setdefault(LayerKind.of(spec), group)["targets"].append(name)
         formats = {group["format"] for group in groups.values()}
         return {
             "quant_method": "compressed-tensors",
             "quantization_status": "compressed",
             "format": formats.pop() if len(formats) == 1 else "mixed-precision",
             "config_groups": {f"group_{number}": group for number, group in enumerate(groups.values())},
-            "ignore": _dense_names(model),
+            "ignore": _unquantized_names(model),
         }
 
     def pieces(self, piece: Piece, field: str, spec: QuantSpec) -> Iterator[Piece]:
@@ -143,7 +178,7 @@ class CompressedTensors(Layout):
         }
 
 
-LAYOUTS = {kind.name: kind for kind in (Omni, ModelOpt, CompressedTensors)}
+LAYOUTS: dict[str, type[Layout]] = {layout.name: layout for layout in (ComfyUI, Omni, ModelOpt, CompressedTensors)}
 
 
 def layout_named(name: str, recipe: Recipe) -> Layout | None:
@@ -151,4 +186,4 @@ def layout_named(name: str, recipe: Recipe) -> Layout | None:
     word, known = name.strip().lower().replace("_", "-"), ("dqc", *LAYOUTS)
     if word not in known:
         raise DqcError(f"dqc cannot write the format {name!r}.{suggest(word, known)} It writes: {', '.join(known)}.")
-    return None if word == "dqc" else LAYOUTS[word](recipe)  # type: ignore[abstract]
+    return None if word == "dqc" else LAYOUTS[word](recipe)

@@ -135,4 +135,4 @@ def _split_prefix(stem: str, named: re.Pattern[str]) -> tuple[Part, str, str]:
 
 
 def _are_equal(one: ReadableTensor, other: ReadableTensor) -> bool:
-    return one.shape == other.shape and torch.equal(one.read(0, one.numel).float(), other.read(0, one.numel).float())
+    return torch.equal(one.whole().float(), other.whole().float())

@@ -54,8 +54,7 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
 
 
 def stored(tensor: ReadableTensor) -> Matrix:
-    height, width = matrix_shape(tensor.shape)
-    return Matrix(height, width, lambda start, stop: tensor.read(start * width, stop * width).float().view(-1, width))
+    return Matrix(*matrix_shape(tensor.shape), lambda start, stop: tensor.rows(start, stop).float())
 
 
 def stacked(parts: Sequence[Matrix]) -> Matrix:

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
+from dqc.checkpoint.lazy_tensors import Computed
 from dqc.checkpoint.lora.keys import Layer
 from dqc.checkpoint.lora.matrices import Matrix, stacked, stored
 from dqc.checkpoint.lora.updates import Update
@@ -34,15 +34,8 @@ class Change:
 ModelChanges = list[Change]
 
 
-@dataclass(frozen=True)
-class MergedTensor(ReadableTensor):
+class MergedTensor(Computed):
     """In FP32, since rounding the sum to BF16 would erase a weak LoRA."""
-
-    matrix: Matrix
-
-    def read(self, start: int, stop: int) -> Tensor:
-        width = self.matrix.width
-        return self.matrix.rows(start // width, -(-stop // width)).reshape(-1)[start % width :][: stop - start]
 
 
 def with_loras(tensors: Mapping[str, ReadableTensor], changes: ModelChanges | None) -> dict[str, ReadableTensor]:
@@ -55,7 +48,7 @@ def with_loras(tensors: Mapping[str, ReadableTensor], changes: ModelChanges | No
             by_tensor.setdefault(rows.name, []).append((rows, values))
         for name, parts in by_tensor.items():
             old = merged[name]
-            merged[name] = MergedTensor(old.path, torch.float32, old.shape, _overlaid(stored(old), parts))
+            merged[name] = MergedTensor(old.path, torch.float32, old.shape, _overlaid(stored(old), parts).rows)
     return merged
 
 

@@ -1,11 +1,12 @@
 """Merge LoRAs and their kin (LoCon, LoHa, LoKr, DoRA) into weights as those are read, before they are quantized.
 
-request   what the user asked for: a file, a scale and a component
-keys      a file's keys, in any trainer's spelling, grouped by layer
-updates   what a layer's tensors mean, as lazy `matrices`; `scaling` finds alpha
-names     which rows of which tensor a layer stands for; `converted` asks diffusers about other families
-placing   which component each part of a file goes to; `fitting` tries one
-merging   the changed tensors
+In the order that a file passes through them:
+
+request    what the user asked for: a file, a scale and a component
+reading    a file as updates to layers: `keys` knows the trainers' spellings, `updates` the formulas, `scaling` alpha
+placing    which component each part of the file goes to
+fitting    one part against one model: `names` knows diffusers' and the makers' names, `converted` other families'
+merging    the changed tensors, as lazy `matrices`
 """
 
 from dqc.checkpoint.lora.merging import MergedTensor, ModelChanges, with_loras

@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from dqc.checkpoint.lora.keys import Layer
 from dqc.checkpoint.lora.matrices import Matrix, MisfitError
 from dqc.checkpoint.lora.merging import Change, ModelChanges
 from dqc.checkpoint.lora.names import ModelNames
-from dqc.checkpoint.lora.updates import Update
+from dqc.checkpoint.lora.reading import Layers
 from dqc.checkpoint.maker_names import Rows
 
 # Two spellings of one change may differ by their storage dtype's rounding.
@@ -23,7 +21,7 @@ class Fit(NamedTuple):
     problems: dict[str, str]
 
 
-def fit(layers: Sequence[tuple[Layer, list[Update]]], names: ModelNames, strength: float) -> Fit:
+def fit(layers: Layers, names: ModelNames, strength: float) -> Fit:
     changes, problems = [], {}
     for layer, updates in layers:
         try:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -95,9 +96,9 @@ def tucker(up: Matrix, core: Matrix, down: Matrix) -> Matrix:
 
 
 def kronecker(outer: Matrix, inner: Matrix) -> Matrix:
-    def rows(start: int, stop: int) -> Tensor:
-        numbers = torch.arange(start, stop)
-        left, right = outer.whole()[numbers // inner.height], inner.whole()[numbers % inner.height]
-        return (left[:, :, None] * right[:, None, :]).flatten(1)
+    def block(row: int, start: int, stop: int) -> Tensor:
+        return (outer.rows(row, row + 1)[:, :, None] * inner.rows(start, stop)[:, None, :]).flatten(1)
 
-    return Matrix(outer.height * inner.height, outer.width * inner.width, rows)
+    return stacked(
+        [Matrix(inner.height, outer.width * inner.width, partial(block, row)) for row in range(outer.height)]
+    )

@@ -75,8 +75,8 @@ class ModelNames:
     def _find(self, layer: Layer, field: str) -> list[Rows]:
         if layer.converted:
             targets = [rows._replace(name=f"{rows.name}.{field}") for rows in layer.converted]
-            fits = all(rows.stop <= matrix_shape(self._shapes.get(rows.name, (0,)))[0] for rows in targets)
-            return targets if fits else []
+            heights = (matrix_shape(self._shapes.get(name, (0,)))[0] for name in {rows.name for rows in targets})
+            return targets if sum(heights) == sum(rows.stop - rows.start for rows in targets) else []
         name = respelled = self._key(layer.name)
         for pattern, other in _RESPELLINGS.items():
             respelled = re.sub(pattern, other, respelled)

@@ -5,30 +5,24 @@ from __future__ import annotations
 import hashlib
 import logging
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any, NoReturn
+from typing import Any
 
 from dqc.checkpoint import classes
-from dqc.checkpoint.lora.converted import loaders_for, with_converted_names
 from dqc.checkpoint.lora.fitting import fit
-from dqc.checkpoint.lora.keys import Kind, Layer, Part, group_keys
-from dqc.checkpoint.lora.matrices import MisfitError
+from dqc.checkpoint.lora.keys import Kind, Part
 from dqc.checkpoint.lora.merging import ModelChanges
 from dqc.checkpoint.lora.names import ModelNames
+from dqc.checkpoint.lora.reading import read_lora, refuse
 from dqc.checkpoint.lora.request import Lora, Loras, parse_loras
-from dqc.checkpoint.lora.scaling import Scaling
-from dqc.checkpoint.lora.updates import Update, updates_of
 from dqc.checkpoint.source import Source
-from dqc.checkpoint.tensor_files import read_header, read_metadata
+from dqc.checkpoint.tensor_files import some_names
 from dqc.errors import DqcError, suggest
 from dqc.planning import structure
 
 logger = logging.getLogger(__name__)
-
-Parts = dict[Part, list[tuple[Layer, list[Update]]]]
-# Their trainers note one alpha for the whole file in its header, and diffusers honours it for them alone.
-_ALPHA_IN_HEADER = ("MiniMaxH3Transformer3DModel",)
 
 
 @dataclass
@@ -36,6 +30,7 @@ class _Placement:
     lora: Lora
     # By the names of `Source.models`.
     changes: dict[str, ModelChanges] = field(default_factory=dict)
+    # The same, as people call them: a lone model has no name in its source.
     components: list[str] = field(default_factory=list)
     # The keys of each part that is for some other component.
     left_out: dict[Part, list[str]] = field(default_factory=dict)
@@ -57,7 +52,7 @@ def read_changes(loras: Loras | None, source: Source) -> dict[str, ModelChanges]
             if all(part in other.left_out for other in placements if other.lora.path == path):
                 warnings.append(
                     f"{path.name} was merged into {' and '.join(placement.components)} alone. Its part for the "
-                    f"{_label(part)} ({_some(keys)}) was left out. To merge that too, load the whole pipeline and "
+                    f"{_label(part)} ({some_names(keys)}) was left out. To merge that too, load the whole pipeline and "
                     "name the file without a component, or merge it into that model when you load it."
                 )
     for warning in dict.fromkeys(warnings):
@@ -88,7 +83,12 @@ class _Placer:
 
     def place(self, lora: Lora) -> _Placement:
         placement, models = _Placement(lora), self._eligible_models(lora)
-        parts = self._read_parts(placement, models)
+        parts, embeddings = read_lora(lora, self.source, self.names_of)
+        if embeddings:
+            placement.warnings.append(
+                f"{lora.path.name} also holds textual inversion embeddings ({some_names(embeddings)}), which change "
+                "no weight and were left out. If its prompts use them, add them with load_textual_inversion."
+            )
         homes = {part: [name for name in models if self._is_home(part, name, models[name], parts)] for part in parts}
         if len(parts) == len(models) == 1 and (lora.component or Kind.DENOISER in parts or not self._lone_name()):
             homes = {part: list(models) for part in parts}  # One part for one model: its prefix no longer matters.
@@ -99,7 +99,7 @@ class _Placer:
             fits = {name: fit(layers, self.names_of(models[name]), lora.scale) for name in homes[part]}
             if not (suited := [name for name in fits if not fits[name].problems]):
                 nearest = min(fits, key=lambda name: len(fits[name].problems))
-                _refuse(lora, fits[nearest].problems, f" into {nearest}")
+                refuse(lora, fits[nearest].problems, nearest)
             chosen, *others = suited
             self._require_unquantized(lora, models[chosen])
             placement.changes.setdefault(models[chosen], []).extend(fits[chosen].changes)
@@ -139,54 +139,13 @@ class _Placer:
         is_telling = origin.name.startswith("text_encoder") or (origin.name and structure.is_denoiser(origin.name))
         return origin.name if is_telling and origin.is_dir() else None
 
-    def _is_home(self, part: Part, component: str, in_source: str, parts: Parts) -> bool:
+    def _is_home(self, part: Part, component: str, in_source: str, parts: Collection[Part]) -> bool:
         if isinstance(part, str) or component in parts:
             return part == component
         if part is Kind.DENOISER:
             return structure.is_denoiser(component)
         class_name = self.source.models[in_source].model_class.__name__
         return component.startswith("text_encoder") and (part is Kind.TEXT_ENCODER or part.name in class_name)
-
-    def _read_parts(self, placement: _Placement, models: dict[str, str]) -> Parts:
-        lora = placement.lora
-        layers, embeddings, problems = group_keys(read_header(lora.path), self.source.models)
-        in_header = any(stored.model_class.__name__ in _ALPHA_IN_HEADER for stored in self.source.models.values())
-        scaling = Scaling.of(lora, read_metadata(lora.path), in_header)
-        read = []
-        for layer in layers:
-            try:
-                read.append((layer, updates_of(layer, scaling)))
-            except MisfitError as misfit:
-                problems |= dict.fromkeys(layer.keys, str(misfit))
-        if problems:
-            _refuse(lora, problems)
-        if all(update.replaces for _, updates in read for update in updates):
-            raise DqcError(f"{lora.path} holds no LoRA factors or differences. If it is a whole model, load it as one.")
-        if embeddings:
-            placement.warnings.append(
-                f"{lora.path.name} also holds textual inversion embeddings ({_some(embeddings)}), which change no "
-                "weight and were left out. If its prompts use them, add them with load_textual_inversion."
-            )
-        parts: Parts = {}
-        for layer, updates in self._with_converted_names(read, models):
-            parts.setdefault(layer.part, []).append((layer, updates))
-        return parts
-
-    def _with_converted_names(
-        self, read: list[tuple[Layer, list[Update]]], models: dict[str, str]
-    ) -> list[tuple[Layer, list[Update]]]:
-        denoiser = next((models[name] for name in models if structure.is_denoiser(name)), None)
-        own = [(layer, updates) for layer, updates in read if layer.part is Kind.DENOISER]
-        if denoiser is None or not own:
-            return read
-        if (names := self.names_of(denoiser)).knows_makers_names or all(names.has(layer) for layer, _ in own):
-            return read
-        index = self.source.pipeline_index
-        pipeline_class = index and classes.find_class("diffusers", index["_class_name"])
-        loaders = loaders_for(self.source.models[denoiser].model_class, pipeline_class)
-        layers = with_converted_names([layer for layer, _ in own], [u[0].values.height for _, u in own], loaders)
-        others = [(layer, updates) for layer, updates in read if layer.part is not Kind.DENOISER]
-        return [*zip(layers, (updates for _, updates in own), strict=True), *others]
 
     def _names_of(self, component: str) -> ModelNames:
         stored = self.source.models[component]
@@ -200,18 +159,5 @@ class _Placer:
             )
 
 
-def _refuse(lora: Lora, problems: dict[str, str], where: str = "") -> NoReturn:
-    key, reason = next(iter(problems.items()))
-    others = f" Nor can {_some(list(problems)[1:])}." if len(problems) > 1 else ""
-    raise DqcError(
-        f"{key} in {lora.path} cannot be merged{where}: {reason}.{others} Merging the rest would drop a part. Is the "
-        "file for another model? If not, load it as an adapter with load_lora_weights."
-    )
-
-
 def _label(part: Part) -> str:
     return part if isinstance(part, str) else part.value
-
-
-def _some(keys: list[str]) -> str:
-    return ", ".join(keys[:5]) + (f" and {len(keys) - 5} more tensors" if len(keys) > 5 else "")

@@ -33,10 +33,13 @@ class Update:
 
     def applied(self, before: Matrix, strength: float) -> Matrix:
         """`strength` moves along the line from the old tensor to the new one, so 0 changes nothing."""
-        if not (self.replaces or self.magnitudes):
+        if self.replaces:
+            after = self.values
+        elif self.magnitudes:
+            after = _renormalized(combined(torch.add, before, self.values), *self.magnitudes)
+        else:
             return combined(partial(torch.add, alpha=strength), before, self.values)
-        after = _renormalized(combined(torch.add, before, self.values), *self.magnitudes) if self.magnitudes else None
-        return combined(partial(torch.lerp, weight=strength), before, after or self.values)
+        return combined(partial(torch.lerp, weight=strength), before, after)
 
 
 def updates_of(layer: Layer, scaling: Scaling) -> list[Update]:

@@ -107,10 +107,9 @@ class Launch:
 @contextmanager
 def driver_for(card: Card) -> Iterator[None]:
     """Triton keeps compiled kernels by device number, so each card gets a number of its own."""
+    target, number = GPUTarget("cuda", card.capability, 32), -card.capability
     driver = SimpleNamespace(
-        get_current_device=lambda: -card.capability,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+        get_current_device=lambda: number, get_current_stream=lambda device: 0, get_current_target=lambda: target
     )
     with mock.patch.object(type(triton.runtime.driver), "active", driver):
         yield

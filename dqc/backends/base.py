@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from dqc.backends.refusals import Cause, Refusal, rowwise_format_refusal
+from dqc.kernels.cpu.int8_rows import rotate_quickly
 from dqc.quant_methods import Quantized, QuantSpec, Scheme
 from dqc.quant_methods.scheme import narrow_to
 
@@ -32,7 +33,7 @@ class Backend(ABC):
     native: bool
 
     @abstractmethod
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem) -> Refusal | None:
         """Why this backend cannot take the problem, or None if it can."""
 
     @abstractmethod
@@ -47,6 +48,14 @@ class Backend(ABC):
         """For emulation: the quantized values, in `x`'s dtype."""
         return narrow_to(scheme.fake_quantize(x), x.dtype)
 
+    def rotate(self, x: Tensor, rotation: int) -> Tensor:
+        """The Hadamard rotation of a weight-only layer's input, in `x`'s dtype or a wider one."""
+        return rotate_quickly(for_matmul(x), rotation)
+
+    def warm_up_rows(self) -> tuple[int, ...]:
+        """Once it has run with each of these counts of rows, no other count has to wait for compiling or tuning."""
+        return ()
+
     @property
     def label(self) -> str:
         return f"{self.name} ({'native' if self.native else 'emulated'})"
@@ -58,6 +67,11 @@ def rowwise_refusal(problem: Problem, element: str) -> Refusal | None:
     if not refusal and element == "int8" and problem.in_features * 127**2 >= 2**31:
         return Refusal(Cause.LAYER, "would overflow its 32-bit sums on so many input features")
     return refusal
+
+
+def for_matmul(x: Tensor) -> Tensor:
+    """FP16 could overflow on the way, and most CPUs multiply BF16 slowly."""
+    return x.float() if x.is_cpu or x.dtype == torch.float16 else x
 
 
 def rescale(

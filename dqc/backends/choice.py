@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from dqc.backends import cpu, hardware, torch_cuda, trellis, triton_cuda, vllm_cutlass
+from dqc.backends import cpu, hardware, torch_block_fp8, torch_cuda, trellis, triton_cuda, vllm_cutlass
 from dqc.backends.base import Backend, Problem
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.reference import Reference
@@ -23,10 +23,15 @@ logger = logging.getLogger(__name__)
 _KINDS: tuple[type[Backend], ...] = (
     vllm_cutlass.VllmCutlass,
     triton_cuda.TritonScaledMm,
+    triton_cuda.PersistentFp8,
     triton_cuda.TritonFp8,
     torch_cuda.ScaledMm,
     triton_cuda.TritonInt8,
+    triton_cuda.PersistentInt8,
     torch_cuda.IntMm,
+    triton_cuda.TritonBlockFp8Mm,
+    triton_cuda.TritonBlockFp8,
+    torch_block_fp8.BlockFp8Mm,
     triton_cuda.TritonBlockScaledMm,
     triton_cuda.TritonMx,
     torch_cuda.BlockScaledMm,
@@ -64,7 +69,8 @@ def expected(problem: Problem) -> Backend:
 
 def native_methods(device: torch.device) -> list[str]:
     """The methods whose values this device can multiply as they are."""
-    problems = {method: Problem(spec_for(method), 1024, 1024, torch.bfloat16, device) for method in METHODS}
+    plain = (method for method, scheme in METHODS.items() if scheme.trellis is None)
+    problems = {method: Problem(spec_for(method), 1024, 1024, torch.bfloat16, device) for method in plain}
     return [method for method, problem in problems.items() if any(backend.native for backend in _willing(problem))]
 
 

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal, card_refusal, is_nvfp4, mx_refusal
+from dqc.backends.scale_tiles import swizzle, swizzled_if_kept
 from dqc.backends.sharing import once
 from dqc.quant_methods import Quantized, Scheme
 
@@ -17,26 +18,41 @@ class ScaledMm(Backend):
 
     name = "scaled_mm"
     native = True
+    # Fast accumulation leaves the sums in the tensor cores, which keep 14 bits of them. That adds about 0.2% of error.
+    fast_accumulation = False
+    # The outputs for which torch applies row scales itself. For others the sums take a pass of their own.
+    row_scaled: tuple[torch.dtype, ...] = (torch.bfloat16,)
 
     def refusal(self, problem: Problem) -> Refusal | None:
         return rowwise_refusal(problem, "e4m3") or card_refusal(problem.device, (8, 9))
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = once(self.quantize, x, activations, weight)
-        left, right = _pad(inputs.codes, 1, 16), _pad(weight.codes, 16, 16).T
-        if x.dtype != torch.bfloat16:
-            # cuBLAS applies row scales only to a BF16 result, which would cost FP16 and FP32 models precision.
+        inputs, dtype, channels = once(self.quantize, x, activations, weight), x.dtype, weight.rows
+        left, right = pad(inputs.codes, 1, 16), pad(weight.codes, 16, 16).T
+        options = {"use_fast_accum": True} if self.fast_accumulation else {}
+        if dtype not in self.row_scaled:
             one = x.new_ones((), dtype=torch.float32)
-            sums = torch._scaled_mm(left, right, one, one, out_dtype=torch.float32)
-            return rescale(sums[:, : weight.rows], inputs.scales, weight.scales, bias, x.dtype)
+            sums = torch._scaled_mm(left, right, one, one, out_dtype=torch.float32, **options)
+            return rescale(sums[:, :channels], inputs.scales, weight.scales, bias, dtype)
         row_scales, channel_scales = inputs.scales, weight.scales
-        if not (activations.is_per_tensor and weight.scheme.is_per_tensor):
-            row_scales = row_scales.expand(inputs.rows, 1).contiguous()
-            channel_scales = _pad(channel_scales.expand(weight.rows, 1), 16, 1).view(1, -1)
-        padded_bias = None if bias is None else _pad(bias.to(x.dtype)[:, None], 16, 1).view(-1)
-        result = torch._scaled_mm(left, right, row_scales, channel_scales, padded_bias, out_dtype=x.dtype)
-        return result[:, : weight.rows]
+        if activations.block_rows or weight.scheme.block_rows:  # torch takes two single scales, or two vectors.
+            row_scales = row_scales if activations.block_rows else row_scales.expand(inputs.rows, 1).contiguous()
+            channel_scales = channel_scales if weight.scheme.block_rows else channel_scales.expand(channels, 1)
+            channel_scales = pad(channel_scales, 16, 1).view(1, -1)
+        fused_bias = _bias_to_fuse(bias, x, channels)
+        result = torch._scaled_mm(left, right, row_scales, channel_scales, fused_bias, out_dtype=dtype, **options)
+        result = result[:, :channels] if channels % 16 else result
+        return result.add_(bias) if bias is not None and fused_bias is None else result
+
+
+def _bias_to_fuse(bias: Tensor | None, x: Tensor, channels: int) -> Tensor | None:
+    if x.dtype == torch.float32:  # torch takes no bias for an FP32 output.
+        return None
+    if bias is None:  # Its CUTLASS kernel has taken the output's type from the bias, and BF16 for want of one.
+        return x.new_zeros(channels + -channels % 16) if x.dtype == torch.float16 else None
+    bias = bias if bias.dtype == x.dtype else bias.to(x.dtype)
+    return F.pad(bias, (0, -channels % 16)) if channels % 16 else bias.contiguous()
 
 
 class BlockScaledMm(Backend):
@@ -60,7 +76,7 @@ class BlockScaledMm(Backend):
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
         inputs = once(self.quantize, x, activations, weight)
-        operands = inputs.codes, inputs.scales, weight.codes, weight.scales
+        operands = inputs.codes, inputs.scales, weight.codes, swizzled_if_kept(weight.scales)
         result = _block_scaled_mm(*operands, activations.block_columns, x.dtype)[:, : weight.rows]
         if inputs.outer_scales is not None and weight.outer_scales is not None:
             return rescale(result, inputs.outer_scales, weight.outer_scales, bias, x.dtype)
@@ -79,11 +95,11 @@ class IntMm(Backend):
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
         inputs = once(self.quantize, x, activations, weight)
-        left = _pad(inputs.codes, 1, 8)
+        left = pad(inputs.codes, 1, 8)
         # A compiled graph always adds the rows, because a branch on their count would recompile.
         if torch.compiler.is_compiling() or inputs.rows <= 16:
             left = F.pad(left, (0, 0, 0, 16))
-        sums = torch._int_mm(left, _pad(weight.codes, 8, 8).T)
+        sums = torch._int_mm(left, pad(weight.codes, 8, 8).T)
         return rescale(sums[: inputs.rows, : weight.rows], inputs.scales, weight.scales, bias, x.dtype)
 
 
@@ -105,15 +121,18 @@ class Dequantized(Backend):
 def _block_scaled_mm(
     left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, block_columns: int, dtype: torch.dtype
 ) -> Tensor:
-    """Opaque to the compiler, which would make a second graph for one tile of rows, and on torch 2.11 none."""
+    """Opaque to the compiler, which would make a second graph for one tile of rows, and on torch 2.11 none.
+
+    `right_scales` is a matrix, or flat if it is swizzled already.
+    """
     is_fp4 = right.dtype == torch.uint8
     element = torch.float4_e2m1fn_x2 if is_fp4 else torch.float8_e4m3fn
     # Four blocks wide, as the scales' tiles are.
     tile_bytes = 4 * block_columns // (2 if is_fp4 else 1)
-    left, right = _pad(left, 1, tile_bytes).view(element), _pad(right, 16, tile_bytes).view(element)
+    left, right = pad(left, 1, tile_bytes).view(element), pad(right, 16, tile_bytes).view(element)
     blocks = F.ScalingType.BlockWise1x32 if block_columns == 32 else F.ScalingType.BlockWise1x16
     tiles = F.SwizzleType.SWIZZLE_32_4_4
-    scales = _swizzle(left_scales), blocks, _swizzle(right_scales), blocks
+    scales = swizzle(left_scales), blocks, swizzle(right_scales) if right_scales.ndim == 2 else right_scales, blocks
     return F.scaled_mm(left, right.T, *scales, tiles, tiles, output_dtype=dtype)
 
 
@@ -124,15 +143,7 @@ def _(
     return left.new_empty(left.shape[0], right.shape[0] + -right.shape[0] % 16, dtype=dtype)
 
 
-def _swizzle(scales: Tensor) -> Tensor:
-    """cuBLAS reads scales in tiles of 128 rows × 4 blocks, each stored as [32 rows, 4 groups of rows, 4 blocks]."""
-    padded = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
-    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4)
-    dtype = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
-    return tiles.permute(0, 3, 2, 1, 4).reshape(-1).view(dtype)
-
-
-def _pad(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
+def pad(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
     extra_rows, extra_columns = -matrix.shape[0] % row_multiple, -matrix.shape[1] % column_multiple
     if extra_rows == 0 and extra_columns == 0:
         return matrix.contiguous()

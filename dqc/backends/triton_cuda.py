@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
@@ -9,14 +11,15 @@ from torch import Tensor
 
 from dqc.backends import hardware
 from dqc.backends.base import Backend, Problem, rowwise_refusal
-from dqc.backends.refusals import Cause, Refusal, card_refusal, format_refusal, mx_refusal
+from dqc.backends.refusals import Cause, Refusal, block_fp8_refusal, card_refusal, format_refusal, mx_refusal
 from dqc.backends.sharing import once
+from dqc.backends.torch_block_fp8 import BlockFp8Mm
 from dqc.backends.torch_cuda import BlockScaledMm, ScaledMm
 from dqc.quant_methods import Quantized, Scheme
 
 
-def triton_refusal(problem: Problem, capability: tuple[int, int]) -> Refusal | None:
-    if refusal := card_refusal(problem.device, capability):
+def triton_refusal(problem: Problem, capability: tuple[int, int], only: bool = False) -> Refusal | None:
+    if refusal := card_refusal(problem.device, capability, only):
         return refusal
     return None if find_spec("triton") else Refusal(Cause.MACHINE, "needs Triton: pip install triton")
 
@@ -25,32 +28,53 @@ def sixteen_bit_refusal(problem: Problem) -> Refusal | None:
     return None if problem.dtype in (torch.bfloat16, torch.float16) else Refusal(Cause.LAYER, "needs BF16 or FP16")
 
 
+def aligned_sixteen_bit_refusal(problem: Problem) -> Refusal | None:
+    """For kernels that read through TMA, where each row must start on 16 bytes."""
+    if problem.in_features % 16 or problem.out_features % 16:
+        return Refusal(Cause.LAYER, "needs feature counts that are multiples of 16")
+    return sixteen_bit_refusal(problem)
+
+
+class OnePass(Backend):
+    """It quantizes its inputs with one kernel."""
+
+    def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
+        from dqc.kernels.gpu.quantize import quantize
+
+        return quantize(x, scheme) if _has_kernel(x, scheme) else scheme.quantize(x)
+
+    def fake_quantize(self, x: Tensor, scheme: Scheme) -> Tensor:
+        from dqc.kernels.gpu.quantize import fake_quantize
+
+        return fake_quantize(x, scheme) if _has_kernel(x, scheme) else super().fake_quantize(x, scheme)
+
+    def rotate(self, x: Tensor, rotation: int) -> Tensor:
+        from dqc.kernels.gpu.quantize import triton_rotate
+
+        return triton_rotate(x, rotation)
+
+    def warm_up_rows(self) -> tuple[int, ...]:
+        from dqc.kernels.gpu.tiling import SIZE_CLASSES
+
+        return (1, *SIZE_CLASSES)
+
+
 def _has_kernel(x: Tensor, scheme: Scheme) -> bool:
     """Under the compiler the torch twin is better, since Inductor fuses it into whatever made `x`.
 
     Not so with a rotation, whose stages Inductor would each write to memory.
     """
-    from dqc.kernels.gpu import quantize
+    from dqc.kernels.gpu.quantize import covers
 
-    return (scheme.rotation > 0 or not torch.compiler.is_compiling()) and quantize.covers(scheme, x.shape[1])
-
-
-class OnePass(Backend):
-    def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
-        from dqc.kernels.gpu import quantize
-
-        return quantize.quantize(x, scheme) if _has_kernel(x, scheme) else scheme.quantize(x)
-
-    def fake_quantize(self, x: Tensor, scheme: Scheme) -> Tensor:
-        from dqc.kernels.gpu import quantize
-
-        return quantize.fake_quantize(x, scheme) if _has_kernel(x, scheme) else super().fake_quantize(x, scheme)
+    return (scheme.rotation > 0 or not torch.compiler.is_compiling()) and covers(scheme, x.shape[1])
 
 
 class TritonScaledMm(OnePass, ScaledMm):
-    """torch's FP8 matmul after the one-pass quantizer, without which eager FP8 is slower than BF16."""
+    """torch's FP8 matmul at its fastest, after the one-pass quantizer, without which eager FP8 is slower than BF16."""
 
     name = "triton_scaled_mm"
+    fast_accumulation = True
+    row_scaled = (torch.bfloat16, torch.float16, *([torch.float32] if torch.__version__ >= "2.14" else []))
 
     def refusal(self, problem: Problem) -> Refusal | None:
         return super().refusal(problem) or triton_refusal(problem, (8, 9))
@@ -63,19 +87,38 @@ class TritonBlockScaledMm(OnePass, BlockScaledMm):
         return super().refusal(problem) or triton_refusal(problem, (10, 0))
 
 
-class TritonInt8(OnePass):
-    name = "triton_int8"
+class TritonBlockFp8Mm(OnePass, BlockFp8Mm):
+    name = "triton_block_fp8_mm"
+
+    def refusal(self, problem: Problem) -> Refusal | None:
+        return super().refusal(problem) or triton_refusal(problem, (9, 0))
+
+
+class _OwnMatmul(OnePass):
+    """Both sides quantized, and multiplied by one of dqc's kernels."""
+
     native = True
+
+    @abstractmethod
+    def matmul(self) -> Callable[..., Tensor]:
+        """It takes each side's codes and scales, the bias, and the output's dtype."""
+
+    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        assert activations is not None
+        inputs = once(self.quantize, x, activations, weight)
+        return self.matmul()(inputs.codes, inputs.scales, weight.codes, weight.scales, bias, x.dtype)
+
+
+class TritonInt8(_OwnMatmul):
+    name = "triton_int8"
 
     def refusal(self, problem: Problem) -> Refusal | None:
         return rowwise_refusal(problem, "int8") or triton_refusal(problem, (8, 0))
 
-    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+    def matmul(self) -> Callable[..., Tensor]:
         from dqc.kernels.gpu.scaled_matmul import triton_scaled_matmul
 
-        assert activations is not None
-        inputs = once(self.quantize, x, activations, weight)
-        return triton_scaled_matmul(inputs.codes, inputs.scales, weight.codes, weight.scales, bias, x.dtype)
+        return triton_scaled_matmul
 
 
 class TritonFp8(TritonInt8):
@@ -85,9 +128,38 @@ class TritonFp8(TritonInt8):
         return rowwise_refusal(problem, "e4m3") or triton_refusal(problem, (8, 9))
 
 
-class TritonMx(OnePass):
+class PersistentInt8(_OwnMatmul):
+    name, element = "persistent_int8", "int8"
+
+    def refusal(self, problem: Problem) -> Refusal | None:
+        if refusal := rowwise_refusal(problem, self.element) or triton_refusal(problem, (9, 0), only=True):
+            return refusal
+        return aligned_sixteen_bit_refusal(problem)
+
+    def matmul(self) -> Callable[..., Tensor]:
+        from dqc.kernels.gpu.persistent_matmul import triton_persistent_matmul
+
+        return triton_persistent_matmul
+
+
+class PersistentFp8(PersistentInt8):
+    name, element = "persistent_fp8", "e4m3"
+
+
+class TritonBlockFp8(_OwnMatmul):
+    name = "triton_block_fp8"
+
+    def refusal(self, problem: Problem) -> Refusal | None:
+        return block_fp8_refusal(problem.spec) or triton_refusal(problem, (8, 9))
+
+    def matmul(self) -> Callable[..., Tensor]:
+        from dqc.kernels.gpu.block_matmul import triton_block_matmul
+
+        return triton_block_matmul
+
+
+class TritonMx(_OwnMatmul):
     name = "triton_mx"
-    native = True
 
     def refusal(self, problem: Problem) -> Refusal | None:
         spec = problem.spec
@@ -98,12 +170,10 @@ class TritonMx(OnePass):
             return Refusal(Cause.MACHINE, "needs one element format on this card, where a mix would run in BF16")
         return None
 
-    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+    def matmul(self) -> Callable[..., Tensor]:
         from dqc.kernels.gpu.mx_matmul import triton_mx_matmul
 
-        assert activations is not None
-        inputs = once(self.quantize, x, activations, weight)
-        return triton_mx_matmul(inputs.codes, inputs.scales, weight.codes, weight.scales, bias, x.dtype)
+        return triton_mx_matmul
 
 
 class TritonUnpacking(OnePass):

@@ -11,7 +11,7 @@ from dqc.backends import hardware
 from dqc.backends.base import Problem, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal
 from dqc.backends.sharing import once
-from dqc.backends.triton_cuda import OnePass, sixteen_bit_refusal, triton_refusal
+from dqc.backends.triton_cuda import OnePass, aligned_sixteen_bit_refusal, triton_refusal
 from dqc.quant_methods import Quantized, Scheme
 
 
@@ -29,9 +29,7 @@ class VllmCutlass(OnePass):
             return Refusal(Cause.MACHINE, "needs vLLM with its kernels imported")
         if is_int8 and hardware.cuda_capability(problem.device) >= (10, 0):
             return Refusal(Cause.MACHINE, "has no INT8 kernel for this NVIDIA card")
-        if problem.in_features % 16 or problem.out_features % 16:
-            return Refusal(Cause.LAYER, "needs feature counts that are multiples of 16")
-        return sixteen_bit_refusal(problem)
+        return aligned_sixteen_bit_refusal(problem)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         from vllm._custom_ops import cutlass_scaled_mm

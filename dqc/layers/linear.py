@@ -49,20 +49,22 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
 
     def with_bias(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """For an owner, such as vLLM's layers, that keeps the bias itself."""
-        if not input.is_meta and torch.is_autocast_enabled(input.device.type):
-            with torch.autocast(input.device.type, enabled=False):
-                return self._forward(input.to(torch.get_autocast_dtype(input.device.type)), bias)
+        kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # The last is slow to read.
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
+                return self._forward(input.to(torch.get_autocast_dtype(kind)), bias)
         return self._forward(input, bias)
 
     def _forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        if x.shape[-1] != self.in_features:
-            raise RuntimeError(f"The input has {x.shape[-1]} features, but this layer takes {self.in_features}.")
-        rows = x.reshape(-1, self.in_features)
+        *batch, features = x.shape
+        if features != self.in_features:
+            raise RuntimeError(f"The input has {features} features, but this layer takes {self.in_features}.")
+        rows = x if len(batch) == 1 else x.reshape(-1, features)
         if torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)):
             result = _StraightThrough.apply(rows, self, bias)
         else:
             result = self._multiply(rows, bias)
-        return result.reshape(*x.shape[:-1], self.out_features)
+        return result if len(batch) == 1 else result.view(*batch, self.out_features)
 
     def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         if rows.shape[0] == 0:

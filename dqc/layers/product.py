@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.backends import Backend
+from dqc.backends.base import for_matmul
 from dqc.kernels.cpu.int8_rows import rotate_quickly
 from dqc.quant_methods import Quantized, QuantSpec, Scheme
 from dqc.quant_methods.rotation import group_for
@@ -23,15 +24,16 @@ def multiply(
     scheme, weight = input_scheme(spec, fields, wide), quantized_of(spec, fields, x.shape[1])
     inputs = x * fields["mul_scale"] if spec.smoothing else x
     # A native backend rotates as it quantizes, and never holds the rotated values in 16 bits.
-    group = 0 if backend.native else group_for(spec.weights.rotation, x.shape[1])
-    if x.dtype == torch.float16 and (spec.smoothing or group) and not isinstance(scheme, StaticScheme):
+    can_grow = spec.smoothing or (spec.weights.rotation and not backend.native)
+    if can_grow and x.dtype == torch.float16 and not isinstance(scheme, StaticScheme):
+        group = group_for(spec.weights.rotation, x.shape[1])
         shrink = _fp16_headroom(inputs, group, scheme)
         result = _product(backend, inputs / shrink, scheme, weight, None, x.dtype) * shrink
         result = narrow_to(result if bias is None else result.add_(bias), x.dtype)
     else:
         result = _product(backend, inputs, scheme, weight, bias, x.dtype)
     if spec.low_rank:
-        dense = _for_matmul(x)
+        dense = for_matmul(x)
         down, up = fields["low_rank_down"].to(dense.dtype), fields["low_rank_up"].to(dense.dtype)
         result = narrow_to(torch.addmm(result.to(dense.dtype), F.linear(dense, down), up.T), x.dtype)
     return result.contiguous()
@@ -51,7 +53,7 @@ def _product(
     backend: Backend, inputs: Tensor, scheme: Scheme | None, weight: Quantized, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     if scheme is None and weight.scheme.rotation:  # Otherwise the rotation is a part of quantizing.
-        inputs = rotate_quickly(_for_matmul(inputs), weight.scheme.rotation)
+        inputs = backend.rotate(inputs, weight.scheme.rotation)
     return backend.linear(inputs if inputs.dtype == dtype else narrow_to(inputs, dtype), scheme, weight, bias)
 
 
@@ -61,8 +63,3 @@ def _fp16_headroom(inputs: Tensor, group: int, scheme: Scheme | None) -> Tensor:
     # A Hadamard rotation can gather a whole group into one value, which then grows by the root of the group's size.
     excess = largest * (max(group, 1) ** 0.5 / torch.finfo(torch.float16).max)
     return excess.clamp_min(1).log2().ceil().exp2()
-
-
-def _for_matmul(x: Tensor) -> Tensor:
-    """FP16 could overflow on the way, and most CPUs multiply BF16 slowly."""
-    return x.float() if x.is_cpu or x.dtype == torch.float16 else x

@@ -83,8 +83,8 @@ def _why_not_native(problem: Problem, checks: dict[str, str | None], refusals: d
         return "the native kernels were slower here, or failed their check"
     native = [refusal for name, refusal in refusals.items() if BACKENDS[name].native]
     # Among those that came closest to running, the later backends ask for the least.
-    closest = max(reversed(native), key=lambda refusal: getattr(refusal, "cause", Cause.MACHINE))
-    return "no kernel multiplies this format natively" if getattr(closest, "cause", None) == Cause.FORMAT else closest
+    closest = max(reversed(native), key=lambda refusal: refusal.cause)
+    return "no kernel multiplies this format natively" if closest.cause == Cause.FORMAT else closest
 
 
 def _lpips() -> str:

@@ -22,9 +22,11 @@ SCHEMES |= {spec_for("mxfp4", scale_rounding="floor").weights}
 CASES = [
     ("triton_int8", "int8"),
     *(("triton_fp8", name) for name in ("fp8", "fp8-tensor")),
+    ("triton_block_fp8", "fp8-block"),
     *(("triton_mx", name) for name in ("mxfp8", "mxfp4", "mxfp4-floor-mxfp8")),
     *(("triton_unpacking", name) for name in SPECS),
 ]
+PERSISTENT = [("persistent_int8", "int8"), ("persistent_fp8", "fp8"), ("persistent_fp8", "fp8-tensor")]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, inside the interpreter
 
 
@@ -63,6 +65,17 @@ def test_quantizing_hides_no_nan_or_inf(scheme):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 70, 131), (135, 140, 258)], ids=str)
 def test_matmuls_give_the_reference_at_ragged_sizes(backend, name, dtype, shape):
+    assert_gives_the_reference(backend, name, dtype, shape)
+
+
+@pytest.mark.parametrize(("backend", "name"), PERSISTENT)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("shape", [(1, 16, 16), (135, 272, 272)], ids=str)
+def test_persistent_matmuls_give_the_reference_over_several_tiles_a_program(backend, name, dtype, shape):
+    assert_gives_the_reference(backend, name, dtype, shape)
+
+
+def assert_gives_the_reference(backend, name, dtype, shape):
     (rows, channels, columns), spec = shape, SPECS[name]
     x = (torch.randn(columns, rows) * torch.randn(rows).exp()).T.to(DEVICE, dtype)
     weight = spec.weights.quantize((torch.randn(channels, columns) * torch.randn(channels, 1).exp()).to(DEVICE))

@@ -5,7 +5,7 @@ import torch
 from dqc.quant_methods.scheme import ELEMENTS
 
 
-def strict_scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
+def strict_scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None, use_fast_accum=False):
     assert a.dtype == b.dtype == torch.float8_e4m3fn
     assert a.shape[1] % 16 == b.shape[1] % 16 == 0
     assert a.is_contiguous()
@@ -15,13 +15,30 @@ def strict_scaled_mm(a, b, scale_a, scale_b, bias=None, out_dtype=None):
         assert (scale_a.shape, scale_b.shape) == ((a.shape[0], 1), (1, b.shape[1]))
         assert scale_a.is_contiguous()
         assert scale_b.is_contiguous()
-        assert out_dtype == torch.bfloat16
+        assert out_dtype != torch.float32 or torch.__version__ >= "2.14"
+        assert out_dtype != torch.float16 or bias is not None
     assert bias is None or (bias.shape == (b.shape[1],) and bias.dtype == out_dtype != torch.float32)
     return (a.float() @ b.float() * scale_a * scale_b + (0 if bias is None else bias)).to(out_dtype)
 
 
-def strict_block_scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a, swizzle_b, output_dtype):
-    width = 32 if kind_a == kind_b == torch.nn.functional.ScalingType.BlockWise1x32 else 16
+def strict_block_fp8_mm(a, b, scale_a, scale_b, output_dtype):
+    rows, blocks = len(a), a.shape[1] // 128
+    assert a.dtype == b.dtype == torch.float8_e4m3fn
+    assert a.is_contiguous()
+    assert b.T.is_contiguous()
+    assert rows % 4 == a.shape[1] % 128 == b.shape[1] % 128 == 0
+    for scales, shape in ((scale_a, (rows, blocks)), (scale_b, (blocks + -blocks % 4, b.shape[1] // 128))):
+        assert (scales.dtype, scales.shape, scales.stride()) == (torch.float32, shape, (1, shape[0]))
+    right_scales = scale_b[:blocks].repeat_interleave(128, 0).repeat_interleave(128, 1)
+    return (a.float() * scale_a.repeat_interleave(128, 1) @ (b.float() * right_scales)).to(output_dtype)
+
+
+def strict_block_scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a=None, swizzle_b=None, *, output_dtype):
+    kinds = torch.nn.functional.ScalingType
+    if (kind_a, kind_b) == (kinds.BlockWise1x128, kinds.BlockWise128x128):
+        return strict_block_fp8_mm(a, b, scale_a, scale_b, output_dtype)
+    assert swizzle_a == swizzle_b == torch.nn.functional.SwizzleType.SWIZZLE_32_4_4
+    width = 32 if kind_a == kind_b == kinds.BlockWise1x32 else 16
 
     def values(codes, swizzled):
         assert codes.is_contiguous()

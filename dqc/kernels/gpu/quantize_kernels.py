@@ -26,7 +26,7 @@ def _load_span(x, columns, row_stride, PIECES: tl.constexpr, WIDTH: tl.constexpr
 
 
 @triton.jit
-def _amax_bits(pieces):
+def amax_bits(pieces):
     largest = tl.abs(pieces[0])
     for piece in tl.static_range(1, len(pieces)):
         largest = tl.maximum(largest, tl.abs(pieces[piece]), tl.PropagateNan.ALL)
@@ -61,8 +61,8 @@ def _block_scale(
 
 
 @triton.jit
-def measure(x, amax_bits, columns, row_stride, PIECES: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr):
-    tl.atomic_max(amax_bits, _amax_bits(_load_span(x, columns, row_stride, PIECES, WIDTH, GROUP)), sem="relaxed")
+def measure(x, largest, columns, row_stride, PIECES: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr):
+    tl.atomic_max(largest, amax_bits(_load_span(x, columns, row_stride, PIECES, WIDTH, GROUP)), sem="relaxed")
 
 
 @triton.jit
@@ -89,9 +89,9 @@ def _quantize(
     elif OUTER == "static":
         outer = tl.load(given)
         if ELEMENT == "int8":  # It has no code for NaN, so the row's scale must carry it.
-            outer += _amax_bits(pieces).to(tl.float32, bitcast=True) * 0.0
+            outer += amax_bits(pieces).to(tl.float32, bitcast=True) * 0.0
     else:
-        amax = (_amax_bits(pieces) if OUTER == "span" else tl.load(given)).to(tl.float32, bitcast=True)
+        amax = (amax_bits(pieces) if OUTER == "span" else tl.load(given)).to(tl.float32, bitcast=True)
         outer = numbers.fp32_scale(amax, TOP, SMALLEST, CEILING)
     if outer_scales is not None:
         span = tl.program_id(0).to(tl.int64) * tl.num_programs(1) + tl.program_id(1)

@@ -1,5 +1,7 @@
 """INT8 or FP8 codes × codes, with both scales and the bias in the epilogue. The twin is `backends.base.rescale`."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -21,6 +23,7 @@ TILINGS = (
 @triton.jit(do_not_specialize=["rows"])
 def _scaled_matmul(
     out, rows, channels, depth, inputs, weight, row_scales, channel_scales, bias,
+    ROW_STRIDE: tl.constexpr, CHANNEL_STRIDE: tl.constexpr,
     STEP: tl.constexpr, ROWS: tl.constexpr, CHANNELS: tl.constexpr,
 ):  # fmt: skip
     m, n = tile_of_program(rows, channels, ROWS, CHANNELS)
@@ -35,23 +38,39 @@ def _scaled_matmul(
         b = tl.load(right + start, k[:, None] < depth - start, 0.0)
         # Hopper's FP8 sums keep about 14 bits, so each step's is moved to FP32.
         sums = tl.dot(a, b, sums, max_num_imprecise_acc=0 if is_int else STEP, out_dtype=sums.dtype)
-    scaled = sums.to(tl.float32) * tl.load(channel_scales + n % channels)[None, :]
-    numbers.store_result(out, scaled * tl.load(row_scales + m % rows)[:, None], bias, m, n, rows, channels)
+    scaled = sums.to(tl.float32) * tl.load(channel_scales + n % channels * CHANNEL_STRIDE)[None, :]
+    scaled *= tl.load(row_scales + m % rows * ROW_STRIDE)[:, None]
+    numbers.store_result(out, scaled, bias, m, n, rows, channels)
 
 
-def _empty(
+def empty_product(
     inputs: Tensor, row_scales: Tensor, weight: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     return inputs.new_empty(inputs.shape[0], weight.shape[0], dtype=dtype)
 
 
-@operator(_empty)
+@operator(empty_product)
 def triton_scaled_matmul(
     inputs: Tensor, row_scales: Tensor, weight: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """[rows, in] × [out, in]. Each side's scales are [its rows, 1], or [1, 1]."""
-    out = _empty(inputs, row_scales, weight, channel_scales, bias, dtype)
-    operands = inputs, weight, row_scales.expand(len(inputs), 1), channel_scales.expand(len(weight), 1), bias
-    dense = (None if tensor is None else tensor.contiguous() for tensor in operands)
-    launch_matmul(_scaled_matmul, TILINGS, out, inputs.shape[1], *dense, STEP=DEPTH_STEP)
+    # FP8 holds each step's sums beside the totals, and the large tiles' registers cannot hold both.
+    tilings = TILINGS if inputs.dtype == torch.int8 else TILINGS[:2]
+    return launch_scaled(_scaled_matmul, tilings, inputs, row_scales, weight, channel_scales, bias, dtype)
+
+
+def launch_scaled(
+    kernel: Any, tilings: tuple[Tiling, ...],
+    inputs: Tensor, row_scales: Tensor, weight: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: torch.dtype,
+) -> Tensor:  # fmt: skip
+    rows, depth = inputs.shape
+    out = inputs.new_empty(rows, weight.shape[0], dtype=dtype)
+    # At a stride of 0, one scale serves every row.
+    row_stride, channel_stride = row_scales.shape[0] == rows, channel_scales.shape[0] > 1
+    launch_matmul(
+        kernel, tilings, out, depth,
+        inputs.contiguous(), weight.contiguous(), row_scales.contiguous(), channel_scales.contiguous(),
+        None if bias is None else bias.contiguous(),
+        ROW_STRIDE=int(row_stride), CHANNEL_STRIDE=int(channel_stride), STEP=DEPTH_STEP,
+    )  # fmt: skip
     return out

@@ -15,6 +15,7 @@ from dqc.backends.refusals import Cause, Refusal, block_fp8_refusal, card_refusa
 from dqc.backends.sharing import once
 from dqc.backends.torch_block_fp8 import BlockFp8Mm
 from dqc.backends.torch_cuda import BlockScaledMm, ScaledMm
+from dqc.kernels.fusion.rewrite import will_fuse
 from dqc.quant_methods import Quantized, Scheme
 
 
@@ -62,11 +63,12 @@ class OnePass(Backend):
 def _has_kernel(x: Tensor, scheme: Scheme) -> bool:
     """Under the compiler the torch twin is better, since Inductor fuses it into whatever made `x`.
 
-    Not so with a rotation, whose stages Inductor would each write to memory.
+    Not so with a rotation, whose stages Inductor would each write to memory, nor where dqc does the fusing.
     """
     from dqc.kernels.gpu.quantize import covers
 
-    return (scheme.rotation > 0 or not torch.compiler.is_compiling()) and covers(scheme, x.shape[1])
+    is_better = scheme.rotation > 0 or not torch.compiler.is_compiling() or will_fuse(scheme)
+    return is_better and covers(scheme, x.shape[1])
 
 
 class TritonScaledMm(OnePass, ScaledMm):

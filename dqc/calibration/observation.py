@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from dqc.layers import GroupedLinear
+
 # Tokens, or patches of a convolution, that one call contributes.
 ROWS_PER_CALL = 1024
 # Rows that are kept as they are, for each of the two sets of samples.
@@ -31,7 +33,7 @@ class Observation:
     """Only `held_out` sees the held-out samples, so nothing can be fitted to them."""
 
     def __init__(self, layer: Any, device: torch.device | None = None) -> None:
-        columns, device = layer.weight[0].numel(), device or layer.weight.device
+        columns, device = _columns(layer), device or layer.weight.device
         self._layer, self._random = layer, torch.Generator().manual_seed(0)
         self.fitting, self.held_out = Reservoir(self._random), Reservoir(self._random)
         # The sum of xᵀx over the rows.
@@ -40,7 +42,7 @@ class Observation:
 
     @staticmethod
     def nbytes(layer: Any) -> int:
-        columns = layer.weight[0].numel()
+        columns = _columns(layer)
         return 4 * columns * (columns + 2 * KEPT_ROWS)
 
     def add(self, inputs: Tensor, is_held_out: bool) -> None:
@@ -60,9 +62,14 @@ class Observation:
 
     def _rows(self, inputs: Tensor) -> Tensor:
         layer = self._layer
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, nn.Linear | GroupedLinear):
             return inputs.reshape(-1, layer.in_features)
         mode = "constant" if layer.padding_mode == "zeros" else layer.padding_mode
         padded = F.pad(inputs.reshape(-1, *inputs.shape[-3:]), layer._reversed_padding_repeated_twice, mode)
         patches = F.unfold(padded, layer.kernel_size, layer.dilation, stride=layer.stride)
         return patches.transpose(1, 2).reshape(-1, len(self.hessian))  # A grouped convolution's groups are pooled.
+
+
+def _columns(layer: Any) -> int:
+    """Grouped experts are fitted as one matrix, to the inputs of all of them."""
+    return layer.in_features if isinstance(layer, GroupedLinear) else layer.weight[0].numel()

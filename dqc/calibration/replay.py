@@ -17,6 +17,9 @@ from dqc.errors import DqcError
 from dqc.generation.bf16 import fast_bf16
 from dqc.generation.calls import Call
 from dqc.generation.offload import CPU, execution_device, free_bytes, leave_the_card
+from dqc.layers.weight_pieces import WeightSource
+from dqc.planning.convert import matrix_of
+from dqc.planning.inventory import experts_as_modules
 from dqc.quant_methods import QuantSpec
 
 logger = logging.getLogger(__name__)
@@ -36,6 +39,13 @@ def fit_model(
     model: nn.Module, wanted: Mapping[str, QuantSpec], samples: Sequence[Sequence[Call]], must_be_static: bool
 ) -> Iterator[tuple[str, Fit, str]]:
     """Yield (layer, its fit, how it went). Each sees the unquantized model's inputs, so none depends on another."""
+    with experts_as_modules(model):
+        yield from _fit_groups(model, wanted, samples, must_be_static)
+
+
+def _fit_groups(
+    model: nn.Module, wanted: Mapping[str, QuantSpec], samples: Sequence[Sequence[Call]], must_be_static: bool
+) -> Iterator[tuple[str, Fit, str]]:
     order = _order_of_calls(model, wanted, next((calls[0] for calls in samples if calls), None))
     names = sorted(wanted, key=lambda name: order.index(name) if name in order else len(order))
     crowded_out = 0
@@ -44,7 +54,7 @@ def fit_model(
         for name in group:
             if not seen[name].hessian.isfinite().all():
                 raise DqcError(f"The inputs of {name} hold NaN or Inf before any quantizing. Try --dtype bfloat16.")
-            fit, outcome = _fit(model.get_parameter(f"{name}.weight"), wanted[name], seen.pop(name), must_be_static)
+            fit, outcome = _fit(matrix_of(model, name), wanted[name], seen.pop(name), must_be_static)
             if must_be_static and fit.spec.static_activations != wanted[name].static_activations:
                 raise DqcError(f"{name} needs a static scale, but calibration gave it no usable input. --ignore it.")
             crowded_out += fit.fields["weight_codes"].device != execution_device(model)
@@ -54,11 +64,12 @@ def fit_model(
         logger.warning("%d layers were calibrated on the CPU, which is slower, for want of VRAM.", crowded_out)
 
 
-def _fit(weight: Tensor, wanted: QuantSpec, seen: Observation, must_be_static: bool) -> tuple[Fit, str]:
+def _fit(weight: WeightSource, wanted: QuantSpec, seen: Observation, must_be_static: bool) -> tuple[Fit, str]:
     """GPTQ needs several copies of the Hessian, so a card that could collect it may be too small to use it."""
 
     def attempt() -> tuple[Fit, str]:
-        return fit_layer(weight.detach().to(seen.hessian.device).flatten(1).float(), wanted, seen, must_be_static)
+        matrix = weight.read(0, weight.rows).to(seen.hessian.device).flatten(1).float()
+        return fit_layer(matrix, wanted, seen, must_be_static)
 
     with suppress(torch.OutOfMemoryError):
         return attempt()

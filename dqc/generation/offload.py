@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 from typing import Any, TypeVar
@@ -104,8 +104,10 @@ def _cure(mode: Offload) -> str:
 
 
 def offload_pipeline(pipe: Any, offload: Offload, device: torch.device) -> Any:
-    """Make a pipeline whose weights are at `offload.home(device)` compute on `device`."""
+    """Make a pipeline or a lone model, whose weights are at `offload.home(device)`, compute on `device`."""
     models = structure.models_of(pipe)
+    if offload == Offload.MODEL and structure.ALONE in models:
+        raise DqcError("Model offloading swaps a pipeline's components, and this is one model. Offload by block.")
     if offload == Offload.MODEL:
         pipe.model_cpu_offload_seq = pipe.model_cpu_offload_seq or "->".join(models)
         pipe.enable_model_cpu_offload(device=device)
@@ -113,7 +115,8 @@ def offload_pipeline(pipe: Any, offload: Offload, device: torch.device) -> Any:
             setattr(model, _RUNS_ON, device)
     elif offload == Offload.BLOCK:
         for model in models.values():
-            offload_model(model, device, by_block=moves_whole_blocks(model, free_bytes(device)))
+            blocks = {name: weight_bytes(block) for name, block in structure.repeated_blocks(model).items()}
+            offload_model(model, device, by_block=moves_whole_blocks(blocks, free_bytes(device)))
     return pipe
 
 
@@ -126,12 +129,10 @@ def offload_model(model: nn.Module, device: torch.device, by_block: bool = False
     setattr(model, _RUNS_ON, device)
 
 
-def moves_whole_blocks(model: nn.Module, free: float) -> bool:
+def moves_whole_blocks(block_bytes: Mapping[str, int], free: float) -> bool:
     """diffusers finds blocks only in a model's own lists, so not those of a UNet, a VAE or a text encoder."""
-    blocks = structure.repeated_blocks(model)
-    return bool(blocks) and all(
-        name.count(".") == 1 and weight_bytes(block) <= BLOCK_SHARE * free for name, block in blocks.items()
-    )
+    are_its_own = all(name.count(".") == 1 for name in block_bytes)
+    return bool(block_bytes) and are_its_own and max(block_bytes.values()) <= BLOCK_SHARE * free
 
 
 def execution_device(model: nn.Module) -> torch.device:

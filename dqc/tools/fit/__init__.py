@@ -1,0 +1,1 @@
+"""Say which recipes and which offloading fit a card, from a model's configs and headers alone."""

@@ -1,0 +1,124 @@
+"""List the ways to run a model on a card, the recommended one first."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import torch
+
+from dqc.checkpoint import classes
+from dqc.checkpoint.layout import dtype_name, parse_dtype
+from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.single_file import open_source
+from dqc.checkpoint.source import Source
+from dqc.errors import DqcError, first_line
+from dqc.generation.offload import Offload
+from dqc.generation.sampling import Sampling
+from dqc.io.text import StrPath
+from dqc.loading.load_plan import skeleton
+from dqc.planning import structure
+from dqc.planning.plan import weight_bytes
+from dqc.tools.fit.activations import trace_activations
+from dqc.tools.fit.cards import Card
+from dqc.tools.fit.choices import Choice, combined_snr, denoiser_choices, text_encoder_choices
+from dqc.tools.fit.footprint import Footprint, Sizer, peak_bytes
+from dqc.tools.fit.schema import Fit, Option
+from dqc.tools.fit.weightless import Activations
+
+# From the fastest to the slowest.
+OFFLOADS = (Offload.NONE, Offload.MODEL, Offload.BLOCK)
+# Block offloading sends every weight to the card on every step, so it is preferred only to formats below this.
+LEAST_SNR_DB = 20.0
+# A text encoder below this share of the denoiser, or of the largest encoder, is not worth quantizing: FLUX's CLIP.
+SMALL_SHARE = 0.1
+
+
+def fit(
+    model: StrPath,
+    card: Card,
+    arguments: Mapping[str, Any] | None = None,
+    dtype: torch.dtype | str | None = None,
+    options: HubOptions | None = None,
+) -> Fit:
+    """`dtype` defaults to the stored one if that has 16 bits, and else to BF16."""
+    source = open_source(model, options, headers_only=True)
+    dtype = parse_dtype(dtype or (source.dtype if source.dtype.itemsize == 2 else torch.bfloat16))
+    activations, notes = _activations(source, dtype, arguments or {})
+    sizer = Sizer(
+        {name: skeleton(stored, dtype) for name, stored in source.models.items()}, activations, card.vram_bytes
+    )
+    found = sorted(_options(source, sizer, card), key=_preference)
+    if card.capability is None:
+        notes.append("Pass --card to see which formats are native on it. The others save memory, but not time.")
+    if any(stored.quantization for stored in source.models.values()):
+        notes.append("This model is quantized already. For other methods, name its original.")
+    shown = {name: value if isinstance(value, int | float) else str(value) for name, value in (arguments or {}).items()}
+    return Fit(model=str(model), card=card, dtype=dtype_name(dtype), arguments=shown, options=found, notes=notes)
+
+
+def _activations(
+    source: Source, dtype: torch.dtype, arguments: Mapping[str, Any]
+) -> tuple[dict[str, Activations] | None, list[str]]:
+    guess = "Activations are only guessed, at a quarter of the weights, whatever the picture's size"
+    if source.pipeline_index is None:
+        return None, [f"{guess}, and no text encoder or VAE is counted. For an estimate, name the whole pipeline."]
+    sampling = Sampling.of(source, arguments=arguments)
+    models = {name: classes.build_on_meta(own.model_class, own.config, dtype) for name, own in source.models.items()}
+    try:
+        return trace_activations(source, models, sampling), []
+    except DqcError:
+        raise
+    except Exception as error:  # A pipeline may need its weights' values, as one that writes its own prompt does.
+        return None, [f"{guess}, since the pipeline does not run without weights: {first_line(error)}"]
+
+
+def _options(source: Source, sizer: Sizer, card: Card) -> Iterator[Option]:
+    """For each method of the denoiser, its best option, and a faster one that needs no offloading."""
+    is_quantized = any(stored.quantization for stored in source.models.values())
+    encoders = [] if is_quantized else _large_text_encoders(sizer)
+    offloads = OFFLOADS if source.pipeline_index else (Offload.NONE, Offload.BLOCK)
+
+    @cache
+    def footprint(component: str, choice: Choice) -> Footprint:
+        return sizer.footprint(component, choice.to_dict())
+
+    def option(denoiser: Choice, encoder: Choice, offload: Offload) -> Option:
+        choices = dict.fromkeys(filter(structure.is_denoiser, source.models), denoiser) | dict.fromkeys(
+            encoders, encoder
+        )
+        parts = {name: footprint(name, choices.get(name, Choice())) for name in source.models}
+        components = {"components": dict.fromkeys(encoders, encoder.to_dict())} if encoder != Choice() else {}
+        peak, snr = peak_bytes(parts, offload), combined_snr(denoiser, encoder)
+        return Option(
+            recipe=denoiser.to_dict() | components,
+            offload=offload,
+            weight_bytes=sum(part.weight_bytes for part in parts.values()),
+            peak_bytes=peak,
+            fits=peak <= card.vram_bytes,
+            components={name or "model": part.weight_bytes for name, part in parts.items()},
+            native=None if is_quantized else denoiser.native,
+            snr_db=snr if math.isfinite(snr) else None,
+        )
+
+    for denoiser in [Choice()] if is_quantized else denoiser_choices(card.capability):
+        encoder_choices = text_encoder_choices() if encoders else [Choice()]
+        own = sorted((option(denoiser, one, mode) for one in encoder_choices for mode in offloads), key=_preference)
+        resident = next((one for one in own if one.fits and one.offload == Offload.NONE), own[0])
+        yield from [own[0]] if resident is own[0] else [own[0], resident]
+
+
+def _large_text_encoders(sizer: Sizer) -> list[str]:
+    sizes = {name: weight_bytes(model) for name, model in sizer.models.items()}
+    return [
+        name for name in sizes if name.startswith("text_encoder") and sizes[name] >= SMALL_SHARE * max(sizes.values())
+    ]
+
+
+def _preference(option: Option) -> tuple[float, ...]:
+    if not option.fits:
+        return (1, option.peak_bytes, -(option.snr_db or math.inf))
+    snr = math.inf if option.snr_db is None else option.snr_db
+    return (0, snr < LEAST_SNR_DB, option.offload == Offload.BLOCK, -snr, OFFLOADS.index(option.offload))

@@ -50,7 +50,7 @@ def load(
     """Load a pipeline or a single model, as the folder or hub id holds, quantizing each weight as it is read.
 
     A dqc checkpoint needs no recipe. `dtype` defaults to the one that the denoiser is stored in. `backend` pins
-    the kernels. `lora` is merged before quantizing: "FILE", "FILE:SCALE", a list of those, or {file: scale}.
+    the kernels. `lora` is merged before quantizing: "FILE[:SCALE][@COMPONENT]", a list, or {file: scale}.
     `cache` is a folder or an fsspec URL that keeps the quantized weights for the next load. `peer` is a running rank
     that calls `send_weights`. If either fails, there is a warning, and the source is read.
     `config` names the diffusers model that a single-file checkpoint is a version of.

@@ -42,7 +42,7 @@ def with_lpips(alexnet, monkeypatch):
 def without_lpips(monkeypatch, tmp_path):
     """A machine with no backbone and no network."""
     monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
-    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *arguments: None)
+    monkeypatch.setattr("dqc.tools.metrics.backbone.HUB_FILE", "in-no-cache.safetensors")
     monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: True)
 
 

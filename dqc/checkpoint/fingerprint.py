@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from pathlib import Path
 
-from dqc.checkpoint.lora import Loras, files_and_scales
+from dqc.checkpoint.lora import Loras, parse_loras
 from dqc.checkpoint.manifest import checksum
 from dqc.checkpoint.source import Source
 from dqc.io.cache import Cache
@@ -22,12 +22,12 @@ def source_key(source: Source) -> str:
 
 
 def lora_key(loras: Loras | None) -> str:
-    return key_of([(_identity(path), scale) for path, scale in files_and_scales(loras)])
+    return key_of([(_identity(lora.path), lora.settings) for lora in parse_loras(loras)])
 
 
 def content_key(source: Source, components: list[str], loras: Loras | None, whole_pipeline: bool) -> str:
     """The same on every machine: a hub model's commit, or the checksums of a folder's files."""
-    location, merged = source.location, [(_digest(path), scale) for path, scale in files_and_scales(loras)]
+    location, merged = source.location, [(_digest(lora.path), lora.settings) for lora in parse_loras(loras)]
     models = source.models if whole_pipeline else {name: source.models[name] for name in components}
     if location.is_hub and all(model.origin.is_dir() for model in models.values()):
         return key_of(location.name, location.root.name, location.options.subfolder, location.options.variant, merged)
@@ -41,9 +41,10 @@ def sampled_key(source: Source, component: str, loras: Loras | None) -> str:
     model, location = source.models[component], source.location
     is_hub = location.is_hub and model.origin.is_dir()  # Its commit says all, and its files may not be here.
     digest = hashlib.sha256(location.root.name.encode() * is_hub)
-    for path, scale in (*((path, 1.0) for path in model.files if not is_hub), *files_and_scales(loras)):
+    files: list[tuple[Path, object]] = [] if is_hub else [(path, None) for path in model.files]
+    for path, settings in (*files, *((lora.path, lora.settings) for lora in parse_loras(loras))):
         size = path.stat().st_size
-        digest.update(repr((size, scale)).encode())
+        digest.update(repr((size, settings)).encode())
         with path.open("rb") as file:
             for place in range(SAMPLES):
                 file.seek(size * place // SAMPLES)

@@ -14,7 +14,8 @@ from dqc.errors import DqcError
 from dqc.planning.convert import quant_layers
 from dqc.quant_methods import Fields, QuantSpec
 
-FORMAT_VERSION = 1
+# The newest that this dqc reads. A checkpoint is written in the oldest that can hold it, for a mixed fleet.
+FORMAT_VERSION = 2
 CONFIG_KEY = "quantization_config"
 COMPUTE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # transformers skips a quantization method that it does not know, and would read the codes as weights.
@@ -52,7 +53,7 @@ class QuantizationConfig:
     def to_dict(self) -> dict[str, Any]:
         return {
             "quant_method": "dqc",
-            "format_version": FORMAT_VERSION,
+            "format_version": max(spec.format_version for spec in self.layers.values()),
             # At such a key, vLLM-Omni reads each denoiser's own config, and does not reuse the first one's.
             "is_checkpoint_dqc_serialized": True,
             "dtype": dtype_name(self.dtype),
@@ -61,8 +62,8 @@ class QuantizationConfig:
 
 
 def require_known_version(version: object, path: Path) -> None:
-    if version != FORMAT_VERSION:
-        raise DqcError(f"{path} has format version {version}; this dqc reads version {FORMAT_VERSION}. Upgrade dqc.")
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise DqcError(f"{path} has format version {version}; this dqc reads up to {FORMAT_VERSION}. Upgrade dqc.")
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -42,8 +43,8 @@ def public_name(name: str) -> str:
     path = Path(name).expanduser()
     if not path.is_absolute() and not path.exists() and len(path.parts) == 2:
         return name
-    cached = (part.split("--")[1:] for part in path.parts if part.startswith("models--"))
-    return "/".join(next(cached, [path.resolve().name]))
+    cached = (part.split("--")[1:] for part in path.parts if part.startswith("models--") and not path.is_file())
+    return "/".join(next(cached, [Path(os.path.abspath(path)).name]))
 
 
 def _lists(manifest: Manifest, model_folder: Path, folder: Path) -> bool:

@@ -26,7 +26,7 @@ def compare(
     compile_fallback: Annotated[
         bool, Option("--compile-fallback", help="Run blocks that fail to compile eagerly.")
     ] = False,
-    probes: Annotated[int, Option(metavar="N", help="Samples that also get trajectories and yardsticks.")] = 4,
+    probes: Annotated[int, Option(metavar="N", help="Samples that also get trajectories and baselines.")] = 4,
     cache: Annotated[bool, Option(help="Keep and reuse the reference's outputs.")] = True,
     prompts: options.PromptFile = None,
     prompt: options.Prompt = None,
@@ -43,7 +43,10 @@ def compare(
     min_psnr: options.Gate = None,
     lpips_weights: options.LpipsWeights = None,
     lpips_size: options.LpipsSize = None,
+    lpips_network: options.LpipsNetwork = None,
+    lora: options.Lora = None,
     device: options.Device = None,
+    offload: options.Offload = "auto",
     backend: options.Backend = None,
     revision: options.Revision = None,
     variant: options.Variant = None,
@@ -64,10 +67,11 @@ def compare(
             "min_psnr": min_psnr,
             "lpips_weights": lpips_weights,
             "lpips_size": lpips_size,
+            "lpips_network": lpips_network,
             "command": command_line(),
         }
         if folders.holds_pictures(model):
-            if texts or arguments or seeds or steps or scheduler or compile:
+            if texts or arguments or seeds or steps or scheduler or compile or lora:
                 raise DqcError(f"{model} holds pictures, so nothing is generated. Leave out the sampling flags.")
             report = folders.compare_folders(model, candidates, **shared)
         else:
@@ -80,7 +84,9 @@ def compare(
                 scheduler=scheduler,
                 arguments=arguments,
                 dtype=dtype,
+                lora=lora,
                 device=device,
+                offload=offload,
                 backend=backend,
                 compile=compile or compile_fallback,
                 compile_fallback=compile_fallback,

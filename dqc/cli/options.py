@@ -42,17 +42,27 @@ Seeds = Annotated[int | None, Option(metavar="N", help="How many seeds for each 
 Steps = Annotated[int | None, Option(metavar="N", help="Denoising steps.", rich_help_panel=SAMPLING)]
 Scheduler = Annotated[str | None, Option(metavar="NAME", help="A diffusers class name.", rich_help_panel=SAMPLING)]
 Side = Annotated[int | None, Option(metavar="PX", help="Of the pictures.", rich_help_panel=SAMPLING)]
-Picture = Annotated[Path | None, Option(metavar="FILE", help="The input of image-to-image.", rich_help_panel=SAMPLING)]
+Picture = Annotated[
+    list[Path] | None,
+    Option(metavar="FILE", help="The input of image-to-image or editing; repeatable.", rich_help_panel=SAMPLING),
+]
 PipelineArgument = Annotated[
     list[str] | None,
     Option("--arg", metavar="NAME=VALUE", help="Any pipeline argument; repeatable.", rich_help_panel=SAMPLING),
 ]
 Dtype = Annotated[str, Option(help="What both sides compute in.", rich_help_panel=SAMPLING)]
+Lora = Annotated[
+    list[str] | None,
+    Option(metavar="FILE[:SCALE][@COMPONENT]", help="Merge it first; repeatable.", rich_help_panel=LOADING),
+]
 
 Gate = Annotated[float | None, Option(metavar="X", help="A limit on the mean.", rich_help_panel=GATES)]
 LpipsWeights = Annotated[
     Path | None,
     Option(metavar="PATH", help="torchvision's AlexNet or VGG-16: a file or a folder.", rich_help_panel=GATES),
+]
+LpipsNetwork = Annotated[
+    str | None, Option(metavar="NAME", help="alex or vgg. Default: alex, if it can be had.", rich_help_panel=GATES)
 ]
 LpipsSize = Annotated[
     int | None, Option(metavar="PX", help="Resize first; others publish at 256.", rich_help_panel=GATES)
@@ -62,6 +72,8 @@ LpipsSize = Annotated[
 def pipeline_arguments(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
     """Values are read as JSON where they are JSON, and as text otherwise. A prompt is always text."""
     arguments = {name: value for name, value in flags.items() if value is not None}
+    if isinstance(pictures := arguments.get("image"), list) and len(pictures) == 1:
+        arguments["image"] = pictures[0]
     for pair in pairs or ():
         name, equals, text = pair.partition("=")
         name = name.strip().replace("-", "_")
@@ -78,10 +90,13 @@ def pipeline_arguments(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
     return arguments
 
 
-def all_prompts(file: Path | None, texts: list[str] | None) -> list[str] | None:
-    from dqc.generation.prompts import read_prompts
+def all_prompts(file: Path | None, texts: list[str] | None) -> list[Any] | None:
+    from dqc.generation.prompts import READERS, read_prompt_rows
 
-    return [*(read_prompts(file) if file else ()), *(texts or ())] or None
+    for text in texts or ():
+        if text.lower().endswith(tuple(READERS)) and len(text.split()) == 1:
+            raise DqcError(f"--prompt takes the prompt's own text. To read the file {text}, pass --prompts.")
+    return [*(prompt.as_row() for prompt in (read_prompt_rows(file) if file else ())), *(texts or ())] or None
 
 
 def recipe_from_flags(method: str | None, file: Path | None, ignore: list[str] | None, **flags: Any) -> Recipe:

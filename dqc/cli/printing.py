@@ -55,6 +55,8 @@ def print_report(console: Console, report: Report) -> None:
     table = wording.summary_table(report)
     print_table(console, table.header, table.rows)
     print_notes(console, report.notes)
+    for warning in report.warnings:
+        console.print(f"Warning: {warning}", style="bold yellow", soft_wrap=True)
     console.print(wording.verdict(report), style="bold", soft_wrap=True)
 
 

@@ -29,7 +29,7 @@ def quantize(
     rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8.")] = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
     ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
-    lora: Annotated[list[str] | None, Option(metavar="FILE[:SCALE]", help="Merge it first; repeatable.")] = None,
+    lora: options.Lora = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, reading no weights.")] = False,
     layers: Annotated[bool, Option("--layers", help="Print a row for every layer.")] = False,
     layout: Annotated[str, Option("--format", help="dqc, vllm-omni, modelopt or compressed-tensors.")] = "dqc",

@@ -66,7 +66,9 @@ def session(as_json: bool, debug: bool) -> Iterator[Session]:
 
 
 def command_line() -> str:
-    return shlex.join(["dqc", *sys.argv[1:]])
+    from dqc.tools.compare.command import without_local_path
+
+    return shlex.join(["dqc", *map(without_local_path, sys.argv[1:])])
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,7 @@ from torch import Tensor
 from dqc.backends.check import synchronize
 from dqc.errors import DqcError, RunError, first_line
 from dqc.generation.bf16 import fast_bf16
+from dqc.generation.pipeline_call import pixels_of
 from dqc.generation.sampling import Sample, Sampling
 from dqc.layers import steps
 
@@ -32,6 +34,7 @@ class Generation:
     # False if the denoiser, the decoder or the pixels held NaN or Inf. Such pixels are black in `frames`.
     finite: bool
     seconds: float
+    has_sound: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,14 +60,14 @@ class Generator:
             output = self._call(generator=generator, **arguments)
             synchronize(self.device)
             seconds = time.perf_counter() - start
-        pixels, is_video = _pixels(output, type(self.pipe).__name__)
+        pixels, is_video = pixels_of(output, type(self.pipe).__name__)
         finite = all(bool(check) for check in checks) and bool(np.isfinite(pixels).all())
         frames = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
-        return Generation(frames, is_video, finite, seconds)
+        return Generation(frames, is_video, finite, seconds, getattr(output, "audio", None) is not None)
 
     def warm_up(self, sample: Sample) -> None:
         """Two steps meet every shape, unless the arguments tie the pipeline to its own number of steps."""
-        tied = {"sigmas", "timesteps", "strength", "image"} & self.sampling.arguments.keys()
+        tied = {"sigmas", "timesteps", "strength", "image"} & {*self.sampling.arguments, *sample.arguments}
         shorten = not tied and self.sampling.arguments.get("num_inference_steps", 0) > 2
         for wide in steps.kinds_in(self.pipe.components.values()):
             with steps.forced(wide):
@@ -87,7 +90,7 @@ class Generator:
         if scheduler := self.sampling.new_scheduler():
             # DDPM's pipelines hand their last latents straight to numpy, which has no BF16.
             is_pixels = not any(name in self.pipe.components for name in ("vae", "vqvae"))
-            scheduler.step = _watched_step(scheduler, checks, on_step, widen_last=is_pixels)
+            scheduler.step = _WatchedStep(scheduler, scheduler.step, checks, on_step, widen_last=is_pixels)
             self.pipe.scheduler = scheduler
 
         def check_decoded(module: Any, inputs: Any, output: Any) -> None:
@@ -100,33 +103,29 @@ class Generator:
             yield
 
 
-def _watched_step(scheduler: Any, checks: list[Tensor], on_step: StepHook | None, widen_last: bool) -> Any:
-    step, taken = scheduler.step, 0
+class _WatchedStep:
+    """Takes the place of one scheduler's `step`."""
 
-    @functools.wraps(step)  # Pipelines read the signature to decide what to pass.
-    def watched(*args: Any, **kwargs: Any) -> Any:
-        nonlocal taken
-        checks.append((args[0] if args else kwargs["model_output"]).isfinite().all())
-        result = step(*args, **kwargs)
-        latents = result[0] if on_step is None else on_step(taken, result[0])
-        taken += 1
-        if widen_last and taken == len(scheduler.timesteps):
+    def __init__(
+        self, scheduler: Any, step: Any, checks: list[Tensor], on_step: StepHook | None = None, widen_last: bool = False
+    ) -> None:
+        functools.update_wrapper(self, step)  # Pipelines read the signature to decide what to pass.
+        self._scheduler, self._step, self._taken = scheduler, step, 0
+        self._checks, self._on_step, self._widen_last = checks, on_step, widen_last
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._checks.append((args[0] if args else kwargs["model_output"]).isfinite().all())
+        result = self._step(*args, **kwargs)
+        latents = result[0] if self._on_step is None else self._on_step(self._taken, result[0])
+        self._taken += 1
+        if self._widen_last and self._taken == len(self._scheduler.timesteps):
             latents = latents.float()
         if isinstance(result, tuple):
             return (latents, *result[1:])
         result.prev_sample = latents
         return result
 
-    return watched
-
-
-def _pixels(output: Any, pipeline: str) -> tuple[np.ndarray, bool]:
-    """[frames, height, width, 3] in 0..1. A batch of pictures counts as frames too."""
-    values = output[0]
-    pixels = values.float().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
-    if pixels.ndim not in (4, 5) or pixels.shape[-1] not in (1, 3, 4):
-        raise DqcError(f"{pipeline} returned an array of shape {pixels.shape}, which is neither pictures nor video.")
-    frames = pixels.reshape(-1, *pixels.shape[-3:])[..., :3].astype(np.float32)
-    if pixels.dtype == np.uint8:
-        frames /= 255
-    return np.broadcast_to(frames, (*frames.shape[:3], 3)), pixels.ndim == 5 and pixels.shape[1] > 1
+    def __deepcopy__(self, memo: dict[int, Any]) -> _WatchedStep:
+        """A pipeline copies its scheduler to denoise something else, such as sound, which is only checked for NaN."""
+        scheduler = copy.deepcopy(self._scheduler, memo)
+        return _WatchedStep(scheduler, copy.deepcopy(self._step, memo), self._checks)

@@ -3,23 +3,44 @@
 from __future__ import annotations
 
 import csv
-import io
 import json
+import logging
+import os
 import re
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dqc.errors import DqcError
+from dqc.generation.prompt_tables import PROMPT_COLUMNS, STRONG_NAMES, column_name, read_table
 from dqc.io.text import StrPath, read_text
+
+logger = logging.getLogger(__name__)
 
 MAX_BYTES = 16_000_000
 MAX_PROMPTS = 100_000
 MAX_PROMPT_LENGTH = 20_000
-# In order of preference. PartiPrompts says "Prompt", DrawBench "Prompts".
-COLUMNS = ("prompt", "prompts", "caption", "captions", "text")
-DELIMITERS = ",;\t|"
-# How far down a header may stand, below titles and notes.
-HEADER_SEARCH_ROWS = 20
+MAX_SEED = 2**63 - 1
+# image, image_2 and so on give an editing model several pictures.
+_PICTURE_COLUMN = re.compile(r"((?:\w+_)?image)s?(?:_?\d+)?")
+
+# A file, one prompt, or a list of prompts, each of which may be a dict like a file's row.
+Prompts = StrPath | Sequence[str | Mapping[str, Any]]
+# Where it stands, for messages, and a prompt or its columns.
+_Row = tuple[str, Any]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    text: str
+    seed: int | None = None
+    # The pipeline's arguments for this prompt alone: a negative prompt, and pictures.
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+
+    def as_row(self) -> str | dict[str, Any]:
+        extras = {**({} if self.seed is None else {"seed": self.seed}), **self.arguments}
+        return {"prompt": self.text, **extras} if extras else self.text
 
 
 def builtin_prompts() -> list[str]:
@@ -27,93 +48,113 @@ def builtin_prompts() -> list[str]:
     return read_prompts(Path(__file__).with_name("prompts.txt"))
 
 
-def read_prompts(file: StrPath) -> list[str]:
-    path = Path(file).expanduser()
-    readers = {".txt": _lines, ".csv": _table, ".tsv": _table, ".json": _json, ".jsonl": _json_lines}
-    if (reader := readers.get(path.suffix.lower())) is None:
-        raise DqcError(f"{path} is not a kind of prompt file that dqc reads. Save it as {', '.join(readers)}.")
+def prompts_of(given: Prompts) -> list[Prompt]:
+    """Text that looks like a file's name is one, so that a mistyped name does not become the prompt."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _names_a_file(given)):
+        return read_prompt_rows(given)
+    if not given:
+        raise DqcError("The list of prompts is empty. Give at least one, or none at all for the built-in set.")
+    items = [given] if isinstance(given, str | Mapping) else given
+    rows = [(f"prompt {n}", item if isinstance(item, Mapping) else str(item)) for n, item in enumerate(items, 1)]
     try:
-        prompts = [prompt.strip() for prompt in reader(read_text(path, MAX_BYTES).rstrip("\x1a")) if prompt.strip()]
+        return _parsed(rows, Path(), "the prompts")
+    except ValueError as error:
+        raise DqcError(f"The prompts cannot be used: {error}") from error
+
+
+def read_prompts(file: StrPath) -> list[str]:
+    return [prompt.text for prompt in read_prompt_rows(file)]
+
+
+def read_prompt_rows(file: StrPath) -> list[Prompt]:
+    path = Path(file).expanduser()
+    if (reader := READERS.get(path.suffix.lower())) is None:
+        raise DqcError(f"{path} is not a kind of prompt file that dqc reads. Save it as {', '.join(READERS)}.")
+    try:
+        prompts = _parsed(reader(read_text(path, MAX_BYTES).rstrip("\x1a")), path.parent, str(path))
     except (ValueError, csv.Error, RecursionError) as error:
         raise DqcError(f"{path}: {error}") from error
-    if not prompts:
+    if not (prompts := [Prompt(p.text.strip(), p.seed, p.arguments) for p in prompts if p.text.strip()]):
         raise DqcError(f"{path} holds no prompts. Put one on each line or row.")
-    return checked(prompts)
-
-
-def checked(prompts: list[str]) -> list[str]:
-    if len(prompts) > MAX_PROMPTS:
-        raise DqcError(f"There are {len(prompts)} prompts, and the limit is {MAX_PROMPTS}. Split them.")
-    for number, prompt in enumerate(prompts, 1):
-        if len(prompt) > MAX_PROMPT_LENGTH:
-            raise DqcError(f"Prompt {number} is longer than the limit of {MAX_PROMPT_LENGTH} characters. Shorten it.")
-        if re.search("[\ud800-\udfff]", prompt):
-            raise DqcError(f"Prompt {number} holds half of a character. Save or type it as UTF-8.")
     return prompts
 
 
-def _lines(text: str) -> list[str]:
-    lines = [line for line in text.split("\n") if line.strip()]
-    return lines[1:] if lines and _normal(lines[0]) in COLUMNS[:2] else lines
+def _names_a_file(text: str) -> bool:
+    is_path = re.fullmatch(r"(~|\.{0,2})[/\\]\S*|\S+\.[a-zA-Z]{2,5}", text)
+    return text.lower().endswith(tuple(READERS)) or is_path is not None or os.path.isfile(text)
 
 
-def _table(text: str) -> list[str]:
-    delimiters = DELIMITERS
-    if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's own way of naming the separator.
-        delimiters, text = declared[1], text[declared.end() :]
-    headers = [header for delimiter in delimiters if (header := _find_header(text, delimiter))]
-    if not headers:
-        raise ValueError(
-            "no column is called 'prompt'. Add a header row that names it, or save one prompt a line as .txt."
+def _parsed(rows: Iterable[_Row], folder: Path, origin: str) -> list[Prompt]:
+    prompts: list[Prompt] = []
+    unused: dict[str, None] = {}
+    for where, row in rows:
+        if len(prompts) == MAX_PROMPTS:
+            raise ValueError(f"there are more prompts than the limit of {MAX_PROMPTS}. Split them.")
+        columns = {column_name(str(key)): value for key, value in row.items()} if isinstance(row, Mapping) else {}
+        text = columns.pop(_prompt_key(columns, where)) if isinstance(row, Mapping) else row
+        filled = {name: value for name, value in columns.items() if not (value is None or _is_blank(value))}
+        seed, arguments = _seed(filled.pop("seed", None), where), _arguments(filled, folder, where)
+        prompts.append(Prompt(_checked(text, where), seed, arguments))
+        unused |= dict.fromkeys(filled)
+    if unused:
+        logger.warning(
+            "Of %s, dqc does not use: %s. It reads prompt, negative_prompt, seed and image.", origin, ", ".join(unused)
         )
-    # A title that says "Prompts" is one cell; the real header below it has more.
-    width, header_row, column, delimiter = max(headers, key=lambda header: header[0])
-    reader = _reader(text, delimiter, strict=True)
-    prompts = []
-    try:
-        for row, cells in enumerate(reader):
-            if row <= header_row or not any(cell.strip() for cell in cells):
-                continue
-            if any(cell.strip() for cell in cells[width:]):
-                if width > 1:
-                    raise ValueError(
-                        f"line {reader.line_num} has more cells than the header. "
-                        f"Put a prompt that holds {delimiter!r} in double quotes."
-                    )
-                cells = [text.split("\n")[reader.line_num - 1]]  # With one column, the separator is just text.
-            if column < len(cells) and _normal(cells[column]) not in COLUMNS[:2]:  # Joined files repeat the header.
-                prompts.append(cells[column])
-    except csv.Error as error:
-        raise ValueError(
-            f'line {reader.line_num} has unbalanced quotes ({error}). Write a quote in a cell as "".'
-        ) from error
     return prompts
 
 
-def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
-    # Tab-separated exports such as PartiPrompts leave quotes as they are, even at the start of a cell.
-    literal = delimiter == "\t" and re.search(r'(?m)(^|\t)"(?!(?:[^"]|"")*+"(\t|$))', text)
-    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    return csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+def _is_blank(value: object) -> bool:
+    return isinstance(value, str) and not value.strip()
 
 
-def _find_header(text: str, delimiter: str) -> tuple[int, int, int, str] | None:
-    """(named columns, row, prompt column, delimiter) of the widest early row that names a prompt column."""
-    found = []
-    for row, cells in zip(range(HEADER_SEARCH_ROWS), _reader(text, delimiter), strict=False):
-        names = [_normal(cell) for cell in cells]
-        if wanted := next((name for name in COLUMNS if name in names), None):
-            if names.count(wanted) > 1:
-                raise ValueError(f"two columns are called {wanted!r}. Rename one.")
-            rank = -COLUMNS.index(wanted) // 2 if wanted not in COLUMNS[:2] else 0
-            found.append((rank, sum(map(bool, names)), -row, len(names), names.index(wanted)))
-    if not found:
+def _prompt_key(columns: Mapping[str, Any], where: str) -> str:
+    if (name := next((name for name in PROMPT_COLUMNS if name in columns), None)) is None:
+        raise ValueError(f"{where} has no key called 'prompt' or 'prompts'. Add one.")
+    return name
+
+
+def _checked(text: object, where: str) -> str:
+    if not isinstance(text, str):
+        raise ValueError(f"the prompt of {where} is not text. Put it in double quotes.")
+    if len(text) > MAX_PROMPT_LENGTH:
+        raise ValueError(f"{where} is longer than the limit of {MAX_PROMPT_LENGTH} characters. Shorten it.")
+    if re.search("[\ud800-\udfff]", text):
+        raise ValueError(f"{where} holds half of a character. Save or type it as UTF-8.")
+    return text
+
+
+def _seed(value: object, where: str) -> int | None:
+    if value is None:
         return None
-    _, _, row, width, column = max(found)
-    return width, -row, column, delimiter
+    whole = re.fullmatch(r"(\d{1,19})([.,]0{1,2})?", str(value).strip())  # Spreadsheets write 42.0.
+    if not whole or int(whole[1]) > MAX_SEED:
+        raise ValueError(f"the seed of {where} is {value!r:.40}. Write a whole number from 0, with no separators.")
+    return int(whole[1])
 
 
-def _json(text: str) -> list[str]:
+def _arguments(columns: dict[str, Any], folder: Path, where: str) -> dict[str, Any]:
+    """It takes those that it uses out of `columns`. A picture's path counts from the file's folder."""
+    arguments: dict[str, Any] = {}
+    for name in list(columns):
+        if name in ("negative_prompt", "negative_prompts", "negative"):
+            arguments["negative_prompt"] = _checked(columns.pop(name), where).strip()
+        elif picture := _PICTURE_COLUMN.fullmatch(name):
+            values = value if isinstance(value := columns.pop(name), list) else [value]
+            pictures = [
+                folder.absolute() / Path(one.strip()).expanduser() if isinstance(one, str) else one for one in values
+            ]
+            arguments.setdefault(picture[1], []).extend(pictures)
+    return {
+        name: value[0] if isinstance(value, list) and len(value) == 1 else value for name, value in arguments.items()
+    }
+
+
+def _lines(text: str) -> list[_Row]:
+    rows = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
+    return rows[1:] if rows and column_name(rows[0][1]) in STRONG_NAMES else rows
+
+
+def _json(text: str) -> list[_Row]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
@@ -121,34 +162,22 @@ def _json(text: str) -> list[str]:
             return _json_lines(text)
         raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
     if isinstance(document, dict):
-        document = _field(document, "the top object")
+        fields = {column_name(key): value for key, value in document.items()}
+        if isinstance(items := fields.pop(_prompt_key(fields, "the top object")), list):
+            # What stands beside the list holds for every prompt in it.
+            document = [fields | (item if isinstance(item, dict) else {"prompt": item}) for item in items]
     items = document if isinstance(document, list) else [document]
-    return [_prompt_of(item, f"item {number}") for number, item in enumerate(items, 1)]
+    return [(f"item {number}", item) for number, item in enumerate(items, 1)]
 
 
-def _json_lines(text: str) -> list[str]:
-    prompts = []
+def _json_lines(text: str) -> list[_Row]:
+    rows = []
     for number, line in enumerate(text.split("\n"), 1):
         try:
-            prompts += [_prompt_of(json.loads(line), f"line {number}")] if line.strip() else []
+            rows += [(f"line {number}", json.loads(line))] if line.strip() else []
         except json.JSONDecodeError as error:
             raise ValueError(f"line {number} is not valid JSON: {error.msg}.") from error
-    return prompts
+    return rows
 
 
-def _prompt_of(item: Any, where: str) -> str:
-    prompt = _field(item, where) if isinstance(item, dict) else item
-    if not isinstance(prompt, str):
-        raise ValueError(f"the prompt of {where} is not text. Put it in double quotes.")
-    return prompt
-
-
-def _field(record: dict[str, Any], where: str) -> Any:
-    fields = {_normal(key): value for key, value in record.items()}
-    if (name := next((name for name in COLUMNS if name in fields), None)) is None:
-        raise ValueError(f"{where} has no key called 'prompt' or 'prompts'. Add one.")
-    return fields[name]
-
-
-def _normal(name: str) -> str:
-    return name.strip().strip("\ufeff").lower()
+READERS = {".txt": _lines, ".csv": read_table, ".tsv": read_table, ".json": _json, ".jsonl": _json_lines}

@@ -1,23 +1,21 @@
-"""What to generate, and how to ask any kind of diffusers pipeline for it."""
+"""What to generate: the samples, the pipeline's arguments, and the scheduler."""
 
 from __future__ import annotations
 
-import inspect
-import os
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
-
-from PIL import Image, ImageOps
 
 from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
-from dqc.generation.prompts import builtin_prompts, checked, read_prompts
-from dqc.io.text import StrPath, read_json_object
+from dqc.generation.pictures import with_pictures
+from dqc.generation.pipeline_call import Signature
+from dqc.generation.prompts import Prompt, Prompts, builtin_prompts, prompts_of
+from dqc.io.keys import key_of
+from dqc.io.text import read_json_object
 
-# dqc sets these itself, so that both sides get the same and their outputs can be read.
-RESERVED = ("prompt", "class_labels", "generator", "output_type", "return_dict")
 DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8
 MAX_SAMPLES = 1_000_000
@@ -31,6 +29,13 @@ class Sample:
     # A class's name or number for a class-conditional pipeline; None for an unconditional one.
     prompt: str | None
     seed: int
+    # Those of its own prompt, with pictures as paths, and a key that covers what the pictures show.
+    arguments: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    arguments_key: str = ""
+
+    @property
+    def key(self) -> tuple[str | None, int, str]:
+        return self.prompt, self.seed, self.arguments_key
 
 
 @dataclass(frozen=True)
@@ -44,127 +49,116 @@ class Sampling:
     arguments: Mapping[str, Any]
     # None if the pipeline has none.
     scheduler: Scheduler | None
+    # A live pipeline's own, which may have been changed in ways that its config does not show.
+    live_scheduler: Any = None
+    is_scheduler_named: bool = False
 
     @classmethod
     def of(
         cls,
         source: Source,
-        prompts: Sequence[str] | StrPath | None = None,
+        prompts: Prompts | None = None,
         seeds: int | None = None,
         steps: int | None = None,
         scheduler: str | None = None,
         arguments: Mapping[str, Any] | None = None,
     ) -> Sampling:
-        if source.pipeline_index is None:
+        if (index := source.pipeline_index) is None:
             raise DqcError(
                 f"{source.location.name} is a single model, and pictures need a whole pipeline. "
                 "Name the folder that holds model_index.json."
             )
-        pipeline_class = classes.find_class("diffusers", source.pipeline_index["_class_name"])
-        own = None
+        signature, own = Signature.of(classes.find_class("diffusers", index["_class_name"]), index), None
         if kind := source.accessories.get("scheduler"):
             own = kind, read_json_object(source.folder_of("scheduler") / kind.config_name)
-        return cls._of(pipeline_class, source.pipeline_index, own, prompts, seeds, steps, scheduler, arguments)
+        return cls._of(signature, index, own, prompts, seeds, steps, scheduler, arguments)
 
     @classmethod
     def of_live(cls, pipe: Any, **options: Any) -> Sampling:
         """Takes what `of` takes."""
-        scheduler = getattr(pipe, "scheduler", None)
-        return cls._of(type(pipe), pipe.config, scheduler and (type(scheduler), dict(scheduler.config)), **options)
+        signature = Signature.of(type(pipe), pipe.config, getattr(pipe, "blocks", None))
+        return cls._of(signature, pipe.config, _described(pipe), **options).for_live(pipe)
 
     @classmethod
     def _of(
         cls,
-        pipeline_class: Any,
+        signature: Signature,
         index: Mapping[str, Any],
         own_scheduler: Scheduler | None,
-        prompts: Sequence[str] | StrPath | None,
+        prompts: Prompts | None,
         seeds: int | None,
         steps: int | None,
         scheduler: str | None,
         arguments: Mapping[str, Any] | None,
     ) -> Sampling:
-        parameters = inspect.signature(pipeline_class.__call__).parameters
-        condition = next((name for name in ("prompt", "class_labels") if name in parameters), None)
-        texts = _texts(prompts, condition, pipeline_class.__name__)
+        condition, rows = signature.condition, _prompts(prompts, signature)
         if seeds is None:
             seeds = 1 if condition else DEFAULT_UNCONDITIONAL_SEEDS
         if seeds < 1 or (steps is not None and steps < 1):
             raise DqcError("The numbers of seeds and steps must be at least 1.")
-        if len(texts) * seeds > MAX_SAMPLES:
-            raise DqcError(f"{len(texts)} prompts × {seeds} seeds is past the limit of {MAX_SAMPLES} samples.")
-        pairs = ((text, seed) for seed in range(seeds) for text in texts)
-        given = {**(arguments or {}), **({} if steps is None else {"num_inference_steps": steps})}
+        if len(rows) * seeds > MAX_SAMPLES:
+            raise DqcError(f"{len(rows)} prompts × {seeds} seeds is past the limit of {MAX_SAMPLES} samples.")
+        shared = {**(arguments or {}), **({} if steps is None else {"num_inference_steps": steps})}
+        firsts = []
+        for row in rows:
+            signature.check({**shared, **row.arguments})
+            key = key_of(with_pictures(dict(row.arguments))) if row.arguments else ""
+            firsts.append(Sample(0, row.text if condition else None, row.seed or 0, row.arguments, key))
+        samples = (replace(first, seed=first.seed + more) for more in range(seeds) for first in firsts)
         return cls(
-            tuple(Sample(index, text, seed) for index, (text, seed) in enumerate(pairs)),
+            tuple(replace(sample, index=number) for number, sample in enumerate(samples)),
             condition,
-            _class_ids(texts, index) if condition == "class_labels" else {},
-            _checked_arguments(given, parameters, pipeline_class.__name__),
+            _class_ids([row.text for row in rows], index) if condition == "class_labels" else {},
+            with_pictures(shared),
             _scheduler(own_scheduler, scheduler),
+            is_scheduler_named=scheduler is not None,
         )
 
+    def for_live(self, pipe: Any) -> Sampling:
+        """With that pipeline's own scheduler, unless the user named one."""
+        if self.is_scheduler_named:
+            return self
+        return replace(self, scheduler=_described(pipe), live_scheduler=getattr(pipe, "scheduler", None))
+
     def call_arguments(self, sample: Sample) -> dict[str, Any]:
+        arguments = {**self.arguments, **with_pictures(dict(sample.arguments))}
         if self.condition == "class_labels":
-            return {**self.arguments, "class_labels": [self.class_ids[str(sample.prompt)]]}
-        return {**self.arguments, **({"prompt": sample.prompt} if self.condition else {})}
+            return arguments | {"class_labels": [self.class_ids[str(sample.prompt)]]}
+        return arguments | ({"prompt": sample.prompt} if self.condition else {})
 
     def new_scheduler(self) -> Any:
-        """A new one for each sample, since some keep state. Candidates get the reference's, not their own."""
+        """A new one for each sample, since some keep state. Stored candidates get the reference's, not their own."""
+        if self.live_scheduler is not None:
+            return copy.deepcopy(self.live_scheduler)
         return self.scheduler and self.scheduler[0].from_config(self.scheduler[1])
 
 
-def _texts(prompts: Sequence[str] | StrPath | None, condition: str | None, pipeline: str) -> Sequence[str | None]:
-    if prompts is None:
-        if condition == "class_labels":
-            return [str(number) for number in range(DEFAULT_CLASSES)]
-        return builtin_prompts() if condition else [None]
-    if condition is None:
-        raise DqcError(f"{pipeline} takes no prompt. Leave the prompts out, and use --seeds for more samples.")
-    if isinstance(prompts, os.PathLike) or (isinstance(prompts, str) and os.path.isfile(prompts)):
-        return read_prompts(prompts)
-    if not prompts:
-        raise DqcError("The list of prompts is empty. Give at least one, or none at all for the built-in set.")
-    return checked([prompts] if isinstance(prompts, str) else [str(prompt) for prompt in prompts])
+def _described(pipe: Any) -> Scheduler | None:
+    scheduler = getattr(pipe, "scheduler", None)
+    return None if scheduler is None else (type(scheduler), dict(scheduler.config))
 
 
-def _class_ids(texts: Sequence[str | None], index: Mapping[str, Any]) -> dict[str, int]:
+def _prompts(given: Prompts | None, signature: Signature) -> list[Prompt]:
+    if given is not None and signature.condition is None:
+        raise DqcError(
+            f"{signature.pipeline} takes no prompt. Leave the prompts out, and use --seeds for more samples."
+        )
+    if given is not None:
+        return prompts_of(given)
+    if signature.condition == "class_labels":
+        return [Prompt(str(number)) for number in range(DEFAULT_CLASSES)]
+    return list(map(Prompt, builtin_prompts() if signature.condition else [""]))
+
+
+def _class_ids(texts: Sequence[str], index: Mapping[str, Any]) -> dict[str, int]:
     labels = (index.get("id2label") or {}).items()
     known = {name.strip().lower(): int(number) for number, names in labels for name in names.split(",")}
     ids = {}
-    for text in map(str, texts):
+    for text in texts:
         if not text.isdecimal() and text.lower() not in known:
             raise DqcError(f"This pipeline takes a class's name or number, not {text!r}.{suggest(text, known)}")
         ids[text] = int(text) if text.isdecimal() else known[text.lower()]
     return ids
-
-
-def _checked_arguments(
-    given: Mapping[str, Any], parameters: Mapping[str, inspect.Parameter], pipeline: str
-) -> dict[str, Any]:
-    named = {name: p for name, p in parameters.items() if name != "self" and p.kind != p.VAR_KEYWORD}
-    for name in given:
-        if name in RESERVED:
-            raise DqcError(f"dqc sets the argument {name} itself. Use --prompt and --seeds instead.")
-        if name not in named:
-            raise DqcError(f"{pipeline} takes no argument {name!r}.{suggest(name, named)}")
-    needed = [name for name, parameter in named.items() if parameter.default is parameter.empty]
-    if "image" in named and "strength" in named:
-        needed.append("image")
-    for name in needed:
-        if name not in given and name not in RESERVED:
-            raise DqcError(f"{pipeline} needs the argument {name}. Pass --arg {name}=..., or --image for a picture.")
-    return {
-        name: open_picture(value) if name.endswith("image") and isinstance(value, str | os.PathLike) else value
-        for name, value in given.items()
-    }
-
-
-def open_picture(path: StrPath) -> Image.Image:
-    try:
-        with Image.open(path) as picture:
-            return ImageOps.exif_transpose(picture).convert("RGB")
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
-        raise DqcError(f"Cannot read {path} as a picture ({error}). Name a PNG, JPEG or WebP file.") from error
 
 
 def _scheduler(own: Scheduler | None, name: str | None) -> Scheduler | None:

@@ -29,15 +29,19 @@ from dqc.quant_methods.weight import fields_of
 Inputs = Sequence[Mapping[str, Any]]
 
 
-def quantize_in_place(pipe_or_module: Any, recipe: Recipe, pin: tuple[str, ...], inputs: Inputs | None) -> Plan:
+def quantize_in_place(
+    pipe_or_module: Any, recipe: Recipe, pin: tuple[str, ...], inputs: Inputs | None, calibrations: Cache | None = None
+) -> Plan:
+    """Nothing names a live model's weights, so `calibrations` must be used for these weights alone."""
     models = structure.models_of(pipe_or_module)
     selection = select(recipe, recipes_by_component(recipe, models), models)
     convert.require_convertible(models, selection, pin)
     if inputs is not None and not any(spec.is_calibrated for _, _, spec in chosen_layers(selection)):
         raise DqcError("Nothing in the recipe calibrates, so it needs no inputs. Add gptq, or leave them out.")
-    # Nothing names a live model's weights, so its results serve this call alone.
-    with tempfile.TemporaryDirectory() as results:
-        fitted = calibrate(selection, partial(_calibration_data, pipe_or_module, recipe, inputs), Cache(Path(results)))
+    with tempfile.TemporaryDirectory() as folder:
+        data = partial(_calibration_data, pipe_or_module, recipe, inputs)
+        key = recipe.calibration.model_dump(), [getattr(model, "dtype", None) for model in models.values()]
+        fitted = calibrate(selection, data, calibrations or Cache(Path(folder)), key)
         selection = with_fitted_decisions(selection, fitted)
         _replace_layers(models, selection, fitted, pin)
     provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})

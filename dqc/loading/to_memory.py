@@ -14,6 +14,7 @@ from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_samp
 from dqc.checkpoint import classes
 from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.layout import disk_tensors, tied_names
+from dqc.checkpoint.lora import describe_loras
 from dqc.checkpoint.manifest import Provenance, verifying
 from dqc.checkpoint.provenance import note_provenance, provenance_of_source
 from dqc.checkpoint.source import Source
@@ -52,8 +53,10 @@ def quantized_files(source: Source) -> list[Path]:
 
 
 def provenance_of(load_plan: LoadPlan) -> Provenance:
-    earlier, recipe = provenance_of_source(load_plan.source), load_plan.recipe
-    return earlier if recipe == Recipe(method="none") else earlier.model_copy(update={"recipe": recipe.to_dict()})
+    source, earlier = load_plan.source, provenance_of_source(load_plan.source)
+    recipe = earlier.recipe if load_plan.recipe == Recipe(method="none") else load_plan.recipe.to_dict()
+    loras = [*earlier.loras, *describe_loras(load_plan.lora, source)]
+    return Provenance(base_model=earlier.base_model, recipe=recipe, loras=loras)
 
 
 def ready_to_stream(load_plan: LoadPlan, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:

@@ -64,7 +64,7 @@ DAMAGE = {
     "should be torch.float32": tensors(lambda t: t.update({f"{LAYER}.weight_scale": torch.ones(48, 1).half()})),
     r"\[1, 48\], but": tensors(lambda t: t.update({f"{LAYER}.weight_scale": torch.ones(1, 48)})),
     "weight_scale holds NaN": tensors(lambda t: t[f"{LAYER}.weight_scale"].fill_(torch.nan)),
-    "Upgrade dqc": config(lambda c: c["quantization_config"].update(format_version=2)),
+    "Upgrade dqc": config(lambda c: c["quantization_config"].update(format_version=3)),
     "newer dqc": config(lambda c: c["quantization_config"]["layers"][LAYER].update(twist=1)),
     "is damaged": config(lambda c: c["quantization_config"]["layers"][LAYER]["weights"].update(element="e9m9")),
     "another tool": config(lambda c: c["quantization_config"].update(quant_method="other")),

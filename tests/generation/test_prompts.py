@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dqc import DqcError
-from dqc.generation.prompts import read_prompts
+from dqc.generation.prompts import Prompt, prompts_of, read_prompts
 
 PROMPTS = ["a cat, asleep", 'the sign "café; bar"']
 QUOTED = ['"a cat, asleep"', '"the sign ""café; bar"""']
@@ -20,6 +20,7 @@ FILES = {
     "one-column.csv": "prompt\n{}\n{}\n".format(*PROMPTS),
     "negative.csv": "negative_prompt,prompt\nblur,{}\nblur,{}\n".format(*QUOTED),
     "parti.tsv": "Prompt\tCategory\tChallenge\tNote\n{}\tAnimals\tBasic\t\n{}\tSigns\tWriting\t\n".format(*PROMPTS),
+    "captions.csv": "My set,\nid,caption\n1,{},\n2,{},\n".format(*QUOTED),
     "list.json": json.dumps(PROMPTS),
     "records.json": json.dumps({"Prompts": [{"Prompt": prompt, "seed": 1} for prompt in PROMPTS]}, indent=2),
     "lines.jsonl": "\n\n".join(json.dumps({"caption": prompt}, ensure_ascii=False) for prompt in PROMPTS),
@@ -47,6 +48,13 @@ def test_a_tab_separated_prompt_may_start_with_a_bare_quote(tmp_path):
         ("a.csv", b"a cat,animals\n", "no column is called"),
         ("a.csv", b"prompt,kind\na cat, asleep,animals\n", "line 2 has more cells"),
         ("a.csv", b'prompt,kind\n"a cat,animals\nb,c\n', "unbalanced quotes"),
+        ("a.csv", b"a cat,animals\na sign,text\na dog,animals\n", "header or a cell"),
+        ("a.csv", b"a neon sign,text\na sleeping cat,animals\n", "header or a cell"),
+        ("a.csv", b"a cat\ntext\na dog\n", "header or a cell"),
+        ("a.csv", b"prompt,kind\na dog,animals\na cat, asleep,\n", "line 3 has more cells"),
+        ("a.csv", b"prompt,,\na cat, asleep,\n", "line 2 has more cells"),
+        ("a.csv", b"prompt,seed\na cat, asleep\n", "seed of line 2"),
+        ("a.csv", b"prompt;seed\na cat;1.234\n", "seed of line 2"),
         ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
         ("a.txt", b"fine\ncaf\x81\n", "Save it as UTF-8"),
         ("a.txt", b"\n \n", "no prompts"),
@@ -60,6 +68,26 @@ def test_an_ambiguous_file_names_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(DqcError, match=message):
         read_prompts(tmp_path / name)
+
+
+def test_a_row_brings_its_seed_negative_prompt_and_pictures_and_other_columns_are_named(tmp_path, caplog):
+    (tmp_path / "a.csv").write_text(
+        "Prompt;Negative Prompt;Seed;image;Image 2;Mood\na;blur;7.0;x.png;y.png;sad\nb;;;z.png;;\n"
+    )
+    assert prompts_of(tmp_path / "a.csv") == [
+        Prompt("a", 7, {"negative_prompt": "blur", "image": [tmp_path / "x.png", tmp_path / "y.png"]}),
+        Prompt("b", None, {"image": tmp_path / "z.png"}),
+    ]
+    assert "does not use: mood." in caplog.text
+
+
+def test_a_files_name_is_never_the_prompt(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "p.txt").write_text("a cat")
+    assert prompts_of("~/p.txt") == prompts_of("a cat") == [Prompt("a cat")]
+    for name in ("promts.csv", "my prompts.TXT", "~/prompts", "prompts.xlsx"):
+        with pytest.raises(DqcError, match=r"Cannot read|not a kind of prompt file"):
+            prompts_of(name)
 
 
 FRAGMENTS = st.lists(st.sampled_from(["prompt", "a", "sep=", *',;\t"\n[]{}:1\0']), max_size=20).map("".join)

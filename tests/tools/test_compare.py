@@ -12,8 +12,9 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import dqc
 from dqc.generation.generator import Generator
 from dqc.loading.file_to_file import quantize_files
-from dqc.tools.compare import model_run, store
+from dqc.tools.compare import candidates, store
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
+from dqc.tools.report import wording
 from dqc.tools.report.schema import Report
 from tests.support import pipelines
 from tests.support.models import QUICK, toy
@@ -29,9 +30,9 @@ def folder(tmp_path_factory):
 @pytest.fixture(scope="module")
 def report(folder, alexnet):
     quantize_files(TOY_FLUX / "transformer", dqc.Recipe.of("int8"), folder / "checkpoint")
-    candidates = ["none", "int8", folder / "checkpoint", "mxfp4"]
+    named = ["none", "int8", folder / "checkpoint", "mxfp4"]
     options = {"steps": 4, "arguments": TOY_ARGUMENTS, "probes": 2, "lpips_weights": alexnet, "min_psnr": 42}
-    return dqc.compare(TOY_FLUX, candidates, TOY_PROMPTS[:6], out=folder / "report", **options)
+    return dqc.compare(TOY_FLUX, named, TOY_PROMPTS[:6], out=folder / "report", **options)
 
 
 @pytest.fixture
@@ -136,7 +137,7 @@ def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, gener
 
 
 def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
-    models, pictures, load, output = [], [], model_run.load_into_memory, store.Record.output
+    models, pictures, load, output = [], [], candidates.load_into_memory, store.Record.output
 
     def loading(*arguments, **options):
         assert not any(model() for model in models)
@@ -149,7 +150,7 @@ def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
         pictures.append(weakref.ref((result := output(record)).frames))
         return result
 
-    monkeypatch.setattr(model_run, "load_into_memory", loading)
+    monkeypatch.setattr(candidates, "load_into_memory", loading)
     monkeypatch.setattr(store.Record, "output", reading)
     gc.collect()
     dqc.compare(TOY_FLUX, ["int8", "none"], TOY_PROMPTS[:4], probes=0, cache=False, **QUICK)
@@ -189,6 +190,8 @@ def test_without_a_backbone_the_other_scores_come_and_an_lpips_gate_is_refused(w
         ({"candidates": [{"method": "fp8", "ignore": "nothing"}]}, "matches no layer"),
         ({"scheduler": "DDIMSchedular"}, "Did you mean 'DDIMScheduler'"),
         ({"arguments": {"guidance": 3}}, "Did you mean 'guidance_scale'"),
+        ({"lpips_network": "VGG-16"}, "holds alex, not vgg"),
+        ({"prompts": [{"prompt": "a", "image": "a.png"}]}, "takes no argument 'image'"),
         ({"seeds": 0}, "at least 1"),
         ({"max_lpips": float("nan")}, "must be between"),
         ({"out": TOY_FLUX / "report"}, "overlaps"),
@@ -207,6 +210,11 @@ KINDS = {
         "prompts": TOY_PROMPTS[:2],
         "arguments": TOY_ARGUMENTS | {"image": Image.radial_gradient("L").convert("RGB"), "strength": 0.7},
     },
+    "modular": {"prompts": TOY_PROMPTS[:2], "arguments": TOY_ARGUMENTS},
+    "video_with_sound": {
+        "prompts": TOY_PROMPTS[:2],
+        "arguments": {"height": 32, "width": 32, "num_frames": 5, "max_sequence_length": 16},
+    },
     "video": {
         "prompts": TOY_PROMPTS[:2],
         "arguments": {"height": 16, "width": 16, "num_frames": 5, "max_sequence_length": 16},
@@ -223,23 +231,38 @@ def test_every_kind_of_pipeline(kind, tmp_path):
     assert none.lpips.max == 0 < mxfp4.lpips.min
     assert mxfp4.trajectory.forced[-1].relative_l2 > 0
     assert mxfp4.layers
-    assert len(mxfp4.samples[0].frames) == (5 if kind == "video" else 0)
-    if kind == "video":
+    assert len(mxfp4.samples[0].frames) == (5 if "video" in kind else 0)
+    assert any("sound" in note for note in report.notes) == ("sound" in kind)
+    if "video" in kind:
         assert none.flicker.max == 0 < mxfp4.flicker.min
 
 
-def test_folders_of_pictures_score_as_the_run_that_made_them(report, folder, tmp_path):
+def test_folders_of_pictures_score_as_the_run_that_made_them(report, folder):
     mxfp4 = report.candidates[-1]
     ours, theirs = (folder / "report" / path for path in (mxfp4.samples[0].reference_image, mxfp4.samples[0].image))
-    assert scores(dqc.compare_folders(ours.parent, theirs.parent, out=tmp_path / "report").candidates[0]) == scores(
-        mxfp4
-    )
-    shutil.copytree(theirs.parent, tmp_path / "fewer", ignore=shutil.ignore_patterns(theirs.name))
-    with pytest.raises(dqc.DqcError, match="in only one of"):
-        dqc.compare_folders(ours.parent, tmp_path / "fewer")
+    assert scores(dqc.compare_folders(ours.parent, theirs.parent).candidates[0]) == scores(mxfp4)
 
 
-def test_a_compiled_arm_that_ran_eagerly_says_so():
+def test_a_report_holds_no_local_path(report, folder):
+    for page in (folder / "report").glob("report.*"):
+        assert [str(path) in page.read_text() for path in (folder, TOY_FLUX.parents[2])] == [False, False]
+
+
+def test_the_headline_names_the_fastest_that_passes_and_the_gate(report):
+    timed = report.model_copy(deep=True)
+    for candidate, speedup in zip(timed.candidates, (1.0, 1.6, 1.5, 3.0), strict=True):
+        candidate.speedup, candidate.speedup_over_compiled = speedup, speedup / 1.25
+    assert "; int8 is the fastest that passed (PSNR ≥ 42 dB), with" in wording.verdict(timed)
+    assert wording.summary_table(timed).rows[1][-2:] == ["1.60×", "1.25 × 1.28"]
+
+
+def test_a_gate_that_another_seed_would_pass_gets_a_warning(report):
+    assert report.warnings == []
+    loose = dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], min_psnr=1, max_lpips=1e-4, **QUICK)
+    assert [warning.split(" is so loose")[0] for warning in loose.warnings] == ["--min-psnr 1"]
+
+
+def test_a_compiled_run_that_ran_eagerly_says_so():
     with torch.compiler.set_stance("force_eager"):
         report = dqc.compare(TOY_FLUX, "int8", TOY_PROMPTS[:1], compile=True, probes=0, cache=False, **QUICK)
     assert sum("ran eagerly" in note for note in report.notes) == 2

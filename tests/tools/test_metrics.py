@@ -55,7 +55,7 @@ def test_a_named_folder_is_searched_and_a_missing_path_is_an_error(alexnet, tmp_
 @pytest.fixture
 def online(without_lpips, monkeypatch):
     monkeypatch.setattr("huggingface_hub.is_offline_mode", lambda: False)
-    monkeypatch.setattr("huggingface_hub.get_hf_file_metadata", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *arguments, **options: 1 / 0)
 
 
 @pytest.mark.usefixtures("online")
@@ -74,7 +74,7 @@ def test_the_backbone_is_downloaded_into_torchvisions_cache(tmp_path, monkeypatc
 
 @pytest.mark.usefixtures("online")
 def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
-    monkeypatch.setattr(backbone, "PROBE_SECONDS", 0.2)
+    monkeypatch.setattr(backbone, "TIMEOUT_SECONDS", 0.2)
     with socket.create_server(("127.0.0.1", 0)) as silent:
         monkeypatch.setattr(backbone, "TORCHVISION_URL", f"http://127.0.0.1:{silent.getsockname()[1]}/a.pth")
         assert backbone.find_backbone() is None

@@ -1,5 +1,6 @@
 """The page, in headless Chromium, with 500 pairs and a hostile prompt."""
 
+import base64
 import os
 import shutil
 
@@ -12,7 +13,7 @@ from dqc.tools.report.markdown import render_markdown
 from dqc.tools.report.page import write_page
 from tests.support.models import QUICK
 
-HOSTILE = '</p><img src=x onerror="document.title=1"><script>document.title=1</script> | [a](b) $x^$ {{ 7*7 }}'
+HOSTILE = '</p><img src=x onerror="document.title=1"><script>document.title=1</script> | [a](b) $x^$ {{ 7*7 }} 量化'
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
@@ -49,8 +50,19 @@ def test_it_stands_alone_and_text_stays_text(page):
     assert page.title().startswith("dqc: ")
     assert HOSTILE in page.locator(".prompt").all_text_contents()
     assert "int8 is the closest" in page.inner_text("h1")
-    assert page.locator("figure img").evaluate_all("all => all.map(plot => plot.naturalWidth > 0)") == [True, True]
+    assert page.locator("figure img").evaluate_all("all => all.map(plot => plot.naturalWidth > 0)") == [True] * 3
     assert page.complaints == []
+
+
+def test_it_fits_a_phone_links_to_nothing_and_its_plots_hold_text(page):
+    page.set_viewport_size({"width": 360, "height": 740})
+    assert page.evaluate(
+        "[document.documentElement, document.querySelector('.summary')].map(e => e.scrollWidth <= 360)"
+    ) == [True, True]
+    page.set_viewport_size({"width": 1280, "height": 720})
+    assert page.locator("a").count() == 0
+    svg = base64.b64decode(page.locator("figure img").first.get_attribute("src").partition(",")[2]).decode()
+    assert "量化</text>" in svg
 
 
 def test_the_worst_pair_comes_first_and_its_slider_moves(page, report):

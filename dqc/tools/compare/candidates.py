@@ -1,81 +1,148 @@
-"""Turn what the user named into models that can be loaded, before any picture is made."""
+"""Turn what the user named into models that can be run, before any picture is made."""
 
 from __future__ import annotations
 
 import os
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch import Tensor, nn
 
+from dqc.checkpoint.fingerprint import lora_key, source_key
+from dqc.checkpoint.lora import Loras, read_changes
+from dqc.checkpoint.manifest import Provenance
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.offload import Offload
-from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_memory import ready_to_stream
+from dqc.loading.load_plan import LoadPlan, skeleton
+from dqc.loading.stream import Stream
+from dqc.loading.to_memory import load_into_memory, provenance_of, ready_to_stream
 from dqc.planning import structure
+from dqc.planning.plan import Plan
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
+from dqc.tools.compare.command import distinct, without_local_path
+from dqc.tools.compare.conditions import Conditions
+from dqc.tools.compare.live import LiveCandidate, is_pipeline
 
 REFERENCE = "reference"
-Candidates = Sequence[RecipeLike] | Mapping[str, RecipeLike] | str
+SINGLE_FILE_SUFFIXES = (".safetensors", ".gguf", ".sft")
+# Recipes, checkpoints and live pipelines. A dict names them.
+Candidates = Sequence[RecipeLike | Any] | Mapping[str, RecipeLike | Any] | str
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A model on disk, with what is done to it as it loads. `LiveCandidate` has the same methods."""
+
     name: str
     source: Source
     recipe: Recipe | None
+    lora: Loras | None = None
+
+    @property
+    def key(self) -> Any:
+        return source_key(self.source), lora_key(self.lora)
+
+    @property
+    def provenance(self) -> Provenance:
+        return provenance_of(LoadPlan.of(self.source, None, lora=self.lora))
+
+    def with_recipe(self, name: str, recipe: Recipe) -> Candidate:
+        return replace(self, name=name, recipe=recipe)
+
+    def adjusted(self, conditions: Conditions) -> Conditions:
+        return conditions
 
     def load_plan(self, dtype: torch.dtype, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:
-        return ready_to_stream(LoadPlan.of(self.source, self.recipe, dtype), device, offload)
+        return ready_to_stream(LoadPlan.of(self.source, self.recipe, dtype, self.lora), device, offload)
+
+    def plan(self, conditions: Conditions) -> Plan:
+        return self.load_plan(conditions.dtype, conditions.device, conditions.offload).plan
+
+    def open(self, conditions: Conditions, offload: Offload = Offload.NONE) -> Any:
+        """From the stored weights, as `dqc quantize` does, so that a method scores the same as its checkpoint."""
+        load_plan = self.load_plan(conditions.dtype, conditions.device, conditions.offload)
+        return load_into_memory(load_plan, conditions.device, conditions.pin, round_first=False, offload=offload)
+
+    def weight_reader(self, component: str) -> Callable[[str], Tensor | None]:
+        """Reads one unquantized tensor at a time, by name."""
+        if (model := self.source.models.get(component)) is None:
+            return lambda name: None
+        changes = read_changes(self.lora, self.source).get(component)
+        stored = Stream.match(skeleton(model, model.dtype), model, changes).stored
+        return lambda name: found.read(0, found.numel).view(found.shape) if (found := stored.get(name)) else None
 
 
-def resolve(candidates: Candidates, reference: Source) -> list[Candidate]:
+AnyCandidate = Candidate | LiveCandidate
+
+
+def resolve(candidates: Candidates, reference: AnyCandidate) -> list[AnyCandidate]:
     if isinstance(candidates, Mapping) and "method" not in candidates:
-        return [replace(_resolve(given, reference), name=name) for name, given in candidates.items()]
-    given = [candidates] if isinstance(candidates, str | os.PathLike | Mapping | Recipe) else candidates
-    if not given:
+        return [_resolve(given, reference, name) for name, given in candidates.items()]
+    is_one = isinstance(candidates, str | os.PathLike | Mapping | Recipe | nn.Module) or is_pipeline(candidates)
+    if not (given := [candidates] if is_one else list(candidates)):
         raise DqcError("There is nothing to compare with. Name a method, a recipe file or a checkpoint folder.")
-    seen: Counter[str] = Counter([REFERENCE])
-    result = []
-    for candidate in (_resolve(one, reference) for one in given):
-        seen[candidate.name] += 1
-        count = seen[candidate.name]
-        result.append(candidate if count == 1 else replace(candidate, name=f"{candidate.name} ({count})"))
-    return result
+    names = distinct([REFERENCE, *map(_name_of, given)])[1:]
+    return [_resolve(one, reference, name) for one, name in zip(given, names, strict=True)]
 
 
-def _resolve(given: RecipeLike, reference: Source) -> Candidate:
-    if not isinstance(given, str | os.PathLike):
-        recipe = Recipe.of(given)
-        return Candidate(recipe.spec.label if recipe.spec else recipe.method, reference, recipe)
-    name, path = str(given), Path(given).expanduser()
-    if path.suffix.lower() == ".safetensors":
-        single = open_source(path, replace(reference.location.options, config=reference.location.name))
-        return Candidate(name, _fitted(name, single, reference), None)
-    is_word = isinstance(given, str) and "/" not in name and not name.lower().endswith(RECIPE_SUFFIXES)
-    # A method's name means the method; a folder of that name is written ./int8.
-    is_method = is_word and name.lower() in METHOD_NAMES
-    if is_method or (not path.is_dir() and (is_word or path.is_file() or name.lower().endswith(RECIPE_SUFFIXES))):
-        return Candidate(name, reference, Recipe.of(given))
-    return Candidate(name, _fitted(name, Source.open(given), reference), None)
+def _name_of(given: Any) -> str:
+    if isinstance(given, str | os.PathLike):
+        return without_local_path(str(given))
+    if is_pipeline(given):
+        return type(given).__name__
+    if isinstance(given, nn.Module):
+        raise DqcError("A lone model makes no pictures. Put it in a pipeline, and pass that as the candidate.")
+    recipe = Recipe.of(given)
+    return recipe.spec.label if recipe.spec else recipe.method
 
 
-def _fitted(name: str, checkpoint: Source, reference: Source) -> Source:
+def _resolve(given: Any, reference: AnyCandidate, name: str) -> AnyCandidate:
+    if is_pipeline(given):
+        return LiveCandidate(name, given, is_taken_as_it_is=True)
+    if not isinstance(given, str | os.PathLike) or _is_recipe(given):
+        return reference.with_recipe(name, Recipe.of(given))
+    if Path(given).suffix.lower() not in SINGLE_FILE_SUFFIXES:
+        return _in_place_of(reference, name, Source.open(given))
+    if isinstance(reference, LiveCandidate):
+        return _in_place_of(reference, name, open_source(given, reference.configs()))
+    location = reference.source.location
+    return _in_place_of(reference, name, open_source(given, replace(location.options, config=location.name)))
+
+
+def _is_recipe(given: str | os.PathLike[str]) -> bool:
+    """A method's name means the method; a folder of that name is written ./int8."""
+    text, path = str(given).lower(), Path(given).expanduser()
+    is_word = isinstance(given, str) and "/" not in text
+    if is_word and text in METHOD_NAMES:
+        return True
+    is_checkpoint = path.is_dir() or text.endswith(SINGLE_FILE_SUFFIXES)
+    return not is_checkpoint and (is_word or path.is_file() or text.endswith(RECIPE_SUFFIXES))
+
+
+def _in_place_of(reference: AnyCandidate, name: str, checkpoint: Source) -> AnyCandidate:
     """A checkpoint of one model takes that model's place in the reference's pipeline."""
+    if isinstance(reference, LiveCandidate):
+        ours = type(reference.pipe).__name__
+        classes = {place: type(model) for place, model in structure.models_of(reference.pipe).items()}
+    else:
+        ours = (reference.source.pipeline_index or {})["_class_name"]
+        classes = {place: stored.model_class for place, stored in reference.source.models.items()}
     if checkpoint.pipeline_index is not None:
-        ours, theirs = ((source.pipeline_index or {})["_class_name"] for source in (reference, checkpoint))
-        if ours != theirs:
+        if (theirs := checkpoint.pipeline_index["_class_name"]) != ours:
             raise DqcError(f"{name} is a {theirs}, but the reference is a {ours}. Compare it with its own original.")
-        return checkpoint
+        return Candidate(name, checkpoint, None)
     model = checkpoint.models[structure.ALONE]
-    places = [place for place, stored in reference.models.items() if stored.model_class is model.model_class]
+    places = [place for place, model_class in classes.items() if model_class is model.model_class]
     if len(places) != 1:
         raise DqcError(
             f"{name} is a lone {model.model_class.__name__}, and the reference has {len(places)} of those. "
             "Quantize the whole pipeline, and compare that."
         )
-    return replace(reference, models=reference.models | {places[0]: model})
+    if isinstance(reference, LiveCandidate):
+        return replace(reference, name=name, replacement=(places[0], Candidate(name, checkpoint, None)))
+    return Candidate(name, replace(reference.source, models=reference.source.models | {places[0]: model}), None)

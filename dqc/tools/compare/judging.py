@@ -23,13 +23,13 @@ def faults(samples: Sequence[PairScore], whose: str = "") -> list[str]:
     return [f"{count} of {whose}{len(samples)} outputs: {fault}" for fault, count in counts.items()]
 
 
-def judge(name: str, samples: list[SampleReport], gates: Gates, reference_faults: list[str]) -> CandidateReport:
+def judge(name: str, samples: list[SampleReport], gates: Gates, other_failures: list[str]) -> CandidateReport:
     scores = summarize_scores(samples, [sample.prompt for sample in samples])
-    failures = [*reference_faults, *faults(samples), *missed(gates, scores)]
+    failures = [*other_failures, *faults(samples), *missed(gates, scores)]
     return CandidateReport(name=name, passed=not failures, failures=failures, samples=samples, **dict(scores))
 
 
-def duels(candidates: Sequence[CandidateReport]) -> Iterator[PairedComparison]:
+def paired_comparisons(candidates: Sequence[CandidateReport]) -> Iterator[PairedComparison]:
     """Paired by sample: how hard a prompt is cancels out, which separate intervals cannot show."""
     sound = [candidate for candidate in candidates if not faults(candidate.samples)]
     for first, second in combinations(sound, 2):

@@ -1,6 +1,6 @@
 """Each quantized layer's error on inputs from a real generation.
 
-Only a few inputs are kept, and the dense weights are read from the source one at a time afterwards, so the two
+Only a few inputs are kept, and the unquantized weights are read from the source one at a time afterwards, so the two
 models are never in memory together.
 """
 
@@ -16,12 +16,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.checkpoint.source import Source
 from dqc.layers import QuantConv2d, QuantLayer
-from dqc.loading.load_plan import skeleton
-from dqc.loading.stream import Stream
 from dqc.planning import convert, structure
 from dqc.planning.plan import qualified
+from dqc.tools.compare.candidates import AnyCandidate
 from dqc.tools.metrics.tensors import tensor_error
 from dqc.tools.report.schema import LayerError
 
@@ -46,19 +44,17 @@ class LayerProbe:
             yield
 
     @torch.no_grad()
-    def errors(self, reference: Source) -> list[LayerError]:
+    def errors(self, reference: AnyCandidate) -> list[LayerError]:
         """The worst first."""
         rows = []
         for component, layers in self._layers.items():
             if not layers:
                 continue
-            stored = reference.models[component]
-            dense = Stream.match(skeleton(stored, stored.dtype), stored).stored
+            read = reference.weight_reader(component)
             for name, layer in layers.items():
-                source = dense.get(f"{name}.weight")
-                if layer in self._kept and source and source.shape == layer.weight_shape:
-                    weight = source.read(0, source.numel).view(source.shape).float()
-                    error = self._error(layer, weight)
+                weight = read(f"{name}.weight") if layer in self._kept else None
+                if weight is not None and weight.shape == layer.weight_shape and weight.itemsize > 1:
+                    error = self._error(layer, weight.cpu().float())
                     rows.append(LayerError(name=qualified(component, name), method=layer.spec.label, relative_l2=error))
         return sorted(rows, key=lambda row: -(torch.inf if row.relative_l2 is None else row.relative_l2))
 

@@ -15,19 +15,18 @@ import torch
 from torch import Tensor
 
 from dqc import api
-from dqc.checkpoint.fingerprint import source_key
 from dqc.compile.compiler import CompileStats
 from dqc.errors import DqcError
 from dqc.generation.generator import Generator
 from dqc.generation.offload import Offload, run_with_offload
-from dqc.generation.sampling import Sample, Sampling
+from dqc.generation.sampling import Sample
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.disk import require_room
 from dqc.io.keys import key_of
-from dqc.loading.to_memory import load_into_memory
-from dqc.planning.plan import Plan
-from dqc.tools.compare.candidates import Candidate
+from dqc.planning.plan import LayerPlan, Plan
+from dqc.tools.compare.candidates import AnyCandidate
+from dqc.tools.compare.conditions import Conditions
 from dqc.tools.compare.layer_errors import LayerProbe
 from dqc.tools.compare.store import Facts, Record
 from dqc.tools.environment import describe_environment
@@ -41,36 +40,18 @@ OTHER_SEED = 1 << 30
 class Job(StrEnum):
     EAGER = "eager"
     COMPILED = "compiled"
-    # The reference's two yardsticks.
+    # The reference's two baselines.
     REPEAT = "repeat"
     OTHER_SEED = "other_seed"
     # A candidate that is handed the reference's latents after every step.
     FORCED = "forced"
 
 
-@dataclass(frozen=True)
-class Conditions:
-    """What is the same for every model in a comparison."""
-
-    sampling: Sampling
-    device: torch.device
-    dtype: torch.dtype
-    pin: tuple[str, ...]
-    compile: bool
-    compile_fallback: bool
-    # The first samples also get trajectories and yardsticks.
-    probes: int
-    offload: Offload = Offload.AUTO
-
-    def is_probe(self, sample: Sample) -> bool:
-        return sample.index < self.probes
-
-
 @dataclass
 class ModelRun:
     """One model's outputs. `reference` is None for the reference itself."""
 
-    candidate: Candidate
+    candidate: AnyCandidate
     conditions: Conditions
     folder: Path
     reference: ModelRun | None = None
@@ -79,12 +60,12 @@ class ModelRun:
     reused: int = 0
 
     def __post_init__(self) -> None:
-        conditions, sampling = self.conditions, self.conditions.sampling
-        self.plan = self.candidate.load_plan(conditions.dtype, conditions.device, conditions.offload).plan
+        self.conditions = conditions = self.candidate.adjusted(self.conditions)
+        self.plan, sampling = self.candidate.plan(conditions), conditions.sampling
         self.key: str = key_of(
-            source_key(self.candidate.source),
+            self.candidate.key,
             [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
-            self.candidate.recipe and self.candidate.recipe.calibration.model_dump(),
+            self.candidate.recipe and self.candidate.recipe.to_dict(),
             self.reference and (self.reference.key, conditions.pin),
             (conditions.dtype, sampling.scheduler, sampling.arguments, describe_environment(conditions.device)),
         )
@@ -102,7 +83,11 @@ class ModelRun:
             job == Job.FORCED and sample.index == 0,
             job == Job.COMPILED and self.conditions.compile_fallback,
         )
-        return Record(Cache(self.folder), (self.key, job, sample.prompt, sample.seed, extras))
+        return Record(Cache(self.folder), (self.key, job, sample.key, extras))
+
+    def facts(self) -> Facts:
+        """Those of the first sample, which the first rank makes."""
+        return self.record(Job.EAGER, self.conditions.sampling.samples[0]).facts()
 
     def run(self, samples: Sequence[Sample]) -> None:
         jobs = [(job, sample) for sample in samples for job in self.jobs(sample)]
@@ -117,9 +102,7 @@ class ModelRun:
 
     def _load_and_run(self, pending: list[tuple[Job, Sample]], offload: Offload) -> None:
         conditions = self.conditions
-        # From the stored weights, as `dqc quantize` does, so that a method scores the same as its checkpoint.
-        load_plan = self.candidate.load_plan(conditions.dtype, conditions.device)
-        pipe = load_into_memory(load_plan, conditions.device, conditions.pin, round_first=False, offload=offload)
+        pipe = self.candidate.open(conditions, offload)
         generator = Generator(pipe, conditions.sampling, conditions.device, conditions.dtype)
         with progress.task(f"Generating {self.candidate.name}", len(pending)) as advance:
             for compiled in (False, True):
@@ -128,16 +111,22 @@ class ModelRun:
                     continue
                 stats = api.compile_blocks(pipe, fallback=conditions.compile_fallback) if compiled else CompileStats(0)
                 generator.warm_up(phase[0][1])
-                kernels = Counter(row.kernel for row in api.plan_of(pipe) if row.spec)
+                rows = [row for row in api.plan_of(pipe) if row.spec]
                 for job, sample in phase:
-                    self._run_job(job, sample, generator, stats, kernels)
+                    self._run_job(job, sample, generator, stats, rows, offload)
                     if (job, sample) == pending[0]:  # Twice the pixels: the report holds them again.
                         size = 2 * self.record(job, sample).output().frames.nbytes * len(pending)
                         require_room(self.folder, size, self.folder)
                     advance(1)
 
     def _run_job(
-        self, job: Job, sample: Sample, generator: Generator, stats: CompileStats, kernels: Counter[str]
+        self,
+        job: Job,
+        sample: Sample,
+        generator: Generator,
+        stats: CompileStats,
+        rows: list[LayerPlan],
+        offload: Offload,
     ) -> None:
         latents: list[Tensor] = []
         trajectory: list[TensorError | None] = []
@@ -168,9 +157,12 @@ class ModelRun:
             compile_seconds=stats.seconds,
             graphs=stats.graphs,
             fallbacks=stats.fallbacks,
-            kernels=kernels,
+            kernels=Counter(row.kernel for row in rows),
+            emulated_layers=sum(row.emulated for row in rows),
+            offload=offload,
+            has_sound=result.has_sound,
             trajectory=trajectory,
-            layers=probe.errors(self.reference.candidate.source) if probe and self.reference else [],
+            layers=probe.errors(self.reference.candidate) if probe and self.reference else [],
         )
         self.record(job, sample).write(result.frames, facts, [] if guide else latents)
 

@@ -1,4 +1,4 @@
-"""Score the arms' records sample by sample, and gather them into the report's entries."""
+"""Score the runs' records sample by sample, and gather them into the report's entries."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
+from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sample
 from dqc.tools.compare import judging
 from dqc.tools.compare.candidates import REFERENCE
@@ -28,26 +29,26 @@ from dqc.tools.report.schema import (
 
 @dataclass
 class Scored:
-    """One arm on one sample. It is all that travels between ranks."""
+    """One run on one sample. It is all that travels between ranks."""
 
     report: SampleReport
     facts: dict[Job, Facts]
-    # Each job's output against the arm's own eager output. For a candidate, EAGER is against the reference's.
+    # Each job's output against the run's own eager output. For a candidate, EAGER is against the reference's.
     scores: dict[Job, PairScore]
     # Path -> PNG.
     pictures: dict[str, bytes] = field(default_factory=dict)
 
 
-def score_sample(arms: Sequence[ModelRun], sample: Sample, scorer: Scorer) -> list[Scored]:
-    """The first arm is the reference."""
-    baseline = arms[0].record(Job.EAGER, sample).output()
-    return [_score_arm(number, arm, sample, baseline, scorer) for number, arm in enumerate(arms)]
+def score_sample(runs: Sequence[ModelRun], sample: Sample, scorer: Scorer) -> list[Scored]:
+    """The first run is the reference."""
+    baseline = runs[0].record(Job.EAGER, sample).output()
+    return [_score_run(number, run, sample, baseline, scorer) for number, run in enumerate(runs)]
 
 
-def _score_arm(number: int, arm: ModelRun, sample: Sample, baseline: Output, scorer: Scorer) -> Scored:
-    name = arm.candidate.name
+def _score_run(number: int, run: ModelRun, sample: Sample, baseline: Output, scorer: Scorer) -> Scored:
+    name = run.candidate.name
     outputs: dict[Job, Output] = {
-        job: arm.record(job, sample).output() for job in arm.jobs(sample) if job != Job.FORCED
+        job: run.record(job, sample).output() for job in run.jobs(sample) if job != Job.FORCED
     }
     eager = outputs[Job.EAGER]
     scores = {
@@ -55,7 +56,7 @@ def _score_arm(number: int, arm: ModelRun, sample: Sample, baseline: Output, sco
     }
     shown: list[Job] = [job for job in outputs if job in (Job.EAGER, Job.COMPILED)]
     # A candidate is judged as it would be served.
-    served = shown[-1] if arm.reference else Job.EAGER
+    served = shown[-1] if run.reference else Job.EAGER
     total = scores[served] if served == Job.EAGER else scorer.score(name, baseline, outputs[served])
     report = SampleReport(
         prompt=sample.prompt,
@@ -65,14 +66,14 @@ def _score_arm(number: int, arm: ModelRun, sample: Sample, baseline: Output, sco
         **dict(total),
     )
     report.fault = next(filter(None, [total.fault, *(scores[job].fault for job in shown)]), None)
-    facts = {job: arm.record(job, sample).facts() for job in arm.jobs(sample)}
+    facts = {job: run.record(job, sample).facts() for job in run.jobs(sample)}
     pictures = {picture_path(number, name, sample.index, job): encode(outputs[job].frames) for job in shown}
     return Scored(report, facts, scores, pictures)
 
 
-def reference_report(arm: ModelRun, scored: list[Scored]) -> ReferenceReport:
+def reference_report(run: ModelRun, scored: list[Scored]) -> ReferenceReport:
     return ReferenceReport(
-        weight_bytes=arm.plan.bytes,
+        weight_bytes=run.plan.bytes,
         eager=_run(scored, Job.EAGER),
         compiled=_run(scored, Job.COMPILED),
         compile_drift=_scores(scored, Job.COMPILED),
@@ -82,16 +83,18 @@ def reference_report(arm: ModelRun, scored: list[Scored]) -> ReferenceReport:
     )
 
 
-def candidate_report(arm: ModelRun, scored: list[Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
+def candidate_report(run: ModelRun, scored: list[Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
     samples = [one.report for one in scored]
-    report = judging.judge(arm.candidate.name, samples, gates, reference.failures)
-    report.recipe = arm.candidate.recipe.to_dict() if arm.candidate.recipe else None
-    report.weight_bytes = arm.plan.bytes
+    report = judging.judge(run.candidate.name, samples, gates, reference.failures)
+    report.recipe = run.candidate.recipe.to_dict() if run.candidate.recipe else None
+    report.weight_bytes = run.plan.bytes
     report.eager, report.compiled = _run(scored, Job.EAGER), _run(scored, Job.COMPILED)
     report.quantization_error, report.compile_drift = _scores(scored, Job.EAGER), _scores(scored, Job.COMPILED)
     served = report.compiled or report.eager
     if served and reference.eager and not reference.failures and not judging.faults(samples):
         report.speedup = reference.eager.seconds / served.seconds
+        if report.compiled and reference.compiled:
+            report.speedup_over_compiled = reference.compiled.seconds / report.compiled.seconds
     if probes := [one.facts for one in scored if Job.FORCED in one.facts]:
         free, forced = (_mean_steps([facts[job].trajectory for facts in probes]) for job in (Job.EAGER, Job.FORCED))
         report.trajectory = Trajectory(free_running=free, forced=forced)
@@ -116,6 +119,7 @@ def _run(scored: list[Scored], job: Job) -> Run | None:
         compile_seconds=max(fact.compile_seconds for fact in facts),
         graphs=max(fact.graphs for fact in facts),
         fallbacks={block: reason for fact in facts for block, reason in fact.fallbacks.items()},
+        offload=next((fact.offload for fact in facts if fact.offload != Offload.NONE), Offload.NONE.value),
         kernels={kernel: count for fact in facts for kernel, count in fact.kernels.items()},
     )
 

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import os
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from dqc import api
 from dqc.backends import parse_pin
-from dqc.backends.hardware import parse_device
-from dqc.checkpoint.layout import dtype_name, parse_dtype
+from dqc.checkpoint.layout import dtype_name
 from dqc.checkpoint.location import HubOptions
-from dqc.checkpoint.single_file import open_source
+from dqc.checkpoint.lora import Loras
 from dqc.errors import DqcError
-from dqc.generation import bf16
-from dqc.generation.sampling import Sampling
+from dqc.generation.offload import Offload
+from dqc.generation.prompts import Prompts
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.text import StrPath
-from dqc.tools.compare import judging, results
-from dqc.tools.compare.candidates import REFERENCE, Candidate, Candidates, resolve
+from dqc.tools.compare import judging, remarks, results
+from dqc.tools.compare.candidates import Candidates, resolve
 from dqc.tools.compare.command import python_call
-from dqc.tools.compare.model_run import Conditions, ModelRun
+from dqc.tools.compare.conditions import Conditions
+from dqc.tools.compare.live import LiveCandidate
+from dqc.tools.compare.model_run import ModelRun
+from dqc.tools.compare.reference import Reference, folders_read_by
 from dqc.tools.compare.scoring import Scorer
 from dqc.tools.environment import describe_environment
 from dqc.tools.ranks import Ranks, joined
@@ -37,14 +35,14 @@ from dqc.tools.report.schema import Gates, Report
 def compare(
     model: StrPath | Any,
     candidates: Candidates,
-    prompts: Sequence[str] | StrPath | None = None,
+    prompts: Prompts | None = None,
     *,
     out: StrPath | None = None,
     seeds: int | None = None,
     steps: int | None = None,
     scheduler: str | None = None,
     arguments: Mapping[str, Any] | None = None,
-    dtype: torch.dtype | str = "bfloat16",
+    dtype: torch.dtype | str | None = None,
     device: torch.device | str | None = None,
     backend: str | None = None,
     compile: bool = False,
@@ -62,105 +60,83 @@ def compare(
     local_files_only: bool = False,
     command: str | None = None,
     notes: Sequence[str] = (),
+    lora: Loras | None = None,
+    offload: str = "auto",
+    lpips_network: str | None = None,
 ) -> Report:
     """Generate with the model and with each candidate, and score the differences. See docs/reports.md.
 
-    `model` is a hub id, a folder or a live pipeline. A candidate is a recipe or a checkpoint; give a dict to name
-    them. With `out`, the report's files are written there and an interrupted run resumes. With `distributed`,
-    every rank of a `torchrun` job must make this call. `command` and `notes` are shown in the report.
+    `model` is a hub id, a folder or a live pipeline, which is run as it is. A candidate is a recipe, a checkpoint or
+    a live pipeline; give a dict to name them. `dtype` defaults to BF16, or to a live model's own. `lora` is merged
+    into the model and so into each recipe's candidate. With `out`, the report's files are written there and an
+    interrupted run resumes. With `distributed`, every rank of a `torchrun` job must make this call. `command` and
+    `notes` are shown in the report.
     """
     command = command or python_call(compare, locals())
     gates = Gates.checked(max_lpips, min_ssim, min_psnr)
     if probes < 0:
-        raise DqcError("The number of probes cannot be negative. Use 0 for no trajectories or yardsticks.")
+        raise DqcError("The number of probes cannot be negative. Use 0 for no trajectories or baselines.")
     with ExitStack() as stack:
         ranks = stack.enter_context(joined(distributed))
-        device = parse_device(device or ranks.device())
-        scorer = Scorer.create(gates, lpips_weights, lpips_size, device, download=not local_files_only)
-        name = str(model) if isinstance(model, str | os.PathLike) else type(model).__name__
-        if not isinstance(model, str | os.PathLike):  # Saved, so that the caller's pipeline stays as it is.
-            copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")
-            api.save(model, copy)
-            model, cache = copy, False
-        source = open_source(model, HubOptions(revision, variant, local_files_only=local_files_only))
-        sampling = Sampling.of(source, prompts, seeds, steps, scheduler, arguments)
-        conditions = Conditions(
-            sampling, device, parse_dtype(dtype), parse_pin(backend), compile, compile_fallback, probes
+        options = HubOptions(revision, variant, local_files_only=local_files_only)
+        reference = Reference.of(model, options, lora, device, dtype, ranks)
+        device, dtype = reference.device, reference.dtype
+        scorer = Scorer.create(gates, lpips_weights, lpips_size, device, not local_files_only, lpips_network)
+        sampling = reference.sampling(
+            prompts=prompts, seeds=seeds, steps=steps, scheduler=scheduler, arguments=arguments
         )
-        others = resolve(candidates, source)
-        inputs = tuple(candidate.source.location.folder for candidate in others)
-        folder = stack.enter_context(report_folder(out, (source.location.folder, *inputs), ranks.is_first))
+        conditions = Conditions(
+            sampling, device, dtype, parse_pin(backend), compile, compile_fallback, probes, Offload.parse(offload)
+        )
+        others = resolve(candidates, reference.candidate)
+        folder = stack.enter_context(report_folder(out, folders_read_by(reference.candidate, *others), ranks.is_first))
 
         references = Cache.named("references")
         references.prune()
-        kept = references.folder if cache else folder.work
-        reference = ModelRun(Candidate(REFERENCE, source, None), conditions, kept)
-        arms = [reference, *(ModelRun(candidate, conditions, folder.work, reference) for candidate in others)]
-        for arm in arms:
-            arm.run(ranks.share(sampling.samples))
-        scored = _score(arms, scorer, ranks, folder)
+        is_kept = cache and not isinstance(reference.candidate, LiveCandidate)
+        runs = [ModelRun(reference.candidate, conditions, references.folder if is_kept else folder.work)]
+        runs += [ModelRun(candidate, conditions, folder.work, runs[0]) for candidate in others]
+        for run in runs:
+            run.run(ranks.share(sampling.samples))
+        scored = _score(runs, scorer, ranks, folder)
 
         report = None
         if ranks.is_first:
-            baseline = results.reference_report(reference, scored[0])
+            baseline = results.reference_report(runs[0], scored[0])
             entries = [
-                results.candidate_report(*pair, baseline, gates) for pair in zip(arms[1:], scored[1:], strict=True)
+                results.candidate_report(*pair, baseline, gates) for pair in zip(runs[1:], scored[1:], strict=True)
             ]
             report = Report(
                 passed=all(entry.passed for entry in entries),
-                model=name,
+                model=reference.name,
                 dtype=dtype_name(conditions.dtype),
                 gates=gates,
                 lpips=scorer.setup,
                 reference=baseline,
                 candidates=entries,
-                duels=list(judging.duels(entries)),
+                duels=list(judging.paired_comparisons(entries)),
                 environment=describe_environment(device) | {"ranks": str(ranks.size)},
                 command=command,
             )
-            report.notes = [*notes, *filter(None, [scorer.note]), *_notes(arms, report)]
+            report.notes = [*notes, *filter(None, [scorer.note]), *remarks.notes(runs, report)]
+            report.warnings = list(remarks.warnings(runs, report))
             folder.write(report)
         report = ranks.from_first(report)
         assert report is not None
         return report
 
 
-def _score(arms: list[ModelRun], scorer: Scorer, ranks: Ranks, folder: ReportFolder) -> list[list[results.Scored]]:
-    """By arm, then sample. Ranks send one sample at a time, so they need no shared disk and pictures never pile up."""
-    samples = arms[0].conditions.sampling.samples
-    by_arm: list[list[results.Scored]] = [[] for _ in arms]
+def _score(runs: list[ModelRun], scorer: Scorer, ranks: Ranks, folder: ReportFolder) -> list[list[results.Scored]]:
+    """By run, then sample. Ranks send one sample at a time, so they need no shared disk and pictures never pile up."""
+    samples = runs[0].conditions.sampling.samples
+    by_run: list[list[results.Scored]] = [[] for _ in runs]
     with progress.task("Scoring", len(samples)) as advance:
         for start in range(0, len(samples), ranks.size):
             own = ranks.share(samples[start : start + ranks.size])
-            for row in filter(None, ranks.collect(results.score_sample(arms, own[0], scorer) if own else None)):
-                for kept, scored in zip(by_arm, row, strict=True):
+            for row in filter(None, ranks.collect(results.score_sample(runs, own[0], scorer) if own else None)):
+                for kept, scored in zip(by_run, row, strict=True):
                     while scored.pictures:
                         folder.add_picture(*scored.pictures.popitem())
                     kept.append(scored)
                 advance(1)
-    return by_arm
-
-
-def _notes(arms: list[ModelRun], report: Report) -> Iterator[str]:
-    conditions = arms[0].conditions
-    if bf16.is_emulated(conditions.device, conditions.dtype):
-        yield (
-            "This CPU has no BF16 instructions, so products were computed in FP32 and rounded to BF16 on both sides. "
-            "The pictures are BF16's; the reference's time is close to FP32's."
-        )
-    if any(row.spec for row in arms[0].plan):
-        yield "The reference is itself quantized, so these scores leave out its error."
-    for arm, entry in zip(arms, [report.reference, *report.candidates], strict=True):
-        name = arm.candidate.name
-        if arm.reused:
-            yield f"{name}: {arm.reused} outputs, with their times, come from an earlier run on this hardware."
-        for block, reason in entry.compiled.fallbacks.items() if entry.compiled else ():
-            yield f"{name}: {block} did not compile, and ran eagerly ({reason})."
-        if entry.compiled and not (entry.compiled.graphs or entry.compiled.fallbacks):
-            yield f"{name}: nothing was compiled, so its compiled arm ran eagerly. Is TORCHDYNAMO_DISABLE set?"
-        kernels = entry.eager.kernels if entry.eager else {}
-        if emulated := sum(count for kernel, count in kernels.items() if "emulated" in kernel):
-            yield (
-                f"{name}: {emulated} of {sum(kernels.values())} quantized layers were emulated (widened before the "
-                "product), which gives the same pictures but no gain in speed."
-            )
+    return by_run

@@ -11,7 +11,7 @@ import torch
 from dqc.errors import DqcError
 from dqc.io.text import StrPath
 from dqc.tools.metrics import pixels
-from dqc.tools.metrics.backbone import HOW_TO_SUPPLY, find_backbone
+from dqc.tools.metrics.backbone import HOW_TO_SUPPLY, find_backbone, parse_network
 from dqc.tools.metrics.perceptual import Lpips
 from dqc.tools.metrics.pixels import Frames
 from dqc.tools.report.schema import FrameScore, Gates, LpipsSetup, PairScore
@@ -43,11 +43,18 @@ class Scorer:
 
     @classmethod
     def create(
-        cls, gates: Gates, weights: StrPath | None, size: int | None, device: torch.device, download: bool = True
+        cls,
+        gates: Gates,
+        weights: StrPath | None,
+        size: int | None,
+        device: torch.device,
+        download: bool = True,
+        network: str | None = None,
     ) -> Scorer:
-        if backbone := find_backbone(weights, download):
+        network = parse_network(network)
+        if backbone := find_backbone(weights, download, network):
             try:
-                return cls(Lpips(backbone, size, device))
+                return cls(Lpips(backbone, size, device, network))
             except DqcError as error:
                 if not isinstance(error.__cause__, ImportError) or gates.max_lpips is not None:
                     raise
@@ -56,6 +63,8 @@ class Scorer:
             note = f"There is no LPIPS, because no weights for its backbone were found. {HOW_TO_SUPPLY}"
         if gates.max_lpips is not None:
             raise DqcError(f"--max-lpips cannot be checked. {note}")
+        if network:
+            raise DqcError(f"--lpips-network {network} cannot be used. {note}")
         logger.warning(note)
         return cls(None, note)
 

@@ -30,6 +30,9 @@ class Facts(BaseModel):
     graphs: int
     fallbacks: dict[str, str]
     kernels: dict[str, int]
+    emulated_layers: int
+    offload: str
+    has_sound: bool
     trajectory: list[TensorError | None] = []
     layers: list[LayerError] = []
     # How many steps' latents the record holds.

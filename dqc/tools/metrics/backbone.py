@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import threading
-import urllib.request
-from collections.abc import Callable
+import socket
 from contextlib import suppress
 from pathlib import Path
 
@@ -18,38 +16,55 @@ from dqc.io.text import StrPath
 TORCHVISION_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 HUB_REPO, HUB_FILE = "timm/vgg16.tv_in1k", "model.safetensors"
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
+NETWORKS = {"alex": "alex", "alexnet": "alex", "vgg": "vgg", "vgg16": "vgg"}
 # Behind a firewall a request may hang rather than fail.
-PROBE_SECONDS = 3
+TIMEOUT_SECONDS = 5
 HOW_TO_SUPPLY = (
-    f"Download {TORCHVISION_URL} on a machine that can, and name it with --lpips-weights or DQC_LPIPS_WEIGHTS."
+    f"Download {TORCHVISION_URL} (or for VGG, {HUB_FILE} of {HUB_REPO} on the hub) on a machine that can, and name it "
+    "with --lpips-weights or DQC_LPIPS_WEIGHTS."
 )
 
 
-def find_backbone(named: StrPath | None = None, download: bool = True) -> Path | None:
+def parse_network(name: str | None) -> str | None:
+    if name is not None and (name := name.strip().lower().replace("-", "")) not in NETWORKS:
+        raise DqcError(f"LPIPS has no network {name!r} here. Choose alex or vgg.")
+    return name and NETWORKS[name]
+
+
+def find_backbone(named: StrPath | None = None, download: bool = True, network: str | None = None) -> Path | None:
     """The file that the user names, else one in torchvision's or the hub's cache, else a download."""
     if named := named or os.environ.get("DQC_LPIPS_WEIGHTS"):
-        return _named_file(Path(named).expanduser())
-    torchvision_file = Path(torch.hub.get_dir(), "checkpoints", TORCHVISION_URL.rpartition("/")[2])
-    if torchvision_file.is_file():
-        return torchvision_file
-    if isinstance(cached := huggingface_hub.try_to_load_from_cache(HUB_REPO, HUB_FILE), str):
-        return Path(cached)
-    if not download or huggingface_hub.is_offline_mode():
-        return None
-    with suppress(OSError, RuntimeError):  # The hub is still to be tried.
-        if _answers(lambda: urllib.request.urlopen(TORCHVISION_URL, timeout=PROBE_SECONDS).close()):
-            torchvision_file.parent.mkdir(parents=True, exist_ok=True)
-            digest = torchvision_file.stem.rpartition("-")[2]
-            torch.hub.download_url_to_file(TORCHVISION_URL, str(torchvision_file), digest, progress=False)
-            return torchvision_file
-    url = huggingface_hub.hf_hub_url(HUB_REPO, HUB_FILE)
-    with suppress(Exception):  # The caller says that there is no backbone, and how to supply one.
-        if _answers(lambda: huggingface_hub.get_hf_file_metadata(url, timeout=PROBE_SECONDS)):
-            return Path(huggingface_hub.hf_hub_download(HUB_REPO, HUB_FILE))
+        return _named_file(Path(named).expanduser(), network or "alex")
+    sources = [fetch for name, fetch in (("alex", _alexnet), ("vgg", _vgg)) if network in (None, name)]
+    for may_download in (False, True) if download and not huggingface_hub.is_offline_mode() else (False,):
+        for fetch in sources:
+            with suppress(Exception):  # Each client has its own. The caller says how to supply a backbone.
+                return fetch(may_download)
     return None
 
 
-def _named_file(path: Path) -> Path:
+def _alexnet(may_download: bool) -> Path:
+    path = Path(torch.hub.get_dir(), "checkpoints", TORCHVISION_URL.rpartition("/")[2])
+    if may_download:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        before = socket.getdefaulttimeout()
+        socket.setdefaulttimeout(before or TIMEOUT_SECONDS)  # torch's download takes no timeout of its own.
+        try:
+            torch.hub.download_url_to_file(TORCHVISION_URL, str(path), path.stem.rpartition("-")[2], progress=False)
+        finally:
+            socket.setdefaulttimeout(before)
+    return path.resolve(strict=True)
+
+
+def _vgg(may_download: bool) -> Path:
+    return Path(
+        huggingface_hub.hf_hub_download(
+            HUB_REPO, HUB_FILE, local_files_only=not may_download, etag_timeout=TIMEOUT_SECONDS
+        )
+    )
+
+
+def _named_file(path: Path, network: str) -> Path:
     if not path.exists():
         raise DqcError(f"The LPIPS weights {path} do not exist. {HOW_TO_SUPPLY}")
     if path.is_file():
@@ -58,19 +73,4 @@ def _named_file(path: Path) -> Path:
     if not files:
         raise DqcError(f"{path} holds no {' or '.join(SUFFIXES)} file for LPIPS. {HOW_TO_SUPPLY}")
     # Such a folder may be torch's whole cache.
-    return max(files, key=lambda file: ("alex" in file.name.lower(), "vgg16" in file.name.lower()))
-
-
-def _answers(request: Callable[[], object]) -> bool:
-    """In a thread, because no socket timeout covers a name lookup."""
-    answered = threading.Event()
-
-    def ask() -> None:
-        with suppress(Exception):
-            request()
-            answered.set()
-
-    thread = threading.Thread(target=ask, daemon=True)
-    thread.start()
-    thread.join(PROBE_SECONDS)
-    return answered.is_set()
+    return max(files, key=lambda file: (network in file.name.lower(), "vgg16" in file.name.lower()))

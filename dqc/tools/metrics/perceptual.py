@@ -27,8 +27,10 @@ CARD_SHARE = 0.05
 
 
 class Lpips:
-    def __init__(self, backbone: Path, size: int | None = None, device: torch.device | str = "cpu") -> None:
-        """`size` resizes both pictures to that square first."""
+    def __init__(
+        self, backbone: Path, size: int | None = None, device: torch.device | str = "cpu", network: str | None = None
+    ) -> None:
+        """`size` resizes both pictures to that square first. `network` is the one that `backbone` must hold."""
         if size is not None and size < SMALLEST_SIDE:
             raise DqcError(f"LPIPS needs at least {SMALLEST_SIDE} px, not {size}. Published figures often use 256.")
         try:
@@ -43,6 +45,8 @@ class Lpips:
         unfit = DqcError(f"{backbone} is not torchvision's AlexNet or VGG-16, with its key names. {HOW_TO_SUPPLY}")
         if not self.network:
             raise unfit
+        if network not in (None, self.network):
+            raise DqcError(f"{backbone} holds {self.network}, not {network}. Name other weights, or that network.")
         with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
             self._model = lpips.LPIPS(net=self.network, pnet_rand=True, verbose=False)
         # lpips calls torchvision's `features.3.weight` `slice2.3.weight`. Every random value must be replaced.

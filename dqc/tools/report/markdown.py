@@ -19,6 +19,7 @@ def render_markdown(report: Report) -> str:
 def _blocks(report: Report) -> Iterator[str]:
     yield f"## dqc: {_text(report.model)}"
     yield f"**{_text(wording.verdict(report))}**"
+    yield from (f"> **Warning:** {_text(warning)}" for warning in report.warnings)
     yield from _table(wording.summary_table(report))
     if report.notes:
         yield "\n".join(f"- {_text(note)}" for note in report.notes)

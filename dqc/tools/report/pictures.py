@@ -22,10 +22,10 @@ DIFFERENCE_RANGE = 64
 LOSSLESS_SIDE = 128
 
 
-def picture_path(number: int, name: str, index: int, arm: str = "eager") -> str:
+def picture_path(number: int, name: str, index: int, run: str = "eager") -> str:
     """Only the number tells models apart: a name may hold anything, and prompts stay out of file names."""
     label = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[-40:]
-    return f"{IMAGES}/{number}-{label}/{index:05}{'' if arm == 'eager' else f'-{arm}'}.png"
+    return f"{IMAGES}/{number}-{label}/{index:05}{'' if run == 'eager' else f'-{run}'}.png"
 
 
 def encode(frames: Frames) -> bytes:

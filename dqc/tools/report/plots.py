@@ -6,10 +6,11 @@ import base64
 import io
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -25,6 +26,8 @@ class Plot:
 
 
 def plots(report: Report) -> Iterator[Plot]:
+    if any(candidate.speedup for candidate in report.candidates):
+        yield _quality_against_speed(report)
     if report.reference.weight_bytes:
         yield _quality_against_size(report)
     if any(candidate.trajectory for candidate in report.candidates):
@@ -45,7 +48,8 @@ def finish(axes: Any, title: str, caption: str) -> Plot:
     for text in axes.legend(fontsize=8, frameon=False).get_texts():
         text.set_parse_math(False)  # A name with dollar signs is not a formula.
     file = io.BytesIO()
-    with warnings.catch_warnings(action="ignore"):  # Of glyphs that the font lacks.
+    # Text stays text, for the browser to draw: its fonts have the scripts that matplotlib's lack, and warns of.
+    with warnings.catch_warnings(action="ignore"), rc_context({"svg.fonttype": "none"}):
         axes.figure.savefig(file, format="svg", metadata={"Date": None})
     return Plot(title, caption, "data:image/svg+xml;base64," + base64.b64encode(file.getvalue()).decode())
 
@@ -54,18 +58,36 @@ def _label(name: str) -> str:
     return f" {name if len(name) <= 32 else '…' + name[-31:]}"  # The space keeps a leading _ from hiding it.
 
 
+def _quality_against_speed(report: Report) -> Plot:
+    reference, speeds = report.reference, [candidate.speedup for candidate in report.candidates]
+    axes = _quality_axes(report, "Speed (× the eager reference)", speeds, 1)
+    if reference.eager and reference.compiled and reference.compile_drift:
+        point = (
+            reference.eager.seconds / reference.compiled.seconds,
+            wording.headline_metric(reference.compile_drift).mean,
+        )
+        axes.plot(*point, "s", color="0.3", fillstyle="none", label=" reference, compiled")
+    return finish(axes, "Quality against speed", "Bars are 95% intervals; a cross marks a candidate that failed.")
+
+
 def _quality_against_size(report: Report) -> Plot:
-    axes = new_axes("Weights (MB)", wording.metric_name(report))
-    for number, candidate in enumerate(report.candidates):
-        score = wording.headline_metric(candidate)
-        size = (candidate.weight_bytes or 0) / 1e6
-        axes.plot(size, score.mean, "o" if candidate.passed else "X", color=f"C{number}", label=_label(candidate.name))
-        if score.interval:
-            axes.vlines(size, *score.interval, color=f"C{number}")
-    axes.plot(
-        (report.reference.weight_bytes or 0) / 1e6, 0 if report.lpips else 1, "s", color="0.3", label=" reference"
-    )
-    return finish(axes, "Quality against size", "Bars are 95% intervals; a cross marks a candidate that failed.")
+    sizes = [(candidate.weight_bytes or 0) / 1e6 for candidate in report.candidates]
+    axes = _quality_axes(report, "Weights (MB)", sizes, (report.reference.weight_bytes or 0) / 1e6)
+    return finish(axes, "Quality against size", "The weights of the whole pipeline.")
+
+
+def _quality_axes(report: Report, x_label: str, places: Sequence[float | None], reference_place: float) -> Any:
+    axes = new_axes(x_label, wording.metric_name(report))
+    for number, (candidate, x) in enumerate(zip(report.candidates, places, strict=True)):
+        if x is not None:
+            score = wording.headline_metric(candidate)
+            axes.plot(x, score.mean, "o" if candidate.passed else "X", color=f"C{number}", label=_label(candidate.name))
+            if score.interval:
+                axes.vlines(x, *score.interval, color=f"C{number}")
+    axes.plot(reference_place, 0 if report.lpips else 1, "s", color="0.3", label=" reference")
+    if (gate := report.gates.max_lpips if report.lpips else report.gates.min_ssim) is not None:
+        axes.axhline(gate, color="0.4", linestyle=":", label=" gate")
+    return axes
 
 
 def _trajectories(report: Report) -> Plot:

@@ -70,17 +70,19 @@ class Scores(BaseModel):
 
 
 class Run(BaseModel):
-    """One arm: a model, eager or compiled."""
+    """One run: a model, eager or compiled."""
 
     # The median for one sample, after warm-up.
     seconds: float
     peak_memory_bytes: int
     compile_seconds: float
     graphs: int
-    # Block class -> why it ran eagerly in a compiled arm.
+    # Block class -> why it ran eagerly in a compiled run.
     fallbacks: dict[str, str] = {}
     # Kernel -> the number of layers that it ran.
     kernels: dict[str, int]
+    # "model" or "block" if weights moved on and off the card, which `seconds` then includes.
+    offload: str = "none"
 
 
 class Trajectory(BaseModel):
@@ -101,7 +103,7 @@ class ModelReport(BaseModel):
     weight_bytes: int | None = None
     eager: Run | None = None
     compiled: Run | None = None
-    # The compiled arm against the same model's eager arm.
+    # The compiled run against the same model's eager run.
     compile_drift: Scores | None = None
     failures: list[str] = []
 
@@ -118,6 +120,8 @@ class CandidateReport(Scores, ModelReport):
     passed: bool
     # Over the eager reference. None after a NaN or a blank output.
     speedup: float | None = None
+    # Compiled, over the compiled reference: the gain from quantizing alone.
+    speedup_over_compiled: float | None = None
     recipe: dict[str, Any] | None = None
     # The eager candidate against the eager reference.
     quantization_error: Scores | None = None
@@ -145,6 +149,8 @@ class Report(BaseModel):
     gates: Gates
     lpips: LpipsSetup | None
     notes: list[str] = []
+    # What puts the result in doubt.
+    warnings: list[str] = []
     environment: dict[str, str]
     command: str
     reference: ReferenceReport

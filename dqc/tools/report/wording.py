@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 from dqc.io.sizes import format_bytes
 from dqc.tools.metrics.statistics import MIN_INDEPENDENT, Summary
-from dqc.tools.report.schema import CandidateReport, ModelReport, PairedComparison, PairScore, Report, Run, Scores
+from dqc.tools.report.schema import (
+    CandidateReport,
+    Gates,
+    ModelReport,
+    PairedComparison,
+    PairScore,
+    Report,
+    Run,
+    Scores,
+)
 
 ABSENT = "–"
 TOP_LAYERS = 10
@@ -43,18 +52,34 @@ def verdict(report: Report) -> str:
         return f"Failed: the reference itself is broken ({'; '.join(report.reference.failures)})."
     passing = [candidate for candidate in report.candidates if candidate.passed]
     failing = [f"{c.name} ({'; '.join(c.failures)})" for c in report.candidates if not c.passed]
-    gated = any(limit is not None for _, limit in report.gates)
-    opening = f"Failed: {', '.join(failing)}" if failing else "Passed every gate" if gated else "No gate was set"
+    gate = gate_text(report.gates)
+    opening = f"Failed: {', '.join(failing)}" if failing else f"Passed the gate ({gate})" if gate else "No gate was set"
     if not passing:
         return f"{opening}."
-    best = min(passing, key=lambda c: c.lpips.mean if c.lpips else -c.ssim.mean)
-    role = "scores" if len(report.candidates) == 1 else f"is the closest{' that passed' if failing else ''}, with"
+    # Without a gate, speed alone would recommend the coarsest candidate.
+    if gate and all(candidate.speedup for candidate in passing):
+        best, merit = max(passing, key=lambda c: c.speedup or 0), "fastest"
+    else:
+        best, merit = min(passing, key=lambda c: c.lpips.mean if c.lpips else -c.ssim.mean), "closest"
+    among = (f" that passed ({gate})" if gate else " that passed") * bool(failing)
+    role = "scores" if len(report.candidates) == 1 else f"is the {merit}{among}, with"
     facts = f"{metric_name(report)} {score_text(headline_metric(best).mean)}"
     if best.weight_bytes and report.reference.weight_bytes and best.speedup:
         facts += (
             f" at {best.weight_bytes / report.reference.weight_bytes:.0%} of the size and {best.speedup:.2f}× the speed"
         )
+        facts += _offload_mark(best, report.reference)
     return f"{opening}; {best.name} {role} {facts}."
+
+
+def gate_text(gates: Gates) -> str:
+    limits = {"LPIPS ≤ {:g}": gates.max_lpips, "SSIM ≥ {:g}": gates.min_ssim, "PSNR ≥ {:g} dB": gates.min_psnr}
+    return ", ".join(form.format(limit) for form, limit in limits.items() if limit is not None)
+
+
+def _offload_mark(*models: ModelReport) -> str:
+    runs = (run for model in models for run in (model.eager, model.compiled) if run)
+    return " (offloaded)" if any(run.offload != "none" for run in runs) else ""
 
 
 def method(report: Report) -> str:
@@ -79,15 +104,23 @@ def summary_table(report: Report) -> Table:
         "PSNR": lambda c: f"{c.psnr.mean:.1f}",
         "Flicker": lambda c: f"{c.flicker.mean:.4f}" if c.flicker else ABSENT,
         "Weights": lambda c: _size(c, report.reference),
-        "Speed": lambda c: f"{c.speedup:.2f}×" if c.speedup else ABSENT,
+        "Speed": lambda c: f"{c.speedup:.2f}×{_offload_mark(c, report.reference)}" if c.speedup else ABSENT,
+        "Compiling × quantizing": _gains,
     }
     cells = {title: [cell(candidate) for candidate in report.candidates] for title, cell in columns.items()}
     shown = {title: column for title, column in cells.items() if set(column) != {ABSENT}}
     return Table("Summary", list(shown), [list(row) for row in zip(*shown.values(), strict=True)], method(report))
 
 
+def _gains(candidate: CandidateReport) -> str:
+    """The reference's gain from compiling, and the candidate's over that compiled reference."""
+    if not (candidate.speedup and candidate.speedup_over_compiled):
+        return ABSENT
+    return f"{candidate.speedup / candidate.speedup_over_compiled:.2f} × {candidate.speedup_over_compiled:.2f}"
+
+
 def detail_tables(report: Report) -> list[Table]:
-    tables = [_sources_table(report), _duels_table(report), _runs_table(report), _latents_table(report)]
+    tables = [_sources_table(report), _paired_table(report), _runs_table(report), _latents_table(report)]
     return [table for table in tables if table.rows]
 
 
@@ -96,14 +129,14 @@ def layers_table(candidate: CandidateReport, count: int | None = TOP_LAYERS) -> 
         [layer.name, layer.method, "NaN" if layer.relative_l2 is None else f"{layer.relative_l2:.2%}"]
         for layer in candidate.layers[:count]
     ]
-    caption = "Each layer's output against the dense layer's, on the same input. Try ignoring the first few."
+    caption = "Each layer's output against the unquantized layer's, on the same input. Try ignoring the first few."
     return Table(f"Error by layer: {candidate.name}", ["Layer", "Method", "Relative L2"], rows, caption)
 
 
 def _sources_table(report: Report) -> Table:
     def entries() -> Iterator[tuple[str, Scores | None]]:
-        yield "Yardstick: the reference against itself", report.reference.against_itself
-        yield "Yardstick: the reference with another seed", report.reference.against_other_seed
+        yield "Baseline: the reference against itself", report.reference.against_itself
+        yield "Baseline: the reference with another seed", report.reference.against_other_seed
         yield "reference: compile drift", report.reference.compile_drift
         for candidate in report.candidates:
             yield f"{candidate.name}: quantization error", candidate.quantization_error
@@ -112,18 +145,18 @@ def _sources_table(report: Report) -> Table:
                 yield f"{candidate.name}: total", candidate
 
     rows = [[label, with_interval(headline_metric(s)), f"{s.psnr.mean:.1f}"] for label, s in entries() if s]
-    caption = "The yardsticks show the scale: no change at all, and a different picture of the same prompt."
+    caption = "The baselines show the scale: no change at all, and a different picture of the same prompt."
     return Table("Where the difference comes from", ["Cause", metric_name(report), "PSNR"], rows, caption)
 
 
-def _duels_table(report: Report) -> Table:
-    def outcome(duel: PairedComparison) -> str:
-        if duel.winner:
-            return f"{duel.winner} is closer"
+def _paired_table(report: Report) -> Table:
+    def outcome(pair: PairedComparison) -> str:
+        if pair.winner:
+            return f"{pair.winner} is closer"
         enough = len(report.candidates[0].samples) >= MIN_INDEPENDENT
         return "no clear difference" if enough else f"needs {MIN_INDEPENDENT} samples"
 
-    rows = [[f"{duel.first} − {duel.second}", with_interval(duel.difference), outcome(duel)] for duel in report.duels]
+    rows = [[f"{pair.first} − {pair.second}", with_interval(pair.difference), outcome(pair)] for pair in report.duels]
     header = ["Pair", f"{metric_name(report)} difference", "Verdict"]
     return Table("Head to head", header, rows, "Paired sample by sample.")
 
@@ -132,22 +165,22 @@ def _runs_table(report: Report) -> Table:
     def row(label: str, run: Run, is_sound: bool) -> list[str]:
         return [
             label,
-            f"{run.seconds:.3f} s" if is_sound else ABSENT,
+            f"{run.seconds:.3f} s" + f" (offload: {run.offload})" * (run.offload != "none") if is_sound else ABSENT,
             f"{run.compile_seconds:.1f} s, {run.graphs} graphs" if run.graphs else ABSENT,
             format_bytes(run.peak_memory_bytes),
-            ", ".join(f"{count} × {kernel}" for kernel, count in run.kernels.items()) or "dense",
+            ", ".join(f"{count} × {kernel}" for kernel, count in run.kernels.items()) or "unquantized",
         ]
 
     models: list[tuple[str, ModelReport, bool]] = [("reference", report.reference, not report.reference.failures)]
     models += [(candidate.name, candidate, candidate.speedup is not None) for candidate in report.candidates]
     rows = [
-        row(f"{name}, {arm}", run, is_sound)
+        row(f"{name}, {mode}", run, is_sound)
         for name, model, is_sound in models
-        for arm, run in (("eager", model.eager), ("compiled", model.compiled))
+        for mode, run in (("eager", model.eager), ("compiled", model.compiled))
         if run
     ]
     caption = "Latency is the median for one sample, after a warm-up. On a CPU, memory is the whole process's."
-    return Table("Speed and memory", ["ModelRun", "Latency", "Compiling", "Peak memory", "Kernels"], rows, caption)
+    return Table("Speed and memory", ["Run", "Latency", "Compiling", "Peak memory", "Kernels"], rows, caption)
 
 
 def _latents_table(report: Report) -> Table:

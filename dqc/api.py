@@ -10,7 +10,6 @@ import torch
 
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.checkpoint.layout import parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
 from dqc.checkpoint.model_files import SHARD_BYTES
@@ -20,6 +19,8 @@ from dqc.compile.compiler import CompileStats
 from dqc.compile.regional import compile_regions
 from dqc.errors import DqcError
 from dqc.io.text import StrPath
+from dqc.kernels.fusion.rewrite import fuse_quantizers
+from dqc.loading.dtypes import DtypesLike, parse_dtypes
 from dqc.loading.in_place import quantize_in_place
 from dqc.loading.load_plan import LoadPlan
 from dqc.planning import convert, structure
@@ -34,7 +35,7 @@ def load(
     recipe: RecipeLike | None = None,
     *,
     device: torch.device | str = "cpu",
-    dtype: torch.dtype | str | None = None,
+    dtype: DtypesLike | None = None,
     backend: str | None = None,
     lora: Loras | None = None,
     cache: StrPath | None = None,
@@ -49,8 +50,9 @@ def load(
 ) -> Any:
     """Load a pipeline or a single model, as the folder or hub id holds, quantizing each weight as it is read.
 
-    A dqc checkpoint needs no recipe. `dtype` defaults to the one that the denoiser is stored in. `backend` pins
-    the kernels. `lora` is merged before quantizing: "FILE[:SCALE][@COMPONENT]", a list, or {file: scale}.
+    A dqc checkpoint needs no recipe. `dtype` defaults to the one that the denoiser is stored in, and may be one for
+    each component: {"vae": "float32", "default": "bfloat16"}. `backend` pins the kernels.
+    `lora` is merged before quantizing: "FILE[:SCALE][@COMPONENT]", a list of those, or {file: scale}.
     `cache` is a folder or an fsspec URL that keeps the quantized weights for the next load. `peer` is a running rank
     that calls `send_weights`. If either fails, there is a warning, and the source is read.
     `config` names the diffusers model that a single-file checkpoint is a version of.
@@ -58,9 +60,11 @@ def load(
     """
     recipe = None if recipe is None else Recipe.of(recipe)
     device, pin = parse_device(device), parse_pin(backend)
-    dtype = None if dtype is None else parse_dtype(dtype)
+    dtype = None if dtype is None else parse_dtypes(dtype)
     options = HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config)
     load_plan = LoadPlan.of(open_source(model, options, headers_only=bool(cache or peer)), recipe, dtype, lora)
+    if dtype is None:
+        load_plan.warn_if_fp32(device)
     return load_from_anywhere(load_plan, device, pin, peer, cache)
 
 
@@ -103,9 +107,8 @@ def compile_blocks(
             "Found no repeated blocks to compile. List their class names in the model's `_repeated_blocks`, "
             "or call torch.compile on the whole model."
         )
-    return compile_regions(
-        blocks.values(), fallback, cuda_graphs, Path(cache).expanduser() if cache else None, **options
-    )
+    folder = Path(cache).expanduser() if cache else None
+    return compile_regions(blocks.values(), fallback, cuda_graphs, folder, (fuse_quantizers,), **options)
 
 
 def save(pipe_or_module: Any, folder: StrPath, *, force: bool = False, max_shard_bytes: int = SHARD_BYTES) -> None:

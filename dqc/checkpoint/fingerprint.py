@@ -29,7 +29,9 @@ def content_key(source: Source, components: list[str], loras: Loras | None, whol
     """The same on every machine: a hub model's commit, or the checksums of a folder's files."""
     location, merged = source.location, [(_digest(lora.path), lora.settings) for lora in parse_loras(loras)]
     models = source.models if whole_pipeline else {name: source.models[name] for name in components}
-    if location.is_hub and all(model.origin.is_dir() for model in models.values()):
+    if location.is_hub and all(
+        model.origin.is_relative_to(location.root) and model.origin.is_dir() for model in models.values()
+    ):
         return key_of(location.name, location.root.name, location.options.subfolder, location.options.variant, merged)
     files = {name: [_digest(path) for path in model.files] for name, model in models.items()}
     small = [_digest(path) for path in _small_files(source)] if whole_pipeline else []

@@ -28,6 +28,7 @@ _SPECS = TypeAdapter(dict[str, QuantSpec], config={"extra": "forbid"})
 class QuantizationConfig:
     dtype: torch.dtype
     layers: dict[str, QuantSpec]
+    format_version: int = 1
 
     @classmethod
     def of(cls, model: nn.Module) -> QuantizationConfig | None:
@@ -36,13 +37,16 @@ class QuantizationConfig:
             return None
         # FP32 islands may be among the layers, so the narrowest dtype is the model's.
         dtype = min((layer.compute_dtype for layer in layers.values()), key=lambda dtype: dtype.itemsize)
-        return cls(dtype, {name: layer.spec for name, layer in layers.items()})
+        version = max(max(layer.format_version, layer.spec.format_version) for layer in layers.values())
+        return cls(dtype, {name: layer.spec for name, layer in layers.items()}, version)
 
     @classmethod
     def parse(cls, stored: Any, path: Path) -> QuantizationConfig:
         require_known_version(stored.get("format_version"), path)
         try:
-            return cls(COMPUTE_DTYPES[stored["dtype"]], _SPECS.validate_python(stored["layers"]))
+            return cls(
+                COMPUTE_DTYPES[stored["dtype"]], _SPECS.validate_python(stored["layers"]), stored["format_version"]
+            )
         except (KeyError, TypeError, ValidationError) as error:
             detail = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error
             raise DqcError(
@@ -53,7 +57,7 @@ class QuantizationConfig:
     def to_dict(self) -> dict[str, Any]:
         return {
             "quant_method": "dqc",
-            "format_version": max(spec.format_version for spec in self.layers.values()),
+            "format_version": self.format_version,
             # At such a key, vLLM-Omni reads each denoiser's own config, and does not reuse the first one's.
             "is_checkpoint_dqc_serialized": True,
             "dtype": dtype_name(self.dtype),

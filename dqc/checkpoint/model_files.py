@@ -11,8 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from dqc.checkpoint import classes
-from dqc.checkpoint.foreign.export import Layout
+from dqc.checkpoint.components import is_modular, self_contained
+from dqc.checkpoint.foreign.export import FolderLayout
 from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
+from dqc.checkpoint.location import MODULAR_INDEX
 from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, StoredModel
 from dqc.checkpoint.tensor_files import Piece, StoredTensor, create_file
 from dqc.io import progress
@@ -37,7 +39,7 @@ class ModelWriter:
         """In dqc's format. Without `pieces`, the model holds its own tensors."""
         self._write(type(model), classes.config_of(model), disk_tensors(model), pieces or whole_tensors(model))
 
-    def export(self, model: nn.Module, pieces: Iterable[Piece], layout: Layout) -> None:
+    def export(self, model: nn.Module, pieces: Iterable[Piece], layout: FolderLayout) -> None:
         layers = convert.quant_layers(model)
 
         def exported(own: Iterable[Piece]) -> Iterator[Piece]:
@@ -72,7 +74,7 @@ class ModelWriter:
 
 def write_pipeline_index(folder: Path, index: dict[str, Any]) -> None:
     kept = {key: value for key, value in index.items() if key not in ("_name_or_path", "_module")}
-    (folder / PIPELINE_INDEX).write_text(json_text(kept))
+    (folder / (MODULAR_INDEX if is_modular(kept) else PIPELINE_INDEX)).write_text(json_text(self_contained(kept)))
 
 
 def _create_shards(

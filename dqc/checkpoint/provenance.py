@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from dqc.checkpoint.lora import Loras, describe_loras
 from dqc.checkpoint.manifest import Manifest, Provenance, folder_with_manifest
 from dqc.checkpoint.source import Source
 from dqc.planning import structure
@@ -15,7 +16,13 @@ from dqc.planning import structure
 _ATTRIBUTE = "_dqc_provenance"
 
 
-def provenance_of_source(source: Source) -> Provenance:
+def provenance_of_source(source: Source, lora: Loras | None = None) -> Provenance:
+    """Once `lora` is merged into it."""
+    recorded = _recorded(source)
+    return recorded.model_copy(update={"loras": [*recorded.loras, *describe_loras(lora, source)]})
+
+
+def _recorded(source: Source) -> Provenance:
     """What a dqc checkpoint recorded, or else only the model's name."""
     origin = source.models[max(source.models, key=structure.is_denoiser)].origin
     if (folder := folder_with_manifest(origin)) and _lists(manifest := Manifest.read(folder), origin, folder):

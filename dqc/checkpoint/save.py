@@ -33,7 +33,7 @@ def save_checkpoint(pipe_or_module: Any, out: Path, force: bool, shard_bytes: in
             ModelWriter(staging.folder / name, shard_bytes).write(model)
         if structure.ALONE not in models:
             for name, component in pipe_or_module.components.items():
-                if component is not None and name not in ours:
+                if component is not None and name not in ours and name in pipe_or_module.config:
                     component.save_pretrained(staging.folder / name)
                     _drop_local_paths(staging.folder / name)
             pipe_or_module.save_config(staging.folder)
@@ -59,14 +59,8 @@ def _drop_local_paths(component_folder: Path) -> None:
     """diffusers and transformers note in a config where they loaded it from."""
     for path in component_folder.rglob("*config.json"):
         config = read_json_object(path)
-        if (cleaned := _without_origin(config)) != config:
+        if (cleaned := classes.without_origin(config)) != config:
             path.write_text(json_text(cleaned, allow_nan=True))
-
-
-def _without_origin(config: Any) -> Any:
-    if not isinstance(config, dict):
-        return config
-    return {key: _without_origin(value) for key, value in config.items() if not key.endswith("name_or_path")}
 
 
 def _require_rebuildable(label: str, model: nn.Module, compare_tensors: bool) -> None:
@@ -80,7 +74,8 @@ def _require_rebuildable(label: str, model: nn.Module, compare_tensors: bool) ->
     fresh = classes.build_on_meta(classes.find_class(classes.library_of(type(model)), type(model).__name__), config)
     layers = convert.quant_layers(model)
     ours = model.state_dict().keys() - {f"{name}.{field}" for name, layer in layers.items() for field in layer.fields}
-    if odd := sorted((ours | {f"{name}.weight" for name in layers}) ^ fresh.state_dict().keys()):
+    weights = {layer.weight_name(name) for name, layer in layers.items()}
+    if odd := sorted((ours | weights) ^ fresh.state_dict().keys()):
         raise DqcError(
             f"{label} differs from what its config builds (at {odd[0]}), so it could not be loaded again. "
             "Save it before changing its structure, as fuse_qkv_projections() does."

@@ -50,7 +50,9 @@ PipelineArgument = Annotated[
     list[str] | None,
     Option("--arg", metavar="NAME=VALUE", help="Any pipeline argument; repeatable.", rich_help_panel=SAMPLING),
 ]
-Dtype = Annotated[str, Option(help="What both sides compute in.", rich_help_panel=SAMPLING)]
+Dtype = Annotated[
+    str, Option(help="What both sides compute in. By component: bf16,vae=fp32.", rich_help_panel=SAMPLING)
+]
 Lora = Annotated[
     list[str] | None,
     Option(metavar="FILE[:SCALE][@COMPONENT]", help="Merge it first; repeatable.", rich_help_panel=LOADING),

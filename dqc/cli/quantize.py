@@ -21,7 +21,7 @@ def quantize(
     model: options.Model,
     method: options.Method = None,
     recipe: Annotated[Path | None, Option(metavar="FILE", help="A YAML or JSON recipe.")] = None,
-    out: Annotated[Path | None, Option("--out", "-o", help="The checkpoint's folder.")] = None,
+    out: Annotated[Path | None, Option("--out", "-o", help="A folder, or for comfyui a file.")] = None,
     weight_only: options.WeightOnly = False,
     activations: Annotated[str | None, Option(help="Their method, such as mxfp8 beside mxfp4.")] = None,
     granularity: Annotated[str | None, Option(help="fp8's scales: channel, tensor or block.")] = None,
@@ -32,8 +32,10 @@ def quantize(
     lora: options.Lora = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Print the plan, reading no weights.")] = False,
     layers: Annotated[bool, Option("--layers", help="Print a row for every layer.")] = False,
-    layout: Annotated[str, Option("--format", help="dqc, vllm-omni, modelopt or compressed-tensors.")] = "dqc",
-    dtype: Annotated[str | None, Option(help="For what stays dense. Default: as stored.")] = None,
+    layout: Annotated[str, Option("--format", help="dqc, comfyui, vllm-omni, modelopt, compressed-tensors.")] = "dqc",
+    dtype: Annotated[
+        str | None, Option(help="For what stays unquantized. Default: as stored. By component: bf16,vae=fp32.")
+    ] = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB.")] = "5GB",
     force: options.Force = False,
     device: options.Device = None,

@@ -14,7 +14,6 @@ from dqc.generation.pictures import with_pictures
 from dqc.generation.pipeline_call import Signature
 from dqc.generation.prompts import Prompt, Prompts, builtin_prompts, prompts_of
 from dqc.io.keys import key_of
-from dqc.io.text import read_json_object
 
 DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8
@@ -70,7 +69,7 @@ class Sampling:
             )
         signature, own = Signature.of(classes.find_class("diffusers", index["_class_name"]), index), None
         if kind := source.accessories.get("scheduler"):
-            own = kind, read_json_object(source.folder_of("scheduler") / kind.config_name)
+            own = kind, source.scheduler_config()
         return cls._of(signature, index, own, prompts, seeds, steps, scheduler, arguments)
 
     @classmethod

@@ -19,7 +19,7 @@ from dqc.errors import DqcError
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
-from dqc.layers.weight_pieces import WeightSource, quantize_weight
+from dqc.layers.weight_pieces import quantize_weight
 from dqc.planning import convert, structure
 from dqc.planning.plan import Plan
 from dqc.planning.recipe import Recipe
@@ -63,26 +63,22 @@ def _replace_layers(
     models: Mapping[str, nn.Module], selection: Selection, fitted: Fitted, pin: tuple[str, ...]
 ) -> None:
     """All or none. The new layers wait on the CPU while the originals are kept, so this takes no more VRAM."""
-    chosen, originals = chosen_layers(selection), []
+    chosen, built = chosen_layers(selection), []
     by_device: defaultdict[torch.device, nn.ModuleList] = defaultdict(nn.ModuleList)
-    try:
-        with progress.task("Quantizing", len(chosen)) as advance:
-            for component, name, spec in chosen:
-                model, weight = models[component], models[component].get_parameter(f"{name}.weight")
-                if layer := fitted.get(component, {}).get(name):
-                    fields = layer.fields()
-                else:
-                    fields = fields_of(quantize_weight(WeightSource.of(name, weight), spec.weights, weight.device))
-                originals.append((model, name, model.get_submodule(name)))
-                on_cpu = {field: values.cpu() for field, values in fields.items()}
-                by_device[weight.device].append(convert.install(model, name, spec, on_cpu))
-                advance(1)
-        for device, layers in by_device.items():
-            convert.choose_backends(layers, pin, device)
-    except BaseException:
-        for model, name, original in originals:
-            model.set_submodule(name, original)
-        raise
-    originals.clear()
+    with progress.task("Quantizing", len(chosen)) as advance:
+        for component, name, spec in chosen:
+            model, device = models[component], convert.weight_of(models[component], name).device
+            if fit := fitted.get(component, {}).get(name):
+                fields = fit.fields()
+            else:
+                fields = fields_of(quantize_weight(convert.matrix_of(model, name), spec.weights, device))
+            layer = convert.build(model, name, spec, {field: values.cpu() for field, values in fields.items()})
+            built.append((model, name, layer))
+            by_device[device].append(layer)
+            advance(1)
+    for device, layers in by_device.items():
+        convert.choose_backends(layers, pin, device)
+    for model, name, layer in built:
+        convert.place(model, name, layer)
     for device, layers in by_device.items():
         layers.to(device)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from itertools import starmap
 from pathlib import Path
@@ -10,17 +12,18 @@ from pathlib import Path
 import torch
 
 from dqc.checkpoint.fingerprint import lora_key, source_key
+from dqc.checkpoint.foreign.export import FolderLayout
 from dqc.checkpoint.journal import Journal
 from dqc.checkpoint.location import NOT_SMALL_FILES
 from dqc.checkpoint.manifest import verifying
 from dqc.checkpoint.model_files import ModelWriter, write_pipeline_index
 from dqc.checkpoint.new_checkpoint import new_checkpoint
-from dqc.checkpoint.save import save_as_pretrained as write_in_place  # noqa: F401
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import pieces_of
 from dqc.errors import DqcError
 from dqc.generation.offload import Offload
 from dqc.io.publish import Staging
+from dqc.io.text import json_text
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import provenance_of, quantized_files, ready_to_stream
 from dqc.planning.selection import chosen_layers
@@ -30,13 +33,25 @@ def write_to_files(
     load_plan: LoadPlan, out: Path, device: torch.device, force: bool, shard_bytes: int, offload: Offload = Offload.AUTO
 ) -> LoadPlan:
     """Return the plan as calibration left it."""
-    source, layout = load_plan.source, load_plan.layout.name if load_plan.layout else "dqc"
-    inputs = source.location.folder, *(stored.origin for stored in source.models.values())
+    inputs, layout = input_paths(load_plan.source), load_plan.layout.name if load_plan.layout else "dqc"
     with new_checkpoint(out, load_plan.plan.bytes, provenance_of(load_plan), force, inputs, layout) as staging:
         load_plan = ready_to_stream(load_plan, device, offload)
-        with verifying(quantized_files(load_plan.source)):
+        with unchanged_inputs(load_plan), verifying(quantized_files(load_plan.source)):
             _write(load_plan, staging, device, shard_bytes)
     return load_plan
+
+
+def input_paths(source: Source) -> list[Path]:
+    return [source.location.folder, *(stored.origin for stored in source.models.values())]
+
+
+@contextmanager
+def unchanged_inputs(load_plan: LoadPlan) -> Iterator[None]:
+    source = load_plan.source
+    before = source_key(source), lora_key(load_plan.lora)
+    yield
+    if (source_key(source), lora_key(load_plan.lora)) != before:
+        raise DqcError(f"{source.location.name} changed while it was being read. Wait for its writer, then run again.")
 
 
 def _write(load_plan: LoadPlan, staging: Staging, device: torch.device, shard_bytes: int) -> None:
@@ -48,15 +63,13 @@ def _write(load_plan: LoadPlan, staging: Staging, device: torch.device, shard_by
         writer = ModelWriter(staging.folder / name, shard_bytes, journal.note)
         if (stream := load_plan.streams.get(name)) is None:
             writer.copy(stored, journal.unfinished(name, starmap(pieces_of, stored.tensors.items())))
-        elif layout and name in load_plan.selection:
+        elif isinstance(layout, FolderLayout) and name in load_plan.selection:
             writer.export(stream.model, journal.unfinished(name, stream.pieces(device)), layout)
         else:
             writer.write(stream.model, journal.unfinished(name, stream.pieces(device)))
     _copy_small_files(source, staging.folder)
     if source.pipeline_index is not None:
         write_pipeline_index(staging.folder, source.pipeline_index)
-    if (source_key(source), lora_key(load_plan.lora)) != inputs:
-        raise DqcError(f"{source.location.name} changed while it was being read. Wait for its writer, then run again.")
 
 
 def _copy_small_files(source: Source, folder: Path) -> None:
@@ -70,3 +83,7 @@ def _copy_small_files(source: Source, folder: Path) -> None:
         if path.is_file() and not any(fnmatch(path.name, pattern) for pattern in NOT_SMALL_FILES):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
+    if source.scheduler_settings:
+        (folder / "scheduler" / source.accessories["scheduler"].config_name).write_text(
+            json_text(source.scheduler_config(), allow_nan=True)
+        )

@@ -14,16 +14,16 @@ from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_samp
 from dqc.checkpoint import classes
 from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.layout import disk_tensors, tied_names
-from dqc.checkpoint.lora import describe_loras
 from dqc.checkpoint.manifest import Provenance, verifying
 from dqc.checkpoint.provenance import note_provenance, provenance_of_source
 from dqc.checkpoint.source import Source
-from dqc.errors import DqcError, first_line
+from dqc.errors import DqcError
 from dqc.generation.offload import Offload, offload_pipeline, run_with_offload
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.loading.load_plan import LoadPlan
+from dqc.loading.pipelines import build_pipeline
 from dqc.loading.stream import Stream
 from dqc.planning import convert, structure
 from dqc.planning.recipe import Recipe
@@ -53,10 +53,8 @@ def quantized_files(source: Source) -> list[Path]:
 
 
 def provenance_of(load_plan: LoadPlan) -> Provenance:
-    source, earlier = load_plan.source, provenance_of_source(load_plan.source)
-    recipe = earlier.recipe if load_plan.recipe == Recipe(method="none") else load_plan.recipe.to_dict()
-    loras = [*earlier.loras, *describe_loras(load_plan.lora, source)]
-    return Provenance(base_model=earlier.base_model, recipe=recipe, loras=loras)
+    provenance, recipe = provenance_of_source(load_plan.source, load_plan.lora), load_plan.recipe
+    return provenance if recipe == Recipe(method="none") else provenance.model_copy(update={"recipe": recipe.to_dict()})
 
 
 def ready_to_stream(load_plan: LoadPlan, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:
@@ -98,7 +96,7 @@ def assemble(load_plan: LoadPlan, models: dict[str, nn.Module], device: torch.de
         note_provenance(model, provenance)
     if load_plan.source.pipeline_index is None:
         return models[structure.ALONE]
-    return _pipeline(load_plan, models).to(device)
+    return build_pipeline(load_plan.source, models, load_plan.dtype).to(device)
 
 
 def fill(
@@ -124,29 +122,3 @@ def allocate(model: nn.Module, device: torch.device) -> None:
             for owner, _, field in (name.rpartition(".") for name in names):
                 model.get_submodule(owner).register_parameter(field, real)
     model.to(device)
-
-
-def _pipeline(load_plan: LoadPlan, models: dict[str, nn.Module]) -> Any:
-    location, index = load_plan.source.location, load_plan.source.pipeline_index or {}
-    location.fetch(
-        [path for name, stored in load_plan.source.models.items() if name not in models for path in stored.files]
-    )
-    # Not DiffusionPipeline, which drops a passed model that is optional, as Wan's are, and loads the dense one.
-    pipeline_class = classes.find_class("diffusers", index["_class_name"])
-    try:
-        pipe = pipeline_class.from_pretrained(
-            location.folder,
-            dtype=load_plan.dtype,
-            variant=location.options.variant,
-            use_safetensors=True,
-            local_files_only=True,
-            **{name: None for name, entry in index.items() if entry == [None, None]},
-            **models,
-        )
-    except (OSError, ValueError, ImportError) as error:
-        raise DqcError(f"diffusers cannot load the rest of {location.name}: {first_line(error)}") from error
-    if dropped := [name for name, model in models.items() if getattr(pipe, name, None) is not model]:
-        raise DqcError(
-            f"{pipeline_class.__name__} did not take its {dropped[0]}. Load it yourself, and call dqc.quantize."
-        )
-    return pipe

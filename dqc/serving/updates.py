@@ -69,7 +69,7 @@ def _targets(module: Any, tensors: Mapping[str, Tensor]) -> Targets:
         for name, layer in convert.quant_layers(model).items():
             for field in layer.fields:
                 del own[f"{name}.{field}"]
-            own[f"{name}.weight"] = layer
+            own[layer.weight_name(name)] = layer
         own = {qualified(component, name.replace(".base_layer.", ".")): target for name, target in own.items()}
         if not own.keys().isdisjoint(tensors):
             convert.require_not_offloaded(component, model, "Update it before offloading, or use model offloading.")
@@ -98,7 +98,8 @@ def _write(name: str, target: QuantLayer | Tensor, values: Tensor) -> None:
     if isinstance(target, Tensor):
         target.copy_(values)
         return
-    source = WeightSource.of(name, values.to(target.compute_dtype))  # Rounded first, as a fresh load would.
+    # Rounded first, as a fresh load would.
+    source = target.as_matrix(WeightSource.of(name, values.to(target.compute_dtype)))
     for field, new in fields_of(quantize_weight(source, target.spec.weights, target.weight_codes.device)).items():
         target.fields[field].copy_(new)
 

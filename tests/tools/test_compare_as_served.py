@@ -73,6 +73,12 @@ def test_a_wrapped_forward_is_followed_into_the_copy_or_refused():
         dqc.compare(pipe, "int8", [PROMPT], probes=0, **QUICK)
 
 
+def test_each_component_can_have_its_own_dtype():
+    dtype = {"vae": "float32", "default": "bfloat16"}
+    report = dqc.compare(TOY_FLUX, [toy(dtype=dtype)], [PROMPT], dtype={"vae": "fp32"}, probes=0, **QUICK)
+    assert (report.dtype, report.candidates[0].psnr.mean) == ("vae=float32,default=bfloat16", 100)
+
+
 def test_a_merged_lora_is_not_reported_as_quantization_error(tmp_path):
     lora = f"{write_lora(tmp_path, 1)}:0.8"
     quantize_files(TOY_FLUX, dqc.Recipe.of("int8"), tmp_path / "styled", lora=lora)

@@ -14,13 +14,15 @@ from torch import Tensor, nn
 from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.lora import Loras, read_changes
 from dqc.checkpoint.manifest import Provenance
-from dqc.checkpoint.single_file import open_source
+from dqc.checkpoint.provenance import provenance_of_source
+from dqc.checkpoint.single_file import is_single_file, open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.offload import Offload
+from dqc.loading.dtypes import Dtypes
 from dqc.loading.load_plan import LoadPlan, skeleton
 from dqc.loading.stream import Stream
-from dqc.loading.to_memory import load_into_memory, provenance_of, ready_to_stream
+from dqc.loading.to_memory import load_into_memory, ready_to_stream
 from dqc.planning import structure
 from dqc.planning.plan import Plan
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
@@ -29,7 +31,6 @@ from dqc.tools.compare.conditions import Conditions
 from dqc.tools.compare.live import LiveCandidate, is_pipeline
 
 REFERENCE = "reference"
-SINGLE_FILE_SUFFIXES = (".safetensors", ".gguf", ".sft")
 # Recipes, checkpoints and live pipelines. A dict names them.
 Candidates = Sequence[RecipeLike | Any] | Mapping[str, RecipeLike | Any] | str
 
@@ -42,6 +43,8 @@ class Candidate:
     source: Source
     recipe: Recipe | None
     lora: Loras | None = None
+    # That of a lone model which was put into `source`.
+    recorded: Provenance | None = None
 
     @property
     def key(self) -> Any:
@@ -49,7 +52,16 @@ class Candidate:
 
     @property
     def provenance(self) -> Provenance:
-        return provenance_of(LoadPlan.of(self.source, None, lora=self.lora))
+        return self.recorded or provenance_of_source(self.source, self.lora)
+
+    @property
+    def scheduler_config(self) -> Mapping[str, Any]:
+        return self.source.scheduler_config() if "scheduler" in self.source.accessories else {}
+
+    @property
+    def notes(self) -> Sequence[str]:
+        """What reading the files changed, such as dequantizing a format that dqc does not run."""
+        return self.source.notes if self.recipe is None else ()
 
     def with_recipe(self, name: str, recipe: Recipe) -> Candidate:
         return replace(self, name=name, recipe=recipe)
@@ -57,15 +69,15 @@ class Candidate:
     def adjusted(self, conditions: Conditions) -> Conditions:
         return conditions
 
-    def load_plan(self, dtype: torch.dtype, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:
+    def load_plan(self, dtype: Dtypes, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:
         return ready_to_stream(LoadPlan.of(self.source, self.recipe, dtype, self.lora), device, offload)
 
     def plan(self, conditions: Conditions) -> Plan:
-        return self.load_plan(conditions.dtype, conditions.device, conditions.offload).plan
+        return self.load_plan(conditions.dtypes, conditions.device, conditions.offload).plan
 
     def open(self, conditions: Conditions, offload: Offload = Offload.NONE) -> Any:
         """From the stored weights, as `dqc quantize` does, so that a method scores the same as its checkpoint."""
-        load_plan = self.load_plan(conditions.dtype, conditions.device, conditions.offload)
+        load_plan = self.load_plan(conditions.dtypes, conditions.device, conditions.offload)
         return load_into_memory(load_plan, conditions.device, conditions.pin, round_first=False, offload=offload)
 
     def weight_reader(self, component: str) -> Callable[[str], Tensor | None]:
@@ -106,25 +118,30 @@ def _resolve(given: Any, reference: AnyCandidate, name: str) -> AnyCandidate:
         return LiveCandidate(name, given, is_taken_as_it_is=True)
     if not isinstance(given, str | os.PathLike) or _is_recipe(given):
         return reference.with_recipe(name, Recipe.of(given))
-    if Path(given).suffix.lower() not in SINGLE_FILE_SUFFIXES:
-        return _in_place_of(reference, name, Source.open(given))
-    if isinstance(reference, LiveCandidate):
-        return _in_place_of(reference, name, open_source(given, reference.configs()))
-    location = reference.source.location
-    return _in_place_of(reference, name, open_source(given, replace(location.options, config=location.name)))
+    path, at, component = str(given).rpartition("@")
+    if not (at and component.isidentifier()) or Path(given).expanduser().exists():
+        path, component = given, ""
+    if not is_single_file(path):
+        checkpoint = Source.open(path)
+    elif isinstance(reference, LiveCandidate):
+        checkpoint = open_source(path, reference.configs())
+    else:
+        location = reference.source.location
+        checkpoint = open_source(path, replace(location.options, config=location.name))
+    return _in_place_of(reference, name, checkpoint, component)
 
 
 def _is_recipe(given: str | os.PathLike[str]) -> bool:
     """A method's name means the method; a folder of that name is written ./int8."""
     text, path = str(given).lower(), Path(given).expanduser()
-    is_word = isinstance(given, str) and "/" not in text
+    is_word = isinstance(given, str) and "/" not in text and "@" not in text
     if is_word and text in METHOD_NAMES:
         return True
-    is_checkpoint = path.is_dir() or text.endswith(SINGLE_FILE_SUFFIXES)
+    is_checkpoint = path.is_dir() or is_single_file(path)
     return not is_checkpoint and (is_word or path.is_file() or text.endswith(RECIPE_SUFFIXES))
 
 
-def _in_place_of(reference: AnyCandidate, name: str, checkpoint: Source) -> AnyCandidate:
+def _in_place_of(reference: AnyCandidate, name: str, checkpoint: Source, component: str) -> AnyCandidate:
     """A checkpoint of one model takes that model's place in the reference's pipeline."""
     if isinstance(reference, LiveCandidate):
         ours = type(reference.pipe).__name__
@@ -135,14 +152,22 @@ def _in_place_of(reference: AnyCandidate, name: str, checkpoint: Source) -> AnyC
     if checkpoint.pipeline_index is not None:
         if (theirs := checkpoint.pipeline_index["_class_name"]) != ours:
             raise DqcError(f"{name} is a {theirs}, but the reference is a {ours}. Compare it with its own original.")
+        settings = checkpoint.scheduler_settings.items()
+        if missing := {key: value for key, value in settings if reference.scheduler_config.get(key) != value}:
+            raise DqcError(
+                f"{name} needs a scheduler with {missing}, but every checkpoint is run with the reference's. "
+                "Compare it with its own original."
+            )
         return Candidate(name, checkpoint, None)
     model = checkpoint.models[structure.ALONE]
     places = [place for place, model_class in classes.items() if model_class is model.model_class]
-    if len(places) != 1:
+    if len(places := [place for place in places if component in ("", place)]) != 1:
+        cure = f"Say which it replaces: {name}@{places[-1]}." if places else "Compare it with its own original."
         raise DqcError(
-            f"{name} is a lone {model.model_class.__name__}, and the reference has {len(places)} of those. "
-            "Quantize the whole pipeline, and compare that."
+            f"{name} is a lone {model.model_class.__name__}, and the reference has {len(places)} of those"
+            f"{f' as its {component}' * bool(component)}. {cure}"
         )
     if isinstance(reference, LiveCandidate):
         return replace(reference, name=name, replacement=(places[0], Candidate(name, checkpoint, None)))
-    return Candidate(name, replace(reference.source, models=reference.source.models | {places[0]: model}), None)
+    source = replace(reference.source, models=reference.source.models | {places[0]: model})
+    return Candidate(name, source, None, recorded=provenance_of_source(checkpoint))

@@ -7,16 +7,16 @@ models are never in memory together.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqc.layers import QuantConv2d, QuantLayer
+from dqc.layers import GroupedLinear, QuantConv2d, QuantExperts, QuantLayer
 from dqc.planning import convert, structure
 from dqc.planning.plan import qualified
 from dqc.tools.compare.candidates import AnyCandidate
@@ -31,7 +31,7 @@ TOKENS = 8
 class LayerProbe:
     def __init__(self, pipe: Any) -> None:
         self._layers = {name: convert.quant_layers(model) for name, model in structure.models_of(pipe).items()}
-        self._kept: dict[QuantLayer, dict[int, Tensor]] = defaultdict(dict)
+        self._kept: dict[QuantLayer, dict[int, list[Tensor]]] = defaultdict(dict)
         self._calls: dict[QuantLayer, int] = defaultdict(int)
         self._random = torch.Generator().manual_seed(0)
 
@@ -52,7 +52,7 @@ class LayerProbe:
                 continue
             read = reference.weight_reader(component)
             for name, layer in layers.items():
-                weight = read(f"{name}.weight") if layer in self._kept else None
+                weight = read(layer.weight_name(name)) if layer in self._kept else None
                 if weight is not None and weight.shape == layer.weight_shape and weight.itemsize > 1:
                     error = self._error(layer, weight.cpu().float())
                     rows.append(LayerError(name=qualified(component, name), method=layer.spec.label, relative_l2=error))
@@ -65,23 +65,32 @@ class LayerProbe:
         slot = seen if seen < CALLS else self._draw(seen + 1)
         if slot >= CALLS or not inputs or inputs[0].numel() == 0:
             return
-        if isinstance(layer, QuantConv2d):
+        routing = []
+        if isinstance(layer, QuantExperts):  # Each of the tokens stays with its expert.
+            places = torch.randperm(len(inputs[0]), generator=self._random)[:TOKENS].sort().values.to(inputs[0].device)
+            part, routing = inputs[0][places], [torch.searchsorted(places, inputs[1].long()).cpu()]
+        elif isinstance(layer, QuantConv2d):
             top, left = (self._draw(max(side - TOKENS, 0) + 1) for side in inputs[0].shape[-2:])
             part = inputs[0][-1:, :, top : top + TOKENS, left : left + TOKENS].clone()
         else:
             rows = inputs[0].reshape(-1, inputs[0].shape[-1])
             part = rows[torch.randperm(len(rows), generator=self._random)[:TOKENS]]
-        self._kept[layer][slot], self._device = part.cpu(), part.device  # Together they would fill a small card.
+        self._kept[layer][slot], self._device = [part.cpu(), *routing], part.device  # They would fill a small card.
 
     def _draw(self, count: int) -> int:
         return int(torch.randint(count, (), generator=self._random))
 
     def _error(self, layer: QuantLayer, weight: Tensor) -> float | None:
-        home, bias = layer.weight_codes.device, None if layer.bias is None else layer.bias.cpu().float()
-        dense = partial(layer._conv_forward if isinstance(layer, QuantConv2d) else F.linear, weight=weight, bias=bias)
-        inputs = self._kept[layer].values()
-        expected = torch.cat([dense(part.float()).to(part.dtype).flatten() for part in inputs])
+        dense: Callable[..., Tensor]
+        if isinstance(layer, QuantExperts):
+            dense = GroupedLinear(nn.Parameter(weight), layer.is_transposed)
+        else:
+            product = layer._conv_forward if isinstance(layer, QuantConv2d) else F.linear
+            dense = partial(product, weight=weight, bias=None if layer.bias is None else layer.bias.cpu().float())
+        calls, home = self._kept[layer].values(), layer.weight_codes.device
+        expected = torch.cat([dense(part.float(), *rest).to(part.dtype).flatten() for part, *rest in calls])
         layer.to(self._device)  # An offloaded layer is brought to the card only when its model runs.
-        error = tensor_error(expected, torch.cat([layer(part.to(self._device)).flatten().cpu() for part in inputs]))
+        actual = [layer(*(tensor.to(self._device) for tensor in call)).flatten().cpu() for call in calls]
         layer.to(home)
+        error = tensor_error(expected, torch.cat(actual))
         return error.relative_l2 if error else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +21,7 @@ from dqc.errors import DqcError
 from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sampling
 from dqc.io.cache import Cache
+from dqc.loading.dtypes import dtype_of
 from dqc.loading.in_place import quantize_in_place
 from dqc.planning import structure
 from dqc.planning.plan import Plan
@@ -57,9 +58,9 @@ class LiveCandidate:
         return self.pipe._execution_device
 
     @property
-    def dtype(self) -> torch.dtype:
-        models: dict[str, Any] = structure.models_of(self.pipe)
-        return models[max(models, key=structure.is_denoiser)].dtype
+    def dtypes(self) -> dict[str, torch.dtype]:
+        models = structure.models_of(self.pipe).items()
+        return {name: dtype for name, model in models if (dtype := getattr(model, "dtype", None))}
 
     @property
     def key(self) -> Any:
@@ -76,6 +77,14 @@ class LiveCandidate:
         modules = (module for model in denoisers for module in model.modules())
         return any(hasattr(m, "base_layer") or hasattr(m, "_diffusers_hook") or hasattr(m, "to_k_ip") for m in modules)
 
+    @property
+    def scheduler_config(self) -> Mapping[str, Any]:
+        return getattr(getattr(self.pipe, "scheduler", None), "config", {})
+
+    @property
+    def notes(self) -> Sequence[str]:
+        return self.replacement[1].notes if self.replacement else ()
+
     def with_recipe(self, name: str, recipe: Recipe) -> LiveCandidate:
         return replace(self, name=name, recipe=recipe)
 
@@ -88,7 +97,10 @@ class LiveCandidate:
         own, shared = conditions.sampling.for_live(self.pipe), conditions.sampling
         # Latents can be compared step by step only on the same schedule.
         probes = conditions.probes if _schedule(own) == _schedule(shared) else 0
-        return replace(conditions, sampling=own, device=self.device, dtype=self.dtype, compile=False, probes=probes)
+        conditions = replace(conditions, sampling=own, device=self.device, compile=False, probes=probes)
+        return replace(
+            conditions, dtype=self.dtypes[max(self.dtypes, key=structure.is_denoiser)], other_dtypes=self.dtypes
+        )
 
     def configs(self) -> HubOptions:
         """For opening a single file as a version of this pipeline's denoiser."""
@@ -100,14 +112,17 @@ class LiveCandidate:
         return api.plan_of(self.open(replace(conditions, compile=False)))
 
     def open(self, conditions: Conditions, offload: Offload = Offload.NONE) -> Any:
-        is_moved = (conditions.device, conditions.dtype) != (self.device, self.dtype)
+        wanted = {name: dtype_of(conditions.dtypes, name) for name in self.dtypes}
+        is_moved = (conditions.device, wanted) != (self.device, self.dtypes)
         pipe = (
             copy_sharing_weights(self.pipe) if self.recipe or conditions.compile or is_moved else copy.copy(self.pipe)
         )
-        if is_moved:
-            pipe.to(conditions.device, conditions.dtype)
+        for name, dtype in wanted.items() if is_moved else ():
+            # Only where it differs, since a cast would also round the parts that a model keeps in FP32.
+            getattr(pipe, name).to(conditions.device, *[dtype] * (dtype != self.dtypes[name]))
         if self.replacement:
-            setattr(pipe, self.replacement[0], self.replacement[1].open(conditions))
+            name, checkpoint = self.replacement
+            setattr(pipe, name, checkpoint.open(replace(conditions, dtype=wanted[name], other_dtypes={})))
         if self.recipe:
             with without_adapters(pipe):
                 quantize_in_place(pipe, self.recipe, conditions.pin, None, Cache(Path(self.scratch.name)))

@@ -67,7 +67,7 @@ class ModelRun:
             [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
             self.candidate.recipe and self.candidate.recipe.to_dict(),
             self.reference and (self.reference.key, conditions.pin),
-            (conditions.dtype, sampling.scheduler, sampling.arguments, describe_environment(conditions.device)),
+            (conditions.dtypes, sampling.scheduler, sampling.arguments, describe_environment(conditions.device)),
         )
 
     def jobs(self, sample: Sample) -> Iterator[Job]:

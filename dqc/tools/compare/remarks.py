@@ -49,6 +49,7 @@ def notes(runs: list[ModelRun], report: Report) -> Iterator[str]:
         yield "The pipeline also makes sound, which is not scored."
     for run, entry in zip(runs, [report.reference, *report.candidates], strict=True):
         name = run.candidate.name
+        yield from (f"{name}: {note}" for note in run.candidate.notes)
         if run.reused:
             yield f"{name}: {run.reused} outputs, with their times, come from an earlier run on this hardware."
         for block, reason in entry.compiled.fallbacks.items() if entry.compiled else ():

@@ -4,24 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from dqc.backends import parse_pin
-from dqc.checkpoint.layout import dtype_name
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras
 from dqc.errors import DqcError
-from dqc.generation.offload import Offload
 from dqc.generation.prompts import Prompts
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.text import StrPath
+from dqc.loading.dtypes import DtypesLike, dtypes_text
 from dqc.tools.compare import judging, remarks, results
 from dqc.tools.compare.candidates import Candidates, resolve
 from dqc.tools.compare.command import python_call
-from dqc.tools.compare.conditions import Conditions
 from dqc.tools.compare.live import LiveCandidate
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.compare.reference import Reference, folders_read_by
@@ -42,7 +40,7 @@ def compare(
     steps: int | None = None,
     scheduler: str | None = None,
     arguments: Mapping[str, Any] | None = None,
-    dtype: torch.dtype | str | None = None,
+    dtype: DtypesLike | None = None,
     device: torch.device | str | None = None,
     backend: str | None = None,
     compile: bool = False,
@@ -80,14 +78,13 @@ def compare(
         ranks = stack.enter_context(joined(distributed))
         options = HubOptions(revision, variant, local_files_only=local_files_only)
         reference = Reference.of(model, options, lora, device, dtype, ranks)
-        device, dtype = reference.device, reference.dtype
+        device = reference.device
         scorer = Scorer.create(gates, lpips_weights, lpips_size, device, not local_files_only, lpips_network)
         sampling = reference.sampling(
             prompts=prompts, seeds=seeds, steps=steps, scheduler=scheduler, arguments=arguments
         )
-        conditions = Conditions(
-            sampling, device, dtype, parse_pin(backend), compile, compile_fallback, probes, Offload.parse(offload)
-        )
+        conditions = reference.conditions(sampling, backend, offload)
+        conditions = replace(conditions, compile=compile, compile_fallback=compile_fallback, probes=probes)
         others = resolve(candidates, reference.candidate)
         folder = stack.enter_context(report_folder(out, folders_read_by(reference.candidate, *others), ranks.is_first))
 
@@ -109,7 +106,7 @@ def compare(
             report = Report(
                 passed=all(entry.passed for entry in entries),
                 model=reference.name,
-                dtype=dtype_name(conditions.dtype),
+                dtype=dtypes_text(conditions.dtypes),
                 gates=gates,
                 lpips=scorer.setup,
                 reference=baseline,

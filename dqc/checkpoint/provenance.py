@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic import ValidationError
 from torch import nn
 
 from dqc.checkpoint.lora import Loras, describe_loras
 from dqc.checkpoint.manifest import Manifest, Provenance, folder_with_manifest
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.tensor_files import read_metadata
+from dqc.errors import DqcError
 from dqc.planning import structure
 
 _ATTRIBUTE = "_dqc_provenance"
@@ -28,6 +32,8 @@ def _recorded(source: Source) -> Provenance:
     if (folder := folder_with_manifest(origin)) and _lists(manifest := Manifest.read(folder), origin, folder):
         return manifest.provenance
     if origin.is_file():
+        with suppress(DqcError, KeyError, ValidationError):  # Only an export of dqc's has it.
+            return Provenance.model_validate_json(read_metadata(origin)["dqc"])
         return Provenance(base_model=origin.name)
     return Provenance(base_model=public_name(source.location.name))
 

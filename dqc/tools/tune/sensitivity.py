@@ -23,10 +23,19 @@ from dqc.errors import DqcError, RunError, first_line
 from dqc.generation import bf16
 from dqc.generation.calls import Call, Recording, record_calls
 from dqc.generation.generator import Generator
+from dqc.generation.offload import (
+    Offload,
+    differentiable,
+    execution_device,
+    leave_the_card,
+    offload_model,
+    run_with_offload,
+)
 from dqc.generation.sampling import Sample
 from dqc.io import progress
 from dqc.io.cache import Cache, Entry
 from dqc.loading.load_plan import LoadPlan
+from dqc.loading.stream import Stream
 from dqc.loading.to_memory import fill, load_into_memory
 from dqc.planning import convert, structure
 from dqc.planning.plan import qualified
@@ -50,8 +59,8 @@ class Probe:
     def run(self, own: Sequence[Sample], total: int) -> list[Sensitivities]:
         """For each candidate, the sums over `own`, which is this rank's share of `total` samples."""
         if pending := [s for s in own if any(self._recall(arm, s) is None for arm in self.candidates)]:
-            with Recording() as recording:
-                self._measure(pending, -(-CALLS // total), recording)
+            conditions, work = self.reference.conditions, partial(self._measure, pending, -(-CALLS // total))
+            run_with_offload(conditions.offload, conditions.device, self.reference.plan, work)
             gc.collect()
         sums: list[Counter[str]] = [Counter() for _ in self.candidates]
         for arm, kept in zip(self.candidates, sums, strict=True):
@@ -59,14 +68,15 @@ class Probe:
                 kept.update({name: effect / total for name, effect in (self._recall(arm, sample) or {}).items()})
         return list(map(dict, sums))
 
-    def _measure(self, samples: Sequence[Sample], calls_each: int, recording: Recording) -> None:
+    def _measure(self, samples: Sequence[Sample], calls_each: int, offload: Offload) -> None:
         conditions = self.reference.conditions
         device = conditions.device
         dtype = torch.float32 if bf16.is_emulated(device, conditions.dtype) else conditions.dtype
-        pipe = load_into_memory(LoadPlan.of(self.reference.candidate.source, None, dtype), device, ())
+        pipe = load_into_memory(LoadPlan.of(self.reference.candidate.source, None, dtype), device, (), offload=offload)
         denoisers = {name: model for name, model in structure.models_of(pipe).items() if structure.is_denoiser(name)}
         generator = Generator(pipe, conditions.sampling, device, dtype)
-        with progress.task("Ranking layers", len(samples) * (1 + len(self.candidates))) as advance:
+        steps = len(samples) * (1 + len(self.candidates))
+        with Recording() as recording, progress.task("Ranking layers", steps) as advance:
             calls = {}
             for sample in samples:
                 calls[sample] = record_calls(generator, sample, denoisers, recording, calls_each)
@@ -74,7 +84,7 @@ class Probe:
             del pipe, generator  # The text encoders' room goes to the quantized denoiser.
             for arm in self.candidates:
                 streams = arm.candidate.load_plan(conditions.dtype, device).streams
-                twins = {name: fill(name, streams[name], device, round_first=False) for name in denoisers}
+                twins = {name: _twin(name, streams[name], device, offload) for name in denoisers}
                 for sample in samples:
                     effects: Sensitivities = {}
                     for name, own in calls[sample].items():
@@ -90,6 +100,15 @@ class Probe:
         return self._entry(arm, sample).read_json()
 
 
+def _twin(component: str, stream: Stream, device: torch.device, offload: Offload) -> nn.Module:
+    """The quantized denoiser. Only its layers are called, so under any offload they visit the card one by one."""
+    convert.choose_backends(stream.model, (), device)
+    model = fill(component, stream, device, round_first=False, home=offload.home(device))
+    if offload != Offload.NONE:
+        offload_model(model, device)
+    return model
+
+
 def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Sensitivities:
     layers = convert.quant_layers(twin)
     if not layers:
@@ -100,20 +119,21 @@ def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], 
     random, squares = torch.Generator().manual_seed(seed), torch.zeros(len(layers), dtype=torch.float64)
     for call in calls:
         squares += _projected_changes(dense, layers, call, random).double().square() / len(calls)
+    leave_the_card(dense)
     # A layer that breaks the output is worse than any other.
     squares = squares.nan_to_num(1e6, 1e6)
     return {qualified(component, name): float(square) for name, square in zip(layers, squares, strict=True)}
 
 
 def _projected_changes(dense: Any, layers: Mapping[str, nn.Module], call: Call, random: torch.Generator) -> Tensor:
-    dials = torch.zeros(len(layers), device=dense.device, requires_grad=True)
+    dials = torch.zeros(len(layers), device=execution_device(dense), requires_grad=True)
 
     def blend(place: int, twin: nn.Module, layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
         with torch.no_grad():
             change = twin(inputs[0]).float() - output
         return output + (dials[place] * change).to(output.dtype)
 
-    with ExitStack() as stack, torch.enable_grad():
+    with ExitStack() as stack, torch.enable_grad(), differentiable(dense):
         for place, (name, twin) in enumerate(layers.items()):
             stack.enter_context(dense.get_submodule(name).register_forward_hook(partial(blend, place, twin)))
         try:

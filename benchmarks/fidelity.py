@@ -9,6 +9,7 @@ import argparse
 import copy
 import math
 import random
+from collections import Counter
 from collections.abc import Callable, Iterator
 from importlib import import_module
 from importlib.util import find_spec
@@ -150,8 +151,10 @@ class Pictures:
 
     def tuned(self, name: str, base: Any, prompts: list[str] | None = None, **budget: Any) -> str:
         tuning = dqc.tune(self.model, base, prompts, dtype=self.dtype, **self.options, **budget)
-        facts = f"{len(tuning.raised)} layers raised in {tuning.seconds:.0f} s, passed: {tuning.passed}"
-        return f"{self.line(name, self.load(tuning.recipe))}  ({facts})"
+        pipe = self.load(tuning.recipe)
+        methods = Counter(row.method for row in dqc.plan_of(pipe) if row.spec)
+        facts = f"{dict(methods)}, in {tuning.seconds:.0f} s, passed: {tuning.passed}"
+        return f"{self.line(name, pipe)}  ({facts})"
 
     def _generate(self, pipe: Any) -> list[Output]:
         generator = Generator(pipe, self.sampling, CPU, self.dtype)
@@ -179,6 +182,13 @@ def image_4_bit() -> Iterator[str]:
     yield Pictures(DDPM, None, 16, **DDIM).tuned("mxfp4, tuned", "mxfp4", max_size="23MB")
 
 
+def image_trellis() -> Iterator[str]:
+    pictures = Pictures(DDPM, None, 16, **DDIM)
+    yield pictures.line("dqc w4a8", pictures.load("w4a8"))
+    for size in ("19MB", "23MB"):
+        yield pictures.tuned(f"w4a8, tuned for {size}", "w4a8", max_size=size, seeds=4)
+
+
 def toy() -> Iterator[str]:
     draw = random.Random(0)
     parts = [list(options) for options in (COLORS, TEXTURES, SHAPES, POSITIONS, GROUNDS)]
@@ -197,7 +207,7 @@ def toy() -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (text, weights, image, image_8_bit, image_4_bit, toy)}
+    parts = {part.__name__: part for part in (text, weights, image, image_8_bit, image_4_bit, image_trellis, toy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     with torch.no_grad():

@@ -18,7 +18,7 @@ class Decoding(Backend):
         self.int8_backend = int8_backend
         self.name, self.native = f"trellis_{int8_backend.name}", int8_backend.native
 
-    def refusal(self, problem: Problem) -> str | None:
+    def refusal(self, problem: Problem) -> Refusal | None:
         spec = problem.spec
         if spec.weights.trellis is None:
             return Refusal(Cause.FORMAT, "needs trellis-coded weights")
@@ -26,6 +26,12 @@ class Decoding(Backend):
 
     def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
         return self.int8_backend.quantize(x, scheme)
+
+    def rotate(self, x: Tensor, rotation: int) -> Tensor:
+        return self.int8_backend.rotate(x, rotation)
+
+    def warm_up_rows(self) -> tuple[int, ...]:
+        return self.int8_backend.warm_up_rows()
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert weight.scheme.trellis is not None
@@ -38,6 +44,7 @@ class Decoding(Backend):
 BACKENDS = (
     Decoding(vllm_cutlass.VllmCutlass()),
     Decoding(triton_cuda.TritonInt8()),
+    Decoding(triton_cuda.PersistentInt8()),
     Decoding(torch_cuda.IntMm()),
     Decoding(triton_cuda.TritonUnpacking()),
     Decoding(cpu.CpuVnni()),

@@ -8,6 +8,7 @@ Devices add floats in different orders, so all sums here are of integers, and th
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -22,8 +23,9 @@ from dqc.quant_methods.viterbi import TARGET_STEPS, closest_windows
 PEAK = 1 << 23
 # Bits -> the mean magnitude, in INT8 steps, at which normal values are coded best.
 BEST_MEAN = {3: 28.7, 4: 27.1, 5: 26.3, 6: 24.7}
-# Normal values are left with about 1.3 × 4^-bits of their energy as error. A row with this much tries other scales.
-UNUSUAL_ERROR = 1.5
+# Normal values are left with about 1.3 × 4^-bits of their energy as error. A row tries other scales if it has this
+# much, plus what chance explains: the second number over the root of its length.
+UNUSUAL_ERROR, CHANCE = 1.45, 3
 # Those lie these shares of the way to the scale at which nothing is clipped.
 TOWARDS_UNCLIPPED = (0.3, 0.6, 1.0)
 # Plain rounding then also puts the largest magnitude this many steps beyond its largest integer.
@@ -36,7 +38,8 @@ def quantize_rows(code: TrellisCode, matrix: Tensor) -> tuple[Tensor, Tensor]:
     rows = _Rows(code, (matrix / peaks).nan_to_num_(0).mul_(PEAK).round_())
     best = rows.trellis_coded(0)
     best.improve(rows.plainly_rounded(0))
-    unusual = (best.captured < rows.energy() * (1 - UNUSUAL_ERROR / 4**code.bits)).nonzero()[:, 0]
+    usual_error = (UNUSUAL_ERROR + CHANCE / math.sqrt(matrix.shape[1])) / 4**code.bits
+    unusual = (best.captured < rows.energy() * (1 - usual_error)).nonzero()[:, 0]
     if len(unusual):
         rows = _Rows(code, rows.values[unusual.to(matrix.device)])
         for share in TOWARDS_UNCLIPPED:

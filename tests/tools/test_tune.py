@@ -14,11 +14,11 @@ from dqc.generation.generator import Generator
 from dqc.loading.load_plan import LoadPlan
 from dqc.planning.recipe import Setting
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
-from dqc.tools.tune import sensitivity
+from dqc.tools.tune import levels, sensitivity
 from dqc.tools.tune.patterns import short_overrides, with_overrides
 from tests.support import pipelines
 from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
-from tests.support.models import QUICK, flux, run_flux
+from tests.support.models import QUICK, flux, quantized, relative_error, run_flux, toy
 
 FLAGS = ("--steps", 2, "--seeds", 2, "--dtype", "float32", "--json")
 
@@ -121,6 +121,38 @@ def test_within_a_size_the_trained_model_gains_and_fused_layers_stay_alike(with_
     pipe = dqc.load(TOY_FLUX)
     pipe.transformer.fuse_qkv_projections()
     assert {"int8", "mxfp4"} <= {row.method for row in dqc.quantize(pipe, tuning.recipe)}
+
+
+@pytest.mark.slow
+def test_from_a_trellis_method_it_uses_every_width_and_quantizes_text_encoders(with_lpips):
+    base = {"method": "w4a8", "components": {"text_encoder": "none"}}
+    limit = dqc.plan_of(toy(base)).bytes
+    tuning = dqc.tune(TOY_FLUX, base, TOY_PROMPTS[:4], max_size=limit, **QUICK)
+    assert tuning.passed
+    assert 0.995 * limit < tuning.confirmed.weight_bytes <= limit == tuning.base.weight_bytes
+    assert tuning.confirmed.psnr.mean > tuning.base.psnr.mean + 1
+    assert tuning.recipe.components["text_encoder"].method == "none"
+    assert tuning.recipe.components["text_encoder_2"].method in ("w3a8", "w4a8", "w5a8", "w6a8", "int8")
+    assert {"w3a8", "w4a8", "w5a8", "w6a8"} <= {
+        row.method for row in LoadPlan.of(Source.open(TOY_FLUX), tuning.recipe).plan
+    }
+    assert sum(layer.added_bytes for layer in tuning.raised) == tuning.confirmed.weight_bytes - limit
+
+
+def test_the_sensitivity_at_one_width_predicts_that_at_the_others():
+    dense, x = torch.nn.Linear(1024, 64, bias=False), torch.randn(256, 1024)
+    base = dqc.Recipe.of("w4a8")
+    (row,) = dqc.quantize(torch.nn.Sequential(copy.deepcopy(dense)), base)
+
+    def measured(setting):
+        layer = quantized(copy.deepcopy(dense), dqc.Recipe(**(setting or base).model_dump(exclude_defaults=True)))
+        return relative_error(layer(x), dense(x)) ** 2
+
+    *options, unquantized = levels.options_for(row, base)
+    assert (len(options), unquantized.terms) == (10, {})
+    for setting, terms in options:
+        predicted = sum(measured(probe) * factor for probe, factor in terms.items())
+        assert predicted == pytest.approx(measured(setting), rel=0.3), setting
 
 
 def test_two_ranks_find_what_one_does(planted, tmp_path):

@@ -1,54 +1,90 @@
-"""The rungs that each layer can be raised to, and the order in which raising pays best."""
+"""The precision levels that each layer can take, and the order in which promoting layers pays best."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from dqc.planning import structure
 from dqc.planning.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe, Setting
+from dqc.quant_methods import METHODS
 
 # Unquantized activations cost time, not bytes. They are priced at this many bytes a weight, so they are not free.
 WEIGHT_ONLY_PRICE = 1 / 32
+# Method -> the error that it leaves in rotated weights, as a share of their energy. Each bit quarters it.
+WEIGHT_NOISE = {name: 1.25 / 4**scheme.bits for name, scheme in METHODS.items() if scheme.trellis} | {"int8": 6e-5}
+INT8, UNQUANTIZED = Setting(method="int8"), Setting(method="none")
+
+
+class Option(NamedTuple):
+    # None: as the base recipe has it.
+    setting: Setting | None
+    # Its sensitivity is that of these settings, which are measured, times these factors.
+    terms: Mapping[Setting | None, float]
 
 
 @dataclass(frozen=True)
 class PrecisionLevel:
     # None: as the base recipe has it.
     setting: Setting | None
-    # One layer, or those that a server fuses and so needs alike.
+    # One layer, or those that a server fuses and so needs alike, or all of a text encoder.
     rows: tuple[LayerPlan, ...]
     # The expected squared error that they alone cause in the denoiser's output, relative to that output.
-    effect: float
+    sensitivity: float
 
     @property
     def price(self) -> float:
-        slow = (row for row in self.rows if row.spec is None or row.spec.activations is None)
+        at_every_step = (row for row in self.rows if structure.is_denoiser(row.component))
+        slow = (row for row in at_every_step if row.spec is None or row.spec.activations is None)
         return self.bytes + WEIGHT_ONLY_PRICE * sum(math.prod(row.shape) for row in slow)
 
     @property
     def bytes(self) -> int:
         return sum(row.bytes for row in self.rows)
 
+    @property
+    def effect(self) -> float:
+        return self.sensitivity
+
 
 @dataclass(frozen=True)
 class Move:
-    lower: PrecisionLevel
-    higher: PrecisionLevel
+    before: PrecisionLevel
+    after: PrecisionLevel
 
     @property
     def layer(self) -> str:
-        return self.lower.rows[0].full_name
+        return self.before.rows[0].full_name
+
+    @property
+    def name(self) -> str:
+        first = self.before.rows[0]
+        return (
+            ", ".join(r.full_name for r in self.before.rows)
+            if structure.is_denoiser(first.component)
+            else first.component
+        )
+
+    @property
+    def drops_activations(self) -> bool:
+        """Whether layers that had a quantized matmul become weight-only."""
+        before, after = self.before.rows[0].spec, self.after.rows[0].spec
+        return bool(before and before.activations and after and not after.activations)
 
     @property
     def bytes(self) -> int:
-        return self.higher.bytes - self.lower.bytes
+        return self.after.bytes - self.before.bytes
 
     @property
     def worth(self) -> float:
-        return (self.lower.effect - self.higher.effect) / max(self.higher.price - self.lower.price, 1)
+        return (self.before.sensitivity - self.after.sensitivity) / max(self.after.price - self.before.price, 1)
+
+    @property
+    def higher(self) -> PrecisionLevel:
+        return self.after
 
 
 def tunable_rows(plan: Plan, recipe: Recipe) -> list[LayerPlan]:
@@ -56,26 +92,40 @@ def tunable_rows(plan: Plan, recipe: Recipe) -> list[LayerPlan]:
     return [r for r in plan if r.spec and structure.is_denoiser(r.component) and r.component not in recipe.components]
 
 
-def settings_above(row: LayerPlan, base: Recipe) -> list[Setting | None]:
-    """Weight-only, 8 bits, 8 bits weight-only, and untouched, with None for a rung that this layer has no use for.
-
-    Of the 8-bit methods, INT8 is the closest by far.
-    """
+def options_for(row: LayerPlan, base: Recipe) -> list[Option]:
+    """The base recipe's own setting comes first. Of the 8-bit methods only INT8 is offered, as the closest by far."""
     assert row.spec is not None
-    is_4_bit, has_activations = row.spec.weights.bits < 8, row.spec.activations is not None
-    options = base.to_dict() if row.method == base.method else {"method": row.method}
-    kept = {key: value for key, value in options.items() if key in Setting.model_fields and key != "static_activations"}
-    return [
-        Setting.model_validate(kept | {"activations": "none"}) if has_activations else None,
-        Setting(method="int8") if is_4_bit else None,
-        Setting(method="int8", activations="none") if is_4_bit and has_activations else None,
-        Setting(method="none"),
-    ]
+    has_activations, follows_base = row.spec.activations is not None, row.method == base.method
+    keys = base.to_dict() if follows_base else {"method": row.method}
+    own = Setting(**{key: keys[key] for key in keys.keys() & Setting.model_fields.keys() - {"static_activations"}})
+    if row.spec.weights.trellis:
+        return [*_trellis_options(own, has_activations, may_demote=follows_base), Option(UNQUANTIZED, {})]
+    settings = [None, weight_only(own)] if has_activations else [None]
+    if row.spec.weights.bits < 8:
+        settings += [INT8, weight_only(INT8)] if has_activations else [INT8]
+    return [*(Option(setting, {setting: 1}) for setting in settings), Option(UNQUANTIZED, {})]
 
 
-def best_moves(ladders: Mapping[str, Sequence[PrecisionLevel]], room: float) -> list[Move]:
-    """The best value first, adding at most `room` bytes. One layer always stays quantized."""
-    moves = sorted((move for rungs in ladders.values() for move in _hull(rungs)), key=lambda move: -move.worth)
+def _trellis_options(own: Setting, has_activations: bool, may_demote: bool) -> Iterator[Option]:
+    """The weights' error is white noise, so one weight-only probe tells it at every width."""
+    probe, noise = weight_only(own) if has_activations else None, WEIGHT_NOISE[own.method]
+    others = (name for name in WEIGHT_NOISE if WEIGHT_NOISE[name] < noise or (may_demote and name != own.method))
+    for method in (own.method, *others):
+        setting = INT8 if method == INT8.method else own.model_copy(update={"method": method})
+        chosen, share = None if method == own.method else setting, WEIGHT_NOISE[method] / noise
+        if has_activations:
+            # INT8 measures the activations' error, with that of INT8 weights in it.
+            yield Option(chosen, {probe: share - WEIGHT_NOISE[INT8.method] / noise, INT8: 1})
+        yield Option(weight_only(setting) if has_activations else chosen, {probe: share})
+
+
+def weight_only(setting: Setting) -> Setting:
+    return setting.model_copy(update={"activations": "none"})
+
+
+def best_moves(levels: Mapping[str, Sequence[PrecisionLevel]], room: float) -> list[Move]:
+    """From each layer's cheapest level, the best value first, adding at most `room` bytes. One stays quantized."""
+    moves = sorted((move for own in levels.values() for move in _hull(own)), key=lambda move: -move.worth)
     path: list[Move] = []
     stuck: set[str] = set()
     for move in moves[:-1]:
@@ -88,10 +138,10 @@ def best_moves(ladders: Mapping[str, Sequence[PrecisionLevel]], room: float) -> 
     return path
 
 
-def _hull(rungs: Sequence[PrecisionLevel]) -> Iterator[Move]:
-    """Skip a rung wherever a higher one is better value. Each move is then worth less than the one before."""
+def _hull(levels: Sequence[PrecisionLevel]) -> Iterator[Move]:
+    """Skip a level wherever a dearer one is better value. Each move is then worth less than the one before."""
     place = 0
-    while place < len(rungs) - 1:
-        moves = {higher: Move(rungs[place], rungs[higher]) for higher in range(place + 1, len(rungs))}
+    while place < len(levels) - 1:
+        moves = {higher: Move(levels[place], levels[higher]) for higher in range(place + 1, len(levels))}
         place = max(reversed(moves), key=lambda higher: moves[higher].worth)
         yield moves[place]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import glob
 import itertools
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
 
+from dqc.planning.patterns import Patterns
 from dqc.planning.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe, Setting
 
@@ -17,20 +17,25 @@ def with_overrides(recipe: Recipe, overrides: Mapping[str, Setting]) -> Recipe:
     return recipe.model_copy(update={"overrides": kept | dict(overrides)})
 
 
-def short_overrides(plan: Plan, raised: Mapping[str, Setting]) -> dict[str, Setting]:
-    """`raised` is by full name. A pattern is used only if every layer that it matches has its setting."""
-    rows = [row for row in plan if row.full_name in raised]
+def with_components(recipe: Recipe, settings: Mapping[str, Setting]) -> Recipe:
+    added = {name: Recipe(**setting.model_dump(exclude_defaults=True)) for name, setting in settings.items()}
+    return recipe.model_copy(update={"components": recipe.components | added})
+
+
+def short_overrides(plan: Plan, settings: Mapping[str, Setting]) -> dict[str, Setting]:
+    """`settings` is by full name. A pattern is used only if every layer that it matches has its setting."""
+    rows = [row for row in plan if row.full_name in settings]
     is_alone = len({row.component for row in plan}) == 1
+    patterns = Patterns(dict.fromkeys(pattern for row in rows for pattern in _patterns(row, is_alone)))
     covers: dict[str, set[str]] = {}
-    for pattern in dict.fromkeys(pattern for row in rows for pattern in _patterns(row, is_alone)):
-        matched = {r.full_name for r in plan if fnmatchcase(r.name, pattern) or fnmatchcase(r.full_name, pattern)}
-        if matched <= raised.keys() and len({raised[name] for name in matched}) == 1:
+    for pattern, matched in patterns.layers_matched((row.component, row.name) for row in plan).items():
+        if matched <= settings.keys() and len({settings[name] for name in matched}) == 1:
             covers[pattern] = matched
-    overrides, left = {}, set(raised)
+    overrides, left = {}, set(settings)
     while left:
         # Of patterns that do as much, the one with fewer wildcards says more.
         pattern = max(covers, key=lambda pattern: (len(covers[pattern] & left), -pattern.count("*"), len(pattern)))
-        overrides[pattern] = raised[min(covers[pattern])]
+        overrides[pattern] = settings[min(covers[pattern])]
         left -= covers.pop(pattern)
     return dict(sorted(overrides.items()))
 

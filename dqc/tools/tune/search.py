@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from dqc.checkpoint.foreign.omni_names import fused_name
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
-from dqc.planning.recipe import Recipe, Setting
+from dqc.planning import structure
+from dqc.planning.recipe import Recipe
 from dqc.tools.compare import judging
-from dqc.tools.compare.candidates import Candidate
 from dqc.tools.compare.model_run import Job, ModelRun
 from dqc.tools.compare.scoring import Scorer
 from dqc.tools.ranks import Ranks
 from dqc.tools.report.schema import Gates, PairScore
-from dqc.tools.tune import levels, sensitivity
-from dqc.tools.tune.levels import Move, PrecisionLevel
-from dqc.tools.tune.patterns import short_overrides, with_overrides
+from dqc.tools.tune.levels import Move, PrecisionLevel, best_moves, tunable_rows
+from dqc.tools.tune.patterns import short_overrides, with_components, with_overrides
+from dqc.tools.tune.ranking import Ranking, candidate_run
 from dqc.tools.tune.schema import Point
 
 # Bisection stops when the recipes on either side differ by less than this share of the price of the tuned layers.
@@ -31,7 +30,10 @@ MOST_RECIPES = 16
 
 @dataclass
 class Search:
-    """A recipe is known by its length: how many moves of `path` it has made."""
+    """A recipe is known by its length: how many moves of `path` it has made from every layer's cheapest level.
+
+    That is the base recipe's own level, except that a trellis-coded method also has the narrower widths below it.
+    """
 
     reference: ModelRun
     base: Recipe
@@ -41,41 +43,41 @@ class Search:
     samples: Sequence[Sample]
     work: Path
     path: list[Move] = field(default_factory=list)
-    ladders: dict[str, list[PrecisionLevel]] = field(default_factory=dict)
+    # For each group of layers, by the name of its first: its level in the base recipe, and its cheapest.
+    base_levels: dict[str, PrecisionLevel] = field(default_factory=dict)
+    lowest_levels: dict[str, PrecisionLevel] = field(default_factory=dict)
     scored: dict[int, tuple[Point, list[PairScore]]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self._base_arm = self._arm(self.base, "the base recipe")
-        self._rows = levels.tunable_rows(self._base_arm.plan, self.base)
-        if not self._rows:
+        self._base_run = candidate_run(self.reference, self.base, "the base recipe")
+        if not tunable_rows(self._base_run.plan, self.base):
             raise DqcError("The recipe's top level quantizes no layer of a denoiser, so there is nothing to tune.")
 
+    @property
+    def ladders(self) -> dict[str, list[PrecisionLevel]]:
+        return {name: [level] for name, level in self.base_levels.items()}
+
     def rank_layers(self, max_bytes: float, fused: bool) -> None:
-        by_level = zip(*(levels.settings_above(row, self.base) for row in self._rows), strict=True)
-        settings = [{r.full_name: own for r, own in zip(self._rows, level, strict=True) if own} for level in by_level]
-        *settings, untouched = filter(None, settings)
-        arms = [self._base_arm, *(self._arm(self._raised(own), "a rung") for own in settings)]
-        probed = self.samples[: sensitivity.MOST_SAMPLES]
-        shares = self.ranks.everyones(
-            sensitivity.Probe(self.reference, arms, self.work).run(self.ranks.share(probed), len(probed))
-        )
-        groups: dict[str, list[str]] = {}
-        for row in self._rows:
-            groups.setdefault(fused_name(row.full_name) if fused else row.full_name, []).append(row.full_name)
-        self.ladders = {names[0]: [] for names in groups.values()}
-        settings_by_level: list[Mapping[str, Setting | None]] = [dict.fromkeys(self.ladders), *settings, untouched]
-        for number, (arm, own) in enumerate(zip([*arms, self.reference], settings_by_level, strict=True)):
-            rows = {row.full_name: row for row in arm.plan}
-            for names in (names for names in groups.values() if names[0] in own):
-                effect = sum(share[number].get(name, 0) for share in shares for name in names) if arm.reference else 0
-                self.ladders[names[0]].append(
-                    PrecisionLevel(own[names[0]], tuple(rows[name] for name in names), effect)
-                )
-        self.path = levels.best_moves(self.ladders, max_bytes - self._base_arm.plan.bytes)
+        ranking = Ranking(self.reference, self.base, self._base_run, self.ranks, self.samples)
+        levels = {own[0].rows[0].full_name: own for own in ranking.levels(fused)}
+        by_price = {name: sorted(own, key=lambda level: level.price) for name, own in levels.items()}
+        self.base_levels = {name: own[0] for name, own in levels.items()}
+        self.lowest_levels = {name: own[0] for name, own in by_price.items()}
+        least_bytes = self._base_run.plan.bytes + sum(change.bytes for change in self.changes(0))
+        self.path = best_moves(by_price, max_bytes - least_bytes)
+
+    def changes(self, length: int) -> list[Move]:
+        """From the base recipe's levels: the promotions in the order that they began, then the demotions."""
+        reached = {move.layer: move.after for move in self.path[:length]}
+        reached |= {name: level for name, level in self.lowest_levels.items() if name not in reached}
+        moves = (Move(self.base_levels[name], level) for name, level in reached.items() if level.setting)
+        return sorted(moves, key=lambda move: move.after.price < move.before.price)
 
     def recipe(self, length: int) -> Recipe:
-        rungs = (move.higher for move in self.path[:length])
-        return self._raised({row.full_name: rung.setting for rung in rungs for row in rung.rows if rung.setting})
+        chosen = [(row, c.after.setting) for c in self.changes(length) for row in c.after.rows if c.after.setting]
+        layers = {row.full_name: setting for row, setting in chosen if structure.is_denoiser(row.component)}
+        encoders = {row.component: setting for row, setting in chosen if row.full_name not in layers}
+        return with_components(with_overrides(self.base, short_overrides(self._base_run.plan, layers)), encoders)
 
     def shortest(self, least: int, margin: float) -> int:
         """From `least` on, the first length that meets the gates by `margin` standard errors, or else the last."""
@@ -84,8 +86,8 @@ class Search:
         low, high = least, len(self.path)
         prices = [0.0]
         for move in self.path:
-            prices.append(prices[-1] + max(move.higher.price - move.lower.price, 1))
-        enough = CLOSE_ENOUGH * sum(rungs[0].price for rungs in self.ladders.values())
+            prices.append(prices[-1] + max(move.after.price - move.before.price, 1))
+        enough = CLOSE_ENOUGH * sum(level.price for level in self.lowest_levels.values())
         while high - low > 1 and prices[high] - prices[low] > enough and len(self.scored) < MOST_RECIPES:
             # Few layers usually matter, so the halving is geometric.
             middle = min(max(round(math.sqrt((low + 1) * high)), low + 1), high - 1)
@@ -98,22 +100,34 @@ class Search:
         return self.scored[length][0]
 
     def score(self, length: int, samples: Sequence[Sample]) -> tuple[Point, list[PairScore]]:
-        raised = len({row.full_name for move in self.path[:length] for row in move.higher.rows})
-        arm, own = self._arm(self.recipe(length), f"with {raised} layers raised"), self.ranks.share(samples)
+        changes = self.changes(length)
+        promoted = sum(len(change.after.rows) for change in changes if change.after.price >= change.before.price)
+        name = f"with {sum(len(change.after.rows) for change in changes)} layers changed"
+        return self._score(candidate_run(self.reference, self.recipe(length), name), promoted, samples)
+
+    def score_base(self, samples: Sequence[Sample]) -> Point:
+        return self._score(self._base_run, 0, samples)[0]
+
+    def _score(self, run: ModelRun, promoted: int, samples: Sequence[Sample]) -> tuple[Point, list[PairScore]]:
+        own = self.ranks.share(samples)
         self.reference.run(own)
-        arm.run(own)
+        run.run(own)
         scores = {}
         for sample in own:
-            expected, actual = (one.record(Job.EAGER, sample).output() for one in (self.reference, arm))
+            expected, actual = (one.record(Job.EAGER, sample).output() for one in (self.reference, run))
             if fault := expected.fault():
                 raise DqcError(f"The unquantized model's own output is {fault}. Check --dtype, and the sampling flags.")
-            scores[sample.index] = self.scorer.score(arm.candidate.name, expected, actual)
+            scores[sample.index] = self.scorer.score(run.candidate.name, expected, actual)
         merged = {index: score for share in self.ranks.everyones(scores) for index, score in share.items()}
         pairs = [merged[sample.index] for sample in samples]
         summary = judging.summarize_scores(pairs, [sample.prompt for sample in samples])
         failures = [*judging.faults(pairs), *judging.missed(self.gates, summary)]
         return Point(
-            weight_bytes=arm.plan.bytes, raised_layers=raised, samples=len(samples), failures=failures, **dict(summary)
+            weight_bytes=run.plan.bytes,
+            raised_layers=promoted,
+            samples=len(samples),
+            failures=failures,
+            **dict(summary),
         ), pairs
 
     def _meets(self, length: int, margin: float) -> bool:
@@ -127,10 +141,3 @@ class Search:
                 if abs(limit - statistics.fmean(values)) < margin * standard_error:
                     return False
         return True
-
-    def _raised(self, settings: dict[str, Setting]) -> Recipe:
-        return with_overrides(self.base, short_overrides(self._base_arm.plan, settings))
-
-    def _arm(self, recipe: Recipe, name: str) -> ModelRun:
-        candidate = Candidate(name, self.reference.candidate.source, recipe)
-        return ModelRun(candidate, self.reference.conditions, self.work, self.reference)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from dqc.checkpoint.single_file import open_source
 from dqc.compile.compiler import CompileStats
 from dqc.compile.regional import compile_regions
 from dqc.errors import DqcError
+from dqc.generation.offload import Offload, run_with_offload
 from dqc.io.text import StrPath
 from dqc.kernels.fusion.rewrite import fuse_quantizers
 from dqc.loading.dtypes import DtypesLike, parse_dtypes
@@ -47,6 +49,7 @@ def load(
     token: str | bool | None = None,
     local_files_only: bool = False,
     cache_dir: StrPath | None = None,
+    offload: str = "none",
 ) -> Any:
     """Load a pipeline or a single model, as the folder or hub id holds, quantizing each weight as it is read.
 
@@ -56,6 +59,7 @@ def load(
     `cache` is a folder or an fsspec URL that keeps the quantized weights for the next load. `peer` is a running rank
     that calls `send_weights`. If either fails, there is a warning, and the source is read.
     `config` names the diffusers model that a single-file checkpoint is a version of.
+    `offload` is "model", "block" or "auto" for a model that is too large for `device`; see docs/fit.md.
     The remaining arguments mean what they do in `from_pretrained`.
     """
     recipe = None if recipe is None else Recipe.of(recipe)
@@ -65,7 +69,10 @@ def load(
     load_plan = LoadPlan.of(open_source(model, options, headers_only=bool(cache or peer)), recipe, dtype, lora)
     if dtype is None:
         load_plan.warn_if_fp32(device)
-    return load_from_anywhere(load_plan, device, pin, peer, cache)
+    start = partial(load_from_anywhere, load_plan, device, pin, peer, cache)
+    return (
+        start() if offload == Offload.NONE else run_with_offload(Offload.parse(offload), device, load_plan.plan, start)
+    )
 
 
 def quantize(

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from dqc.errors import DqcError
+from dqc.generation.offload import Offload
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory, ready_to_stream
@@ -16,15 +18,22 @@ from dqc.serving.wire import Peer
 
 
 def load_from_anywhere(
-    load_plan: LoadPlan, device: torch.device, pin: tuple[str, ...], peer: Peer | None, cache_url: StrPath | None
+    load_plan: LoadPlan,
+    device: torch.device,
+    pin: tuple[str, ...],
+    peer: Peer | None,
+    cache_url: StrPath | None,
+    offload: Offload = Offload.NONE,
 ) -> Any:
     """The load_plan may be from headers alone. A hub model's denoiser is then downloaded only as the last resort."""
+    if peer and offload != Offload.NONE:
+        raise DqcError("A peer's weights arrive on the device, so they cannot be offloaded. Leave out one of the two.")
     cache = WeightCache(cache_url, load_plan) if cache_url is not None and load_plan.selection else None
     result = peer and _from_peer(peer, load_plan, device, pin)
     if result is None and cache:
-        result = _from_cache(cache, load_plan, device, pin)
+        result = _from_cache(cache, load_plan, device, pin, offload)
     if result is None:
-        result = load_into_memory(load_plan, device, pin)
+        result = load_into_memory(load_plan, device, pin, offload=offload)
         if cache:
             cache.store({name: structure.models_of(result)[name] for name in load_plan.streams})
     replicas.note_origins(result, load_plan)
@@ -38,8 +47,10 @@ def _from_peer(peer: Peer, load_plan: LoadPlan, device: torch.device, pin: tuple
         return replicas.receive(load_plan, peer, device, pin)
 
 
-def _from_cache(cache: WeightCache, load_plan: LoadPlan, device: torch.device, pin: tuple[str, ...]) -> Any:
+def _from_cache(
+    cache: WeightCache, load_plan: LoadPlan, device: torch.device, pin: tuple[str, ...], offload: Offload
+) -> Any:
     with cache.fetched() as source:
         if source is None:
             return None
-        return load_into_memory(LoadPlan.of(source, None, load_plan.dtype), device, pin)
+        return load_into_memory(LoadPlan.of(source, None, load_plan.dtype), device, pin, offload=offload)

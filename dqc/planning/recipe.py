@@ -24,6 +24,7 @@ from dqc.io.documents import read_document
 from dqc.io.text import StrPath
 from dqc.layers.step_schedule import MAX_STEP, StepSchedule, parse_schedule
 from dqc.quant_methods import METHODS, QuantSpec, spec_for
+from dqc.quant_methods.methods import activation_methods
 from dqc.quant_methods.rotation import GROUPS
 
 METHOD_NAMES = (*METHODS, "none")
@@ -148,7 +149,7 @@ class Setting(_Section):
             raise DqcError(f"dual_scale is an option of mxfp4, not of {self.method}. Remove it.")
         if self.static_activations and (is_mx or self.activations == "none"):
             raise DqcError("static_activations needs fp8, int8 or nvfp4 activations. Remove it.")
-        partners = ["none", *(name for name in METHODS if name == self.method or (is_mx and name.startswith("mx")))]
+        partners = ["none", *activation_methods(self.method)]
         if self.activations not in (None, *partners):
             raise DqcError(f"{self.method} cannot take {self.activations} activations. Use: {', '.join(partners)}.")
         return self

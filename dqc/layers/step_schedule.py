@@ -30,6 +30,23 @@ def parse_schedule(given: Any) -> StepSchedule | None:
     return tuple(sorted(set(value), key=lambda step: (step < 0, step)))
 
 
+def computed_steps(schedule: StepSchedule, total: int) -> frozenset[int]:
+    """A share is spread evenly, from the first step to the last. No other spacing that was tried did better."""
+    if isinstance(schedule, float):
+        count = max(int(schedule * total + 0.5), 2)
+        return frozenset(round(number * (total - 1) / (count - 1)) for number in range(count))
+    if outside := [step for step in schedule if not -total <= step < total]:
+        raise DqcError(
+            f"step_cache lists step {outside[0]}, but this run has {total} steps, from 0. Run the number of steps "
+            "that the list was made for, or give a share such as 0.5, which fits any number."
+        )
+    return frozenset(step % total for step in schedule)
+
+
+def schedule_label(schedule: StepSchedule) -> str:
+    return f"{schedule:.0%} of the steps" if isinstance(schedule, float) else f"{len(schedule)} listed steps"
+
+
 def _from_text(text: str) -> Any:
     word = text.strip().lower()
     with suppress(ValueError, RecursionError):

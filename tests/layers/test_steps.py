@@ -1,4 +1,5 @@
 import copy
+import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import dqc
 from dqc.layers import QuantLinear, steps
 from tests.support import pipelines
 from tests.support.models import flux, paint, run_flux, toy
+from tests.support.sdxl import run_sdxl, sdxl
 
 POLICY = {"method": "mxfp4", "wide_steps": {"first": 1, "last": 2}}
 
@@ -81,3 +83,48 @@ def test_compiled_requests_at_different_steps_neither_recompile_nor_leak():
         requests = [pool.submit(paint, own_pipeline(), steps=count) for count in expected]
     assert [request.exception() for request in requests] == [None, None]
     assert all(map(torch.equal, (request.result() for request in requests), expected.values()))
+
+
+@pytest.mark.parametrize("name", ["EulerDiscreteScheduler", "DDIMScheduler", "UniPCMultistepScheduler"])
+def test_first_and_last_are_among_the_steps_that_really_run(name):
+    pipe = sdxl(name)
+    dqc.quantize(pipe, {"method": "fp8", "include": ["*.mid_block.*.attn1.to_q"], "wide_steps": POLICY["wide_steps"]})
+    seen = widths_seen(pipe.unet)
+    latents = run_sdxl(pipe, 10, denoising_end=0.45)
+    refiner = sdxl(name, pipe.unet, "StableDiffusionXLImg2ImgPipeline")
+    run_sdxl(refiner, 10, image=latents, denoising_start=0.55)
+    run_sdxl(refiner, 10, image=latents, denoising_start=0.15, denoising_end=0.65)
+    five, four = [True, False, False, True, True], [True, False, True, True]
+    assert seen == five + four + five
+
+
+def test_a_second_order_step_is_one_step_and_a_pipeline_of_ones_own_is_followed():
+    pipe = sdxl("HeunDiscreteScheduler")
+    dqc.quantize(pipe, {"method": "fp8", "include": ["*.mid_block.*.attn1.to_q"], "wide_steps": [0, -1]})
+    seen = widths_seen(pipe.unet)
+    run_sdxl(pipe, 3)
+    assert seen == [True, True, False, False, True]
+
+    class Bare(diffusers.DiffusionPipeline):
+        def __init__(self, transformer, scheduler):
+            self.register_modules(transformer=transformer, scheduler=scheduler)
+
+        def __call__(self):
+            self.scheduler.set_timesteps(4)
+            for timestep in self.scheduler.timesteps:
+                output = run_flux(self.transformer)
+                self.scheduler.step(output, timestep, output)
+
+    seen = widths_seen(model := with_recipe(POLICY))
+    Bare(model, diffusers.FlowMatchEulerDiscreteScheduler())()
+    assert seen == [True, False, True, True]
+
+
+def test_the_hook_that_the_first_release_pickled_still_follows_the_steps():
+    hook = pickle.loads(b"cfunctools\npartial\n(cdqc.layers.steps\n_enter\n(I0\nttR.")
+    assert pickle.loads(b"cdqc.layers.steps\n_leave\n.") is steps._leave
+    pipe, seen = toy(), []
+    pipe.transformer.register_forward_pre_hook(hook, with_kwargs=True)
+    pipe.transformer.register_forward_hook(lambda *unused: seen.append(steps.current.wide))
+    paint(pipe, steps=3)
+    assert seen == [True, False, False]

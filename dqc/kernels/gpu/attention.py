@@ -1,0 +1,152 @@
+"""Fused quantized attention: FlashAttention's online softmax on INT8 Q·K. The twin is `kernels.attention`."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from dqc.kernels import attention
+from dqc.kernels.gpu import numbers
+from dqc.kernels.gpu.attention_operands import TOKENS, fp8_channels, int8_tokens
+from dqc.kernels.gpu.launch import card_of, launch
+
+LOG2_E, LOWEST_BIAS = tl.constexpr(attention.LOG2_E), tl.constexpr(attention.LOWEST_BIAS)
+FP8_GAIN = tl.constexpr(attention.FP8_GAIN)
+
+
+class AttentionTiling(NamedTuple):
+    """The step over the keys is not tuned: it fixes the order of the sums, so every tiling gives the same bits."""
+
+    queries: int
+    warps: int
+    stages: int
+
+
+def tilings_for(width: int) -> tuple[AttentionTiling, ...]:
+    """Each keeps its sums in registers, and fits the 99 kB of shared memory of a consumer card."""
+    if width > 128:
+        return (AttentionTiling(32, 4, 2),)
+    return AttentionTiling(128, 8, 3), AttentionTiling(64, 4, 3)
+
+
+@triton.jit
+def _add_keys(
+    sums, total, highest, start, query, query_scale, m, keys, key_codes, key_scales, values, value_stride,
+    mask, mask_stride, CAUSAL, VALUE_WIDTH, STEP, CARD, AT_EDGE: tl.constexpr,
+):  # fmt: skip
+    n = start + tl.arange(0, STEP)
+    c, v = tl.arange(0, query.shape[1]), tl.arange(0, sums.shape[1])
+    key = tl.load(key_codes + n[None, :] * query.shape[1] + c[:, None])
+    logits = tl.dot(query, key, out_dtype=tl.int32).to(tl.float32) * tl.load(key_scales + n)[None, :] * query_scale
+    inside = n < keys if AT_EDGE else tl.full((STEP,), True, tl.int1)
+    if mask is not None:
+        given = tl.load(mask + n[None, :] * mask_stride, inside[None, :], 0)
+        if given.dtype == tl.uint8:
+            logits = tl.where(given != 0, logits, float("-inf"))
+        else:
+            given = given.to(tl.float32)
+            logits += tl.where(given == float("-inf"), given, tl.maximum(given, LOWEST_BIAS) * LOG2_E)
+    if AT_EDGE:
+        logits = tl.where(inside[None, :], logits, float("-inf"))
+    if AT_EDGE and CAUSAL:
+        logits = tl.where(n[None, :] <= m[:, None], logits, float("-inf"))
+
+    before, highest = highest, tl.maximum(highest, tl.max(logits, 1))
+    if values.dtype.element_ty == tl.float8e4nv:
+        highest = tl.ceil(highest)
+        exact = tl.exp2(logits - highest[:, None] + FP8_GAIN)
+        weights = numbers.round_to_grid(exact, "e4m3", CARD)
+        rounded = numbers.encode(exact, "e4m3", CARD).to(tl.float8e4nv, bitcast=True)
+        value = tl.load(values + v[None, :] * value_stride + n[:, None])
+    else:
+        weights = tl.exp2(logits - highest[:, None])
+        rounded = weights.to(values.dtype.element_ty)
+        places = n.to(tl.int64)[:, None] * value_stride + v[None, :]
+        value = tl.load(values + places, inside[:, None] & (v[None, :] < VALUE_WIDTH), 0)
+    shrink = tl.exp2(before - highest)
+    if values.dtype.element_ty == tl.float8e4nv:
+        # An FP8 tensor core's sums keep about 14 bits, so each step's is moved to FP32.
+        sums = tl.fma(sums, shrink[:, None], tl.dot(rounded, value))
+    else:
+        sums = tl.dot(rounded, value, sums * shrink[:, None])
+    return sums, total * shrink + tl.sum(weights, 1), highest
+
+
+@triton.jit(do_not_specialize=["heads", "repeats", "queries", "keys"])
+def _attention(
+    out, query_codes, query_scales, key_codes, key_scales, values, value_scales, mask, scale,
+    heads, repeats, queries, keys, value_batch_stride, value_head_stride, value_stride,
+    mask_batch_stride, mask_head_stride, mask_row_stride, mask_stride,
+    CAUSAL: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, PADDED_VALUE_WIDTH: tl.constexpr,
+    QUERIES: tl.constexpr, STEP: tl.constexpr, CARD: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(queries, QUERIES)
+    any_head, first = (tl.program_id(0) // tiles).to(tl.int64), tl.program_id(0) % tiles * QUERIES
+    sample, head, key_head = any_head // heads, any_head % heads, any_head // repeats
+    m, v = first + tl.arange(0, QUERIES), tl.arange(0, PADDED_VALUE_WIDTH)
+    # Rows past the edge repeat the last one, and are dropped at the store.
+    row = tl.minimum(m, queries - 1).to(tl.int64)
+    stored = any_head * tl.cdiv(queries, STEP) * STEP + row
+    query = tl.load(query_codes + stored[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+    query_scale = (tl.load(query_scales + stored) * scale)[:, None]
+    first_key = key_head * tl.cdiv(keys, STEP) * STEP
+    key_codes += first_key * WIDTH
+    key_scales += first_key
+    values += sample * value_batch_stride + head // repeats * value_head_stride
+    if mask is not None:
+        mask += sample * mask_batch_stride + head * mask_head_stride + row[:, None] * mask_row_stride
+
+    sums = tl.zeros((QUERIES, PADDED_VALUE_WIDTH), tl.float32)
+    total, highest = tl.zeros((QUERIES,), tl.float32), tl.full((QUERIES,), 2 * LOWEST_BIAS, tl.float32)
+    # Only the last steps can pass the end of the keys or the diagonal.
+    end = tl.minimum(keys, first + QUERIES) if CAUSAL else keys
+    edge = (tl.minimum(keys, first) if CAUSAL else keys) // STEP * STEP
+    for at_edge in tl.static_range(2):
+        for start in range(edge if at_edge else 0, end if at_edge else edge, STEP):
+            sums, total, highest = _add_keys(
+                sums, total, highest, start, query, query_scale, m, keys, key_codes, key_scales, values, value_stride,
+                mask, mask_stride, CAUSAL, VALUE_WIDTH, STEP, CARD, at_edge,
+            )  # fmt: skip
+
+    result = sums / tl.where(total == 0, 1.0, total)[:, None]  # A fully masked row gives zeros.
+    if value_scales is not None:
+        result *= tl.load(value_scales + key_head * VALUE_WIDTH + v, v < VALUE_WIDTH, 0)[None, :]
+    places = ((sample * queries + m) * heads + head)[:, None] * VALUE_WIDTH + v[None, :]
+    inside = (m[:, None] < queries) & (v[None, :] < VALUE_WIDTH)
+    tl.store(out + places, numbers.narrow(result, out.dtype.element_ty), inside)
+
+
+def triton_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    is_causal: bool,
+    scale: float,
+    mode: str,
+    tiling: AttentionTiling,
+) -> Tensor:
+    """As `reference_attention`, for FP16 and BF16."""
+    query, key, value = (tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (query, key, value))
+    (batch, heads, queries, width), (_, key_heads, keys, value_width) = query.shape, value.shape
+    operands = *int8_tokens(query, None), *int8_tokens(key, attention.key_mean(key, mask).contiguous())
+    value_scales = None
+    if mode == "fp8":
+        value_scales = attention.value_scales(value).contiguous()
+        value = fp8_channels(value, value_scales)
+    if mask is not None:
+        mask = (mask.view(torch.uint8) if mask.dtype == torch.bool else mask).expand(batch, heads, queries, keys)
+    out = query.new_empty(batch, queries, heads, value_width)
+    launch(
+        _attention, (batch * heads * triton.cdiv(queries, tiling.queries),),
+        out, *operands, value, value_scales, mask, attention.logit_scale(scale, width),
+        heads, heads // key_heads, queries, keys, *value.stride()[:3], *((0,) * 4 if mask is None else mask.stride()),
+        CAUSAL=is_causal, WIDTH=attention.padded_width(width), VALUE_WIDTH=value_width,
+        PADDED_VALUE_WIDTH=attention.padded_width(value_width), QUERIES=tiling.queries, STEP=TOKENS,
+        CARD=card_of(query.device).capability, num_warps=tiling.warps, num_stages=tiling.stages,
+        # Fused into the subtraction, a huge logit would no longer equal its own maximum, and its weight overflow.
+        enable_fp_fusion=False,
+    )  # fmt: skip
+    return out

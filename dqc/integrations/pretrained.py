@@ -1,4 +1,4 @@
-"""Make `from_pretrained` and `save_pretrained`, in diffusers and transformers, speak dqc.
+"""Make `from_pretrained`, `from_single_file` and `save_pretrained`, in diffusers and transformers, speak dqc.
 
 Each library's quantizer interface has a loader of its own, which rounds FP32 scales and fills missing ones with
 noise. So the config class registered here only interrupts that loader, as soon as it meets dqc, and the
@@ -9,12 +9,14 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, NoReturn
 
 import diffusers
 import transformers
+from diffusers.loaders import FromOriginalModelMixin, FromSingleFileMixin
 from diffusers.quantizers import auto as diffusers_registry
 from diffusers.quantizers.quantization_config import QuantizationConfigMixin as DiffusersConfig
 from torch import nn
@@ -23,20 +25,23 @@ from transformers.utils.quantization_config import QuantizationConfigMixin as Tr
 
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.checkpoint.layout import parse_dtype
+from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.save import save_as_pretrained
+from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.io.sizes import parse_bytes
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory
-from dqc.planning import convert
+from dqc.planning.inventory import quant_layers
 from dqc.planning.recipe import Recipe, RecipeLike
 
 HUB_ARGUMENTS = ("revision", "variant", "subfolder", "token", "local_files_only", "cache_dir")
 # dqc's loader behaves as these ask anyway.
-IMPLIED = ("use_safetensors", "low_cpu_mem_usage", "disable_mmap", "offload_state_dict")
+IMPLIED = ("use_safetensors", "low_cpu_mem_usage", "disable_mmap", "offload_state_dict", "trust_remote_code")
+# transformers' choices of kernel, which a model takes after it is loaded too.
+IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
 
 
 class _Method(StrEnum):
@@ -65,7 +70,7 @@ class _TakeOverError(Exception):
 
 
 def register() -> None:
-    """Let `from_pretrained` open dqc checkpoints and take a `DqcConfig`, and `save_pretrained` write them."""
+    """Let `from_pretrained` open dqc checkpoints, `save_pretrained` write them, and the loaders take a `DqcConfig`."""
     if "dqc" in diffusers_registry.AUTO_QUANTIZATION_CONFIG_MAPPING:
         return
     for registry, base in (
@@ -75,6 +80,8 @@ def register() -> None:
         registry.AUTO_QUANTIZATION_CONFIG_MAPPING["dqc"] = DqcConfig
         base.from_pretrained = classmethod(_loading(base.from_pretrained.__func__))
         base.save_pretrained = _saving(base.save_pretrained)
+    for mixin in (FromOriginalModelMixin, FromSingleFileMixin):
+        mixin.from_single_file = classmethod(_loading_one_file(mixin.from_single_file.__func__))
 
 
 def _loading(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -85,15 +92,47 @@ def _loading(original: Callable[..., Any]) -> Callable[..., Any]:
                 return original(cls, pretrained_model_name_or_path, *args, **kwargs)
             except _TakeOverError:
                 pass
-        return _load(cls, pretrained_model_name_or_path, {k: v for k, v in kwargs.items() if v is not None})
+        if args:
+            raise DqcError("A model that dqc loads takes keyword arguments only.")
+        return _load(cls, pretrained_model_name_or_path, kwargs)
 
     return from_pretrained
 
 
-def _load(model_class: type, name: Any, given: dict[str, Any]) -> nn.Module:
+def _loading_one_file(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def from_single_file(cls: type, *args: Any, **kwargs: Any) -> Any:
+        config = kwargs.get("quantization_config")
+        if issubclass(cls, diffusers.DiffusionPipeline) and _asks_for_dqc(config):  # diffusers would drop it.
+            raise DqcError("A pipeline's from_single_file quantizes nothing. Call dqc.load(FILE, RECIPE, config=...).")
+        if not isinstance(config, DqcConfig):
+            return original(cls, *args, **kwargs)
+        file = args[0] if args else kwargs.pop("pretrained_model_link_or_path_or_dict", None)
+        if not isinstance(file, str | Path) or not Path(file).expanduser().is_file():
+            raise DqcError("With a DqcConfig, from_single_file takes a file on this machine. Download or save it.")
+        if device := kwargs.pop("device", None):
+            kwargs.setdefault("device_map", device)
+        return _load(cls, file, kwargs)
+
+    return from_single_file
+
+
+def _asks_for_dqc(config: Any) -> bool:
+    parts = (config, *(getattr(config, "quant_mapping", None) or {}).values())
+    return getattr(config, "quant_backend", None) == "dqc" or any(isinstance(part, DqcConfig) for part in parts)
+
+
+def _load(model_class: type, name: Any, arguments: dict[str, Any]) -> nn.Module:
+    given = {key: value for key, value in arguments.items() if value is not None}
     config, device_map = given.pop("quantization_config", None), given.pop("device_map", "cpu")
     dtype = given.pop("dtype", given.pop("torch_dtype", "auto"))
-    options = HubOptions(**{key: given.pop(key) for key in HUB_ARGUMENTS if key in given})
+    # transformers' Auto classes pass the config that they read, with the caller's changes in it.
+    parsed = given.pop("config") if isinstance(given.get("config"), transformers.PreTrainedConfig) else None
+    kernels = {key: given.pop(key, getattr(parsed, f"_{key}", None)) for key in IMPLEMENTATIONS}
+    if not given.pop("adapter_kwargs", {}).keys() <= {"revision", "token"}:
+        raise DqcError(f"dqc does not load the adapter in {name}. Load its base model, then call load_adapter.")
+    hub_keys = (*HUB_ARGUMENTS, *(["config"] if Path(name).expanduser().is_file() else []))
+    options = HubOptions(**{key: given.pop(key) for key in hub_keys if key in given})
     if config is not None and not isinstance(config, DqcConfig):
         raise DqcError(f"{name} is already quantized by dqc. Leave quantization_config out.")
     if unknown := [key for key, value in given.items() if value and key not in IMPLIED and not key.startswith("_")]:
@@ -101,23 +140,38 @@ def _load(model_class: type, name: Any, given: dict[str, Any]) -> nn.Module:
     devices = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
     if len(devices) > 1 or devices & {"auto", "balanced", "sequential", "disk"}:
         raise DqcError("dqc loads a model onto one device. Name it in device_map, and offload after loading.")
-    source = Source.open(name, options, model_class=model_class)
-    load_plan = LoadPlan.of(
-        source, config and Recipe.of(config.recipe), None if dtype == "auto" else parse_dtype(dtype)
-    )
-    device = parse_device(devices.pop())
-    return load_into_memory(load_plan, device, parse_pin(config and config.backend))
+    source = _with_config(open_source(name, options, model_class=model_class), parsed)
+    recipe = config and Recipe.of(config.recipe)
+    load_plan = LoadPlan.of(source, recipe, None if dtype == "auto" else parse_dtype(dtype))
+    model = load_into_memory(load_plan, parse_device(devices.pop()), parse_pin(config and config.backend))
+    for key, kernel in kernels.items():
+        if kernel:
+            getattr(model, f"set_{key}")(kernel)
+    return model
+
+
+def _with_config(source: Source, parsed: Any) -> Source:
+    if parsed is None:
+        return source
+    return replace(source, models={name: replace(one, config=parsed.to_dict()) for name, one in source.models.items()})
 
 
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_pretrained(self: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if not convert.quant_layers(self):
+        if not quant_layers(self) and not _inherited_dqc_config(self):
             return original(self, save_directory, *args, **kwargs)
-        if args or kwargs.get("variant") or kwargs.get("push_to_hub") or kwargs.get("safe_serialization") is False:
+        is_variant = kwargs.get("variant") not in (None, TRANSFORMERS_VARIANT)
+        if args or is_variant or kwargs.get("push_to_hub") or kwargs.get("safe_serialization") is False:
             raise DqcError("A model that dqc quantized is saved as plain safetensors: no variant, pickle or upload.")
         if kwargs.get("is_main_process", True):
             save_as_pretrained(self, Path(save_directory), parse_bytes(str(kwargs.get("max_shard_size") or "5GB")))
         return None
 
     return save_pretrained
+
+
+def _inherited_dqc_config(model: Any) -> bool:
+    """A ControlNet copies the config of the model that it is built from. dqc's writer leaves the stale entry out."""
+    entry = getattr(model.config, CONFIG_KEY, None)
+    return isinstance(entry, dict) and entry.get("quant_method") == _Method.DQC

@@ -60,7 +60,8 @@ class ExpertView:
         everyone = torch.arange(self.layer.num_experts, device=x.device)
         if self.ndim == 2:
             rows = x.reshape(-1, x.shape[-1])
-            return self.layer(rows, (everyone >= everyone[self.experts]) * rows.shape[0]).view(*x.shape[:-1], -1)
+            ends = (everyone >= everyone[self.experts]) * rows.shape[0]
+            return self.layer(rows, ends).view(*x.shape[:-1], self.layer.out_features)
         experts, order = (everyone if self.experts is None else everyone[self.experts]).sort()
         ends = torch.searchsorted(experts, everyone, right=True) * x.shape[1]
         return self.layer(x[order].flatten(0, 1), ends).unflatten(0, x.shape[:2])[order.argsort()]

@@ -23,3 +23,16 @@ def test_a_convolution_is_the_dense_one_with_rounded_weights(recipe, options):
     dense.weight.copy_(layer.weight)
     assert torch.equal(layer(x), dense(x))
     assert relative_error(layer.bfloat16()(x.bfloat16()), dense(x)) < 0.01
+
+
+def test_a_bias_trains_and_fp16_keeps_huge_and_infinite_inputs():
+    original = nn.Conv2d(64, 8, 2).half()
+    inputs = (torch.randn(2, 64, 3, 3).sign() * 20_000).half()
+    expected = nn.functional.conv2d(inputs.float(), original.weight.float(), original.bias.float())
+    layer = quantized(original, "int8")
+    assert relative_error(layer(inputs), expected) < 0.02
+    inputs[1, 0, 1, 1] = torch.inf
+    assert not layer(inputs)[1].isfinite().any()
+    with torch.enable_grad():
+        layer(torch.zeros_like(inputs)).sum().backward()
+    assert layer.bias.grad.tolist() == [2 * 2 * 2] * 8

@@ -1,10 +1,19 @@
+import fnmatch
+import json
+import re
+
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from torch import nn
 
 import dqc
-from dqc.planning.convert import quant_layers
+from dqc.planning.inventory import quant_layers
+from dqc.planning.patterns import Patterns
 from dqc.planning.plan import weight_bytes
+from dqc.planning.selection import select
+from tests.support.families import FAMILIES
 from tests.support.models import flux, run_flux, toy, unet
 
 
@@ -22,7 +31,7 @@ def test_the_default_plan_for_flux():
     assert {chosen[name] for name in chosen if "blocks" not in name} == {"none"}
     assert plan.source_bytes == before
     assert plan.bytes == sum(parameter.untyped_storage().nbytes() for parameter in model.parameters()) < before
-    assert all(row.why and ("native" in row.kernel or "emulated" in row.kernel) for row in plan if row.spec)
+    assert all(row.why and ("emulated" if row.emulated else "native") in row.kernel for row in plan if row.spec)
 
 
 def test_blocks_are_discovered_where_none_are_declared():
@@ -102,3 +111,46 @@ def test_tied_and_customized_layers_are_kept_with_the_reason():
     assert whys[3:] == ["not a linear layer, a convolution or experts"]
     assert "shared" in whys[0]
     assert "not supported" in whys[2]
+
+
+def test_a_sizeable_tensor_outside_any_layer_has_a_row_and_can_be_named_in_ignore():
+    model = nn.ModuleDict({"words": nn.Embedding(500, 8), "few": nn.Embedding(2, 8), "layer": nn.Linear(8, 8)})
+    model.register_buffer("positions", torch.zeros(1, 90, 8))
+    plan = dqc.quantize(model, {"method": "int8", "ignore": "words"})
+    assert {row.name: row.bytes for row in plan if row.role == "other"} == {"words": 16_000, "positions": 2880}
+
+
+def test_a_model_that_stays_large_gets_overrides_that_shrink_it():
+    def planned(**keys):
+        model = FAMILIES["SD 1.5"].build().to(torch.bfloat16)
+        plan = dqc.quantize(model, {"method": "fp8", **keys})
+        return plan.bytes / plan.source_bytes, [note for note in plan.notes if "To shrink it" in note]
+
+    share, (note,) = planned()
+    assert share > 0.7
+    assert f"keeps {share:.0%}" in note
+    assert planned(overrides=json.loads(re.search(r"overrides: (\{.*\})", note)[1]))[0] < 0.65
+    assert not planned(include="*")[1]
+    assert "ignore fewer" in planned(include="*", ignore="*.resnets.*")[1][0]
+
+
+@given(st.lists(st.text("ab.1*?[]!-", max_size=6), max_size=8, unique=True), st.text("ab.1[]", max_size=5))
+def test_indexed_patterns_match_as_fnmatch_does(patterns, name):
+    patterns = [*(pattern for pattern in patterns if pattern != f"*{name[1:3]}*"), f"*{name[1:3]}*"]
+    expected = [pattern for pattern in patterns if fnmatch.filter([name, f"b.{name}"], pattern)]
+    assert Patterns(patterns).matching("b", name) == expected
+
+
+@pytest.mark.parametrize("pattern", ["{}.proj", "{}.*", "*.{}.proj"])
+def test_the_matches_tried_grow_linearly_with_the_overrides(pattern, monkeypatch):
+    tried = []
+    monkeypatch.setattr(
+        "dqc.planning.patterns.fnmatchcase", lambda *pair: not tried.append(pair) and fnmatch.fnmatch(*pair)
+    )
+    for count in (50, 500):
+        tried.clear()
+        model = nn.ModuleList(nn.ModuleDict({"proj": nn.Linear(1, 1, device="meta")}) for _ in range(count))
+        recipe = dqc.Recipe(method="fp8", overrides={pattern.format(index): "int8" for index in range(count)})
+        decisions = select(recipe, {"unet": recipe}, {"unet": model})["unet"]
+        assert {decision.spec.method for decision in decisions.values()} == {"int8"}
+        assert len(tried) < 12 * count

@@ -67,19 +67,17 @@ def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
         raise DqcError(f"{path} holds no weights. Download it again.")
     location = _config_location(path, tensors, options)
     index, components = list_components(location)
-    name = _main_component(components, model_class)
-    main = replace(components[name], kind=model_class or components[name].kind)
-    models = {name: _take(parts, main, path, flags.model_settings(flag_tensors, main.kind))}
+    name, stored = _main_model(parts, components, path, flag_tensors, model_class)
     others = {} if model_class else _other_models(parts, components, name, path)
     notes = _notes_on_unused(parts, path, is_pipeline=bool(others))
-    models[name] = replace(models[name], notes=(*models[name].notes, *notes))
+    models = {name: replace(stored, notes=(*stored.notes, *notes))} | others
     wishes = flags.scheduler_settings(flag_tensors)
     settings = _scheduler_settings(wishes, components.get("scheduler"), path, can_change=bool(others))
     if not others:
         return Source(location, None, {structure.ALONE: models[name]}, {})
-    absent = [name for name, one in components.items() if one.is_model and name not in models | others]
+    absent = [name for name, one in components.items() if one.is_model and name not in models]
     kept = {name: one for name, one in components.items() if name not in absent}
-    return Source(location, without_components(index or {}, absent), models | others, kept, settings)
+    return Source(location, without_components(index or {}, absent), models, kept, settings)
 
 
 def _config_location(path: Path, tensors: Tensors, options: HubOptions) -> Location:
@@ -95,9 +93,20 @@ def _config_location(path: Path, tensors: Tensors, options: HubOptions) -> Locat
         ) from error
 
 
-def _main_component(components: dict[str, Component], model_class: Any) -> str:
-    models = [name for name, component in components.items() if component.is_model]
-    return max(models, key=lambda name: (components[name].kind is model_class, structure.is_denoiser(name)))
+def _main_model(
+    parts: list[Part], components: dict[str, Component], path: Path, flag_tensors: Tensors, model_class: Any
+) -> tuple[str, StoredModel]:
+    """The denoiser, unless another class was asked for, or the file holds only a VAE or a text encoder."""
+    names = [name for name, component in components.items() if component.is_model]
+    names.sort(key=lambda name: (components[name].kind is not model_class, not structure.is_denoiser(name)))
+    errors = []
+    for name in names[:1] if model_class or len(parts) > 1 else names:
+        component = replace(components[name], kind=model_class or components[name].kind)
+        try:
+            return name, _take(parts, component, path, flags.model_settings(flag_tensors, component.kind))
+        except renaming.MisfitError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _take(parts: list[Part], component: Component, path: Path, settings: dict[str, Any] | None = None) -> StoredModel:

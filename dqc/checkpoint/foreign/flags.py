@@ -14,11 +14,11 @@ MODEL_FLAGS = {"__index_timestep_zero__": "zero_cond_t"}
 SCHEDULER_FLAGS: dict[str, dict[str, Any]] = {
     "v_pred": {"prediction_type": "v_prediction"},
     "ztsnr": {"rescale_betas_zero_snr": True},
-    # Playground v2.5 and CosXL. Only EDM schedulers have these settings.
+    # Playground v2.5 and CosXL. Only EDM schedulers have a sigma_data.
     "edm_mean": {"sigma_data": 0.5},
     "edm_std": {"sigma_data": 0.5},
-    "edm_vpred.sigma_max": {"prediction_type": "v_prediction"},
-    "edm_vpred.sigma_min": {"prediction_type": "v_prediction"},
+    "edm_vpred.sigma_max": {"prediction_type": "v_prediction", "sigma_data": 1.0},
+    "edm_vpred.sigma_min": {"prediction_type": "v_prediction", "sigma_data": 1.0},
 }
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -35,19 +35,17 @@ def read_model(
     weights = decode(tensors, config, origin, is_weight_only=classes.library_of(model_class) == "transformers")
     named, overlooked = renaming.with_model_names(weights, model, prefix)
     if (unpadded := _without_padding(weights, named, model)) != weights:
-        named, overlooked = renaming.with_model_names(unpadded, model, prefix)
+        weights = unpadded
+        named, overlooked = renaming.with_model_names(weights, model, prefix)
     named = _fitted(named, model) | renaming.computed_buffers(named, model)
     _require_all_used(model, named, overlooked, origin)
 
     state = model.state_dict()
     named = {name: tensor for name, tensor in named.items() if name in state}
     kept = dict(_kept_codes(named, model))
-    dequantized = {name: label for name, t in named.items() if name not in kept and (label := _format_of(t))}
-    plain = [tensor for name, tensor in named.items() if name not in kept and name not in dequantized]
-    dtype = commonest_dtype(plain, COMPUTE_DTYPES.values())
-    if 2 * sum(named[name].numel for name in dequantized) > sum(tensor.numel for tensor in named.values()):
-        dtype = torch.bfloat16  # The few others, mostly norms in FP32, say nothing of the model's dtype.
-    notes = _notes(origin.name, [label for name, label in dequantized.items() if len(named[name].shape) > 1], kept)
+    in_use = {id(_source_of(named[name])) for name in kept}
+    dequantized = [w for w in weights.values() if isinstance(w, Dequantized | QuantizedWeight) and id(w) not in in_use]
+    dtype, notes = _compute_dtype(weights, dequantized), _notes(origin.name, dequantized, kept)
     specs = {name.removesuffix(".weight"): weight.spec for name, weight in kept.items()}
     for name, weight in kept.items():
         del named[name]
@@ -145,20 +143,22 @@ def _kept_codes(named: Tensors, model: Any) -> Iterator[tuple[str, QuantizedWeig
             yield name, weight
 
 
-def _format_of(tensor: ReadableTensor) -> str | None:
-    source = _source_of(tensor)
-    if isinstance(source, QuantizedWeight):
-        return f"{source.spec.method} in layers that dqc keeps unquantized"
-    return source.label if isinstance(source, Dequantized) else None
+def _compute_dtype(weights: Tensors, dequantized: Sequence[ReadableTensor]) -> torch.dtype:
+    if 2 * sum(weight.numel for weight in dequantized) > sum(weight.numel for weight in weights.values()):
+        return torch.bfloat16  # The few others, mostly norms in FP32, say nothing of the model's dtype.
+    plain = (weight for weight in weights.values() if not isinstance(weight, Dequantized | QuantizedWeight))
+    return commonest_dtype(plain, COMPUTE_DTYPES.values())
 
 
-def _notes(file: str, dequantized: list[str], kept: dict[str, QuantizedWeight]) -> Iterator[str]:
+def _notes(
+    file: str, dequantized: Sequence[Dequantized | QuantizedWeight], kept: dict[str, QuantizedWeight]
+) -> Iterator[str]:
     def counted(labels: list[str]) -> str:
-        return ", ".join(f"{count} of {label}" for label, count in Counter(labels).most_common())
+        return ", ".join(f"{count} × {label}" for label, count in Counter(labels).most_common())
 
-    if dequantized:
+    if labels := [weight.label for weight in dequantized if len(weight.shape) > 1]:
         yield (
-            f"{file}: weights that dqc does not run as stored are dequantized ({counted(dequantized)}). They keep the "
+            f"{file}: weights that dqc does not run as stored are dequantized ({counted(labels)}). They keep the "
             "file's values, but take the memory of unquantized weights, and their activations are not quantized."
         )
     if unpacked := [weight.unpacked_from for weight in kept.values() if weight.unpacked_from]:

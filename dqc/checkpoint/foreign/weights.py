@@ -45,6 +45,10 @@ class QuantizedWeight(ReadableTensor):
     unpacked_from: str | None = None
 
     @property
+    def label(self) -> str:
+        return self.unpacked_from or self.spec.method
+
+    @property
     def columns(self) -> int:
         return self.numel // self.shape[0]
 

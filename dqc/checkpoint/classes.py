@@ -17,6 +17,7 @@ from torch import nn
 from dqc.checkpoint.layout import CONFIG_KEY, QuantizationConfig
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.checkpoint.transformers_conversion import as_the_model_holds
+from dqc.checkpoint.transformers_saving import SaveAsVariant
 from dqc.errors import DqcError, first_line
 from dqc.layers.state import answer_for_weights
 from dqc.layers.steps import follow_steps
@@ -114,6 +115,7 @@ def mark_quantized(model: Any) -> None:
             model.register_to_config(**{CONFIG_KEY: quantization.to_dict()})
         elif library_of(type(model)) == "transformers":
             setattr(model.config, CONFIG_KEY, quantization.to_dict())
+            model.save_pretrained = SaveAsVariant(model)
 
 
 def _stays_fp32(model: Any, name: str, dtype: torch.dtype) -> bool:

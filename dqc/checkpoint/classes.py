@@ -94,6 +94,8 @@ def config_of(model: Any) -> dict[str, Any]:
             "checkpoint. Save its state_dict() instead."
         )
     config = without_origin(config)
+    if isinstance(entry := config.get(CONFIG_KEY), dict) and entry.get("quant_method") == "dqc":
+        del config[CONFIG_KEY]  # An unquantized ControlNet copies it from the model that it is built from.
     quantization = QuantizationConfig.of(model)
     return config | {CONFIG_KEY: quantization.to_dict()} if quantization else config
 

@@ -59,7 +59,7 @@ def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str
             if not any(component.is_model for component in components.values()):
                 raise DqcError(f"{path} lists no model. Restore it, or download it again.")
             return index, components
-    if not (location.folder / MODEL_CONFIG).is_file():
+    if not location.obtain(location.folder / MODEL_CONFIG):
         raise DqcError(
             f"{location.name} has neither {PIPELINE_INDEX} nor {MODEL_CONFIG}, so it is not a diffusers model. "
             "Name the folder that holds one of them."

@@ -48,6 +48,8 @@ class Location:
         self.is_hub = isinstance(model, str) and not self.root.exists() and _HUB_ID.fullmatch(model) is not None
         self.is_offline = options.local_files_only or huggingface_hub.is_offline_mode()
         self._revision = options.revision
+        # Why the hub could not be reached, once the cache has had to stand in for it.
+        self._failure: DqcError | None = None
         self._cache_dir = Path(options.cache_dir) if options.cache_dir else None
         if self.is_hub:
             self.root = self._download([self._in_repo(name) for name in first_files])
@@ -86,7 +88,11 @@ class Location:
             with suppress(RemoteEntryNotFoundError):
                 return request(self.name, self._name_of(path), revision=self._revision, token=self.options.token)
 
-        return hub.ask(self.name, attempt) if self.is_hub and not self.is_offline else None
+        if not self.is_hub or self.is_offline:
+            return None
+        if self._failure:
+            raise self._failure
+        return hub.ask(self.name, attempt)
 
     def _name_of(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -107,12 +113,14 @@ class Location:
             )
             return Path(folder)
 
+        if self._failure:
+            return self.root
         try:
             return hub.ask(self.name, lambda: snapshot(patterns, self.is_offline))
         except DqcError as error:
             # Without the hub, what is cached has to do. diffusers caches no licence; needed files are checked later.
             if isinstance(error.__cause__, LocalEntryNotFoundError):
                 with suppress(LocalEntryNotFoundError):
-                    cached, self.is_offline = snapshot([], local_files_only=True), True
+                    cached, self._failure = snapshot([], local_files_only=True), error
                     return cached
             raise

@@ -110,7 +110,7 @@ def _main_model(
 
 
 def _take(parts: list[Part], component: Component, path: Path, settings: dict[str, Any] | None = None) -> StoredModel:
-    """Read the largest part that fits this component, and remove it from `parts`."""
+    """Read the first part that fits this component, and remove it from `parts`."""
     config = {key: value for key, value in component.read_config().items() if key != CONFIG_KEY} | (settings or {})
     errors = {}
     for part in parts:
@@ -127,7 +127,9 @@ def _take(parts: list[Part], component: Component, path: Path, settings: dict[st
 def _other_models(parts: list[Part], components: dict[str, Component], main: str, path: Path) -> dict[str, StoredModel]:
     """The rest of a bundle's pipeline, or nothing if the file and the config's folder together do not hold it all."""
     wanted = {name: one for name, one in components.items() if one.is_model and name not in (main, "safety_checker")}
-    left, found = [part for part in parts if part.prefix], {}
+    # In the pipelines' order, in case two encoders are alike: CLIP-L comes before CLIP-G.
+    left = sorted((part for part in parts if part.prefix), key=lambda part: ("clip_g" in part.prefix, part.prefix))
+    found = {}
     for name, component in wanted.items():
         with suppress(renaming.MisfitError):
             if left and not structure.is_denoiser(name):

@@ -13,6 +13,8 @@ import pytest
 import torch
 
 import dqc
+from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.source import Source
 from dqc.tools.demo import TOY_FLUX
 from tests.support.models import paint, toy
 
@@ -101,3 +103,13 @@ def test_a_hub_that_stays_busy_is_not_blamed_on_spelling(hub, tmp_path, monkeypa
     with pytest.raises(dqc.DqcError, match=rf"HTTP {status}.*Try again later") as caught:
         load(tmp_path)
     assert "spelling" not in str(caught.value)
+
+
+def test_the_cache_stands_in_for_a_busy_hub_as_far_as_it_goes(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("dqc.checkpoint.hub.PATIENCE_SECONDS", 0.05)
+    snapshot = tmp_path / diffusers.FluxPipeline.download(REPOSITORY, cache_dir=tmp_path / "cache")
+    hub.refusals = [429] * 100
+    assert Source.open(REPOSITORY, HubOptions(cache_dir=tmp_path / "cache")).is_here
+    (snapshot / "model_index.json").unlink()
+    with pytest.raises(dqc.DqcError, match="HTTP 429"):
+        load(tmp_path)

@@ -18,7 +18,16 @@ from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command
 from tests.support.families import FAMILIES
 from tests.support.models import QUICK, relative_error, toy
-from tests.support.single_files import PREFIX, assert_holds, maker_state, prefixed, scaled_fp8, set_maker_state, write
+from tests.support.single_files import (
+    PREFIX,
+    assert_holds,
+    maker_state,
+    prefixed,
+    renamed,
+    scaled_fp8,
+    set_maker_state,
+    write,
+)
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 WAN, EXACT = FAMILIES["Wan 2.1"], {"rtol": 0, "atol": 0}
@@ -140,6 +149,7 @@ def test_qwens_timestep_flag_is_honoured(tmp_path):
 
 def test_with_no_config_the_usual_one_is_named(tmp_path):
     stored, _ = scaled_fp8(maker_state(FAMILIES["FLUX.1"].build()), "blocks")
+    stored = renamed(stored, {"^": "diffusion_model.", r"_norm\.scale": "_norm.weight"})
     with pytest.raises(dqc.DqcError, match=r"FLUX\.1-schnell.*--config"):
         dqc.load(write(tmp_path / "flux.safetensors", stored), local_files_only=True, cache_dir=tmp_path)
 

@@ -12,9 +12,9 @@ _PART = re.compile(
     r"(model\.diffusion_model|first_stage_model|(audio_)?vae|vocoder|text_encoder(_\d)?"
     r"|(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model))\."
 )
-# What training saved beside the weights: averaged copies, the noise schedule, and CLIP's temperature.
+# What training saved beside the weights: averaged copies, a VAE's loss, the noise schedule, and CLIP's temperature.
 _TRAINING_STATE = re.compile(
-    r"model_ema\.|denoiser\.sigmas$|model_sampling\.sigmas$|(.+\.)?logit_scale$"
+    r"(.+\.)?model_ema\.|(first_stage_model\.)?loss\.|denoiser\.sigmas$|model_sampling\.sigmas$|(.+\.)?logit_scale$"
     r"|(betas|logvar|lvlb_weights|posterior_\w+|\w*alphas_cumprod\w*)$"
 )
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
@@ -33,7 +32,8 @@ SPELLINGS = {
 FIELD_OF = {spelling: field for field, spellings in SPELLINGS.items() for spelling in spellings}
 FP8_LABELS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"}
 # Ranges that calibration saw, of activations or of weights whose scale is stored too. They change no weight.
-CALIBRATION_LEFTOVER = re.compile(r"_quantizer\._amax$|\.(output_scale|[qkv]_scale|input_scale|scale_input)$")
+QUANTIZER_RANGE = "_quantizer._amax"
+ACTIVATION_SCALES = ("output_scale", "q_scale", "k_scale", "v_scale", *SPELLINGS["input_scale"])
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,8 @@ def decode(tensors: Tensors, read_layer: LayerReader) -> Tensors:
     state: Tensors = {}
     for name, tensor in tensors.items():
         layer, _, spelling = name.rpartition(".")
-        if not (layer in layers and spelling in FIELD_OF) and not CALIBRATION_LEFTOVER.search(name):
+        is_leftover = name.endswith(QUANTIZER_RANGE) or (spelling in ACTIVATION_SCALES and f"{layer}.weight" in tensors)
+        if not is_leftover and not (layer in layers and spelling in FIELD_OF):
             state[name] = plain_cast(tensor) if tensor.dtype in FP8_LABELS else tensor
     for layer, own in layers.items():
         require_fields(layer, own, "weight_codes")

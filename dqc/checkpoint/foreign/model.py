@@ -37,7 +37,8 @@ def read_model(
     if (unpadded := _without_padding(weights, named, model)) != weights:
         weights = unpadded
         named, overlooked = renaming.with_model_names(weights, model, prefix)
-    named = _fitted(named, model) | renaming.computed_buffers(named, model)
+    buffers = renaming.computed_buffers(named, model)
+    named = _fitted(named, model) | buffers
     _require_all_used(model, named, overlooked, origin)
 
     state = model.state_dict()
@@ -45,7 +46,9 @@ def read_model(
     kept = dict(_kept_codes(named, model))
     in_use = {id(_source_of(named[name])) for name in kept}
     dequantized = [w for w in weights.values() if isinstance(w, Dequantized | QuantizedWeight) and id(w) not in in_use]
-    dtype, notes = _compute_dtype(weights, dequantized), _notes(origin.name, dequantized, kept)
+    dtype, notes = _compute_dtype(weights, dequantized), list(_notes(origin.name, dequantized, kept))
+    if buffers:
+        notes.append(f"{origin.name} lacks the buffer {some_names(list(buffers))}, so the model's own is kept.")
     specs = {name.removesuffix(".weight"): weight.spec for name, weight in kept.items()}
     for name, weight in kept.items():
         del named[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -27,9 +28,8 @@ class MisfitError(DqcError):
 
 def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converted:
     """`model` is on `meta`. `prefix` is that of a bundle's part; any other is recognized."""
-    own = {_RESAVED_NORM.sub(r"\1_norm.scale", name): tensor for name, tensor in tensors.items()}
-    prefix = prefix or min((_WRAPPER.match(name).group() for name in own), key=len)  # type: ignore[union-attr]
-    bare = {name.removeprefix(prefix): tensor for name, tensor in own.items()}
+    own, prefix = _respelt(tensors), prefix or _wrapper_of(tensors)
+    bare = _without(prefix, own)
     for candidate in (own, bare):
         if not (fewest := _missing(named := classes.with_current_names(model, candidate), model)):
             return Converted(named, [])
@@ -60,7 +60,8 @@ def misfit(tensors: Tensors, model: Any, problem: str) -> MisfitError:
 
 def usual_config(tensors: Tensors) -> dict[str, str]:
     """The hub id, and maybe the subfolder, that diffusers takes a single file's configs from."""
-    path, blanks = next(iter(tensors.values())).path, on_meta(tensors)
+    path, own, prefix = next(iter(tensors.values())).path, _respelt(tensors), _wrapper_of(tensors)
+    blanks = on_meta(own if prefix == DENOISER_PREFIX else own | _without(prefix, own))
     try:
         return _from_diffusers("single_file_utils", "fetch_diffusers_config")(blanks)
     except (LookupError, RuntimeError, UnboundLocalError) as error:
@@ -72,6 +73,18 @@ def computed_buffers(tensors: Tensors, model: Any) -> Tensors:
     path, state = next(iter(tensors.values())).path, model.state_dict()
     absent = {name: buffer for name, buffer in model.named_buffers() if name in state and name not in tensors}
     return {name: HeldTensor.of(path, buffer) for name, buffer in absent.items()}
+
+
+def _respelt(tensors: Tensors) -> Tensors:
+    return {_RESAVED_NORM.sub(r"\1_norm.scale", name): tensor for name, tensor in tensors.items()}
+
+
+def _wrapper_of(tensors: Tensors) -> str:
+    return min((match.group() for match in map(_WRAPPER.match, tensors) if match), key=len)
+
+
+def _without(prefix: str, tensors: Tensors) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
 
 
 def _missing(tensors: Tensors, model: Any) -> list[str]:
@@ -98,8 +111,6 @@ def _clip(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]
 
 def _from_diffusers(module: str, name: str) -> Any:
     """The converters are not part of diffusers' public interface."""
-    from importlib import import_module
-
     try:
         return getattr(import_module(f"diffusers.loaders.{module}"), name)
     except (ImportError, AttributeError) as error:

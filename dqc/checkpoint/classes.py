@@ -15,6 +15,7 @@ import torch
 from torch import nn
 
 from dqc.checkpoint.layout import CONFIG_KEY, QuantizationConfig
+from dqc.checkpoint.stored_model import is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.checkpoint.transformers_conversion import as_the_model_holds
 from dqc.checkpoint.transformers_saving import SaveAsVariant
@@ -94,7 +95,7 @@ def config_of(model: Any) -> dict[str, Any]:
             "checkpoint. Save its state_dict() instead."
         )
     config = without_origin(config)
-    if isinstance(entry := config.get(CONFIG_KEY), dict) and entry.get("quant_method") == "dqc":
+    if is_quantized_by_dqc(config):
         del config[CONFIG_KEY]  # An unquantized ControlNet copies it from the model that it is built from.
     quantization = QuantizationConfig.of(model)
     return config | {CONFIG_KEY: quantization.to_dict()} if quantization else config

@@ -110,7 +110,7 @@ def without_origin(config: Any) -> Any:
 
 def mark_quantized(model: Any) -> None:
     """Fit a quantized model to its library. The config entry makes a plain `from_pretrained` refuse what it saves."""
-    if quantization := QuantizationConfig.of(model):
+    if (quantization := QuantizationConfig.of(model)) and quantization.layers:
         answer_for_weights(model)
         if wide_steps := next((spec.wide_steps for spec in quantization.layers.values() if spec.wide_steps), None):
             follow_steps(model, wide_steps)

@@ -52,7 +52,9 @@ class ModelFolder:
                 raise DqcError(f"{min(twice)} is in two shards of {self.folder}. Copy or download the model again.")
             tensors |= header
         if self.quantization or not (self.config.get(CONFIG_KEY) is not None or has_quantized_tensors(tensors)):
-            return StoredModel(self.component.kind, self.folder, self.config, self.quantization, tensors)
+            # With only attention or a step cache, the weights are plain, and can still be quantized.
+            quantization = self.quantization if self.quantization and self.quantization.layers else None
+            return StoredModel(self.component.kind, self.folder, self.config, quantization, tensors)
         if not self.is_here and (self.config.get(CONFIG_KEY) is None or any(map(comfy.is_description, tensors))):
             return self.read()  # ComfyUI's files say what they hold in more than their list of tensors.
         return read_model(tensors, self.component.kind, self.config, self.folder)

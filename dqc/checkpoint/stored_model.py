@@ -10,6 +10,7 @@ import torch
 
 from dqc.checkpoint.layout import COMPUTE_DTYPES, CONFIG_KEY, QuantizationConfig
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
+from dqc.planning.speedups import Speedups
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,12 @@ class StoredModel:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
+    def speedups(self) -> Speedups:
+        return Speedups.parse(self.config.get(CONFIG_KEY))
+
+    @property
     def needs_dqc(self) -> bool:
-        return self.quantization is not None or self.converted_dtype is not None
+        return self.quantization is not None or self.converted_dtype is not None or bool(self.speedups)
 
     @property
     def dtype(self) -> torch.dtype:

@@ -23,6 +23,7 @@ from dqc.planning.inventory import weighted_layers
 from dqc.planning.plan import ComponentSize, Plan
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
+from dqc.planning.speedups import choose_speedups, require_no_speedups, sped_up_components
 
 logger = logging.getLogger(__name__)
 
@@ -56,10 +57,15 @@ class LoadPlan:
         models = {
             name: skeleton(stored, dtype_of(dtype, name))
             for name, stored in source.models.items()
-            if name in (*recipes, *changes) or stored.needs_dqc or structure.is_denoiser(name)
+            if name in (*recipes, *changes, *sped_up_components(recipe))
+            or stored.needs_dqc
+            or structure.is_denoiser(name)
         }
         selection = select(recipe, recipes, models)
+        for component, speedups in choose_speedups(recipe, models).items():
+            speedups.apply(models[component])
         if layout:
+            require_no_speedups(models, f"The format {layout.name}")
             if any(stored.quantization for stored in source.models.values()) or not selection:
                 raise DqcError(
                     f"The format {layout.name} is written from unquantized weights, with a method. Name those."
@@ -112,4 +118,5 @@ def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:
                 "Restore that file, or quantize the model again with this diffusers."
             )
         convert.install(model, name, spec)
+    stored.speedups.apply(model)
     return model

@@ -27,7 +27,8 @@ del model
 with PeakMemory(torch.device("cpu")) as converting:
     file, options = source.with_name("fp8.safetensors"), HubOptions(config=source)
     quantize_files(file, dqc.Recipe.of("int8"), source.with_name("converted"), options, device="cpu")
-print(streaming.bytes - streaming.start, loading.bytes - loading.start - plan.bytes, converting.bytes - converting.start)
+print(streaming.bytes - streaming.start, loading.bytes - loading.start - plan.bytes)
+print(converting.bytes - converting.start)
 """
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from dqc.errors import DqcError
 from dqc.planning.convert import quant_layers
+from dqc.planning.speedups import Speedups
 from dqc.quant_methods import Fields, QuantSpec
 
 # The newest that this dqc reads. A checkpoint is written in the oldest that can hold it, for a mixed fleet.
@@ -24,29 +25,31 @@ TRANSFORMERS_VARIANT = "dqc"
 _SPECS = TypeAdapter(dict[str, QuantSpec], config={"extra": "forbid"})
 
 
-@dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True)
 class QuantizationConfig:
     dtype: torch.dtype
     layers: dict[str, QuantSpec]
     format_version: int = 1
+    speedups: Speedups = dataclasses.field(default_factory=Speedups)
 
     @classmethod
     def of(cls, model: nn.Module) -> QuantizationConfig | None:
-        layers = quant_layers(model)
-        if not layers:
+        layers, speedups = quant_layers(model), Speedups.of(model)
+        if not layers and not speedups:
             return None
         # FP32 islands may be among the layers, so the narrowest dtype is the model's.
-        dtype = min((layer.compute_dtype for layer in layers.values()), key=lambda dtype: dtype.itemsize)
-        version = max(max(layer.format_version, layer.spec.format_version) for layer in layers.values())
-        return cls(dtype, {name: layer.spec for name, layer in layers.items()}, version)
+        dtypes = {layer.compute_dtype for layer in layers.values()} or {own.dtype for own in model.parameters()}
+        dtype = min((own for own in dtypes if own.is_floating_point), key=lambda dtype: dtype.itemsize)
+        versions = (max(layer.format_version, layer.spec.format_version) for layer in layers.values())
+        version = 2 if speedups else max(versions)
+        return cls(dtype, {name: layer.spec for name, layer in layers.items()}, version, speedups)
 
     @classmethod
     def parse(cls, stored: Any, path: Path) -> QuantizationConfig:
         require_known_version(stored.get("format_version"), path)
         try:
-            return cls(
-                COMPUTE_DTYPES[stored["dtype"]], _SPECS.validate_python(stored["layers"]), stored["format_version"]
-            )
+            layers = _SPECS.validate_python(stored["layers"])
+            return cls(COMPUTE_DTYPES[stored["dtype"]], layers, stored["format_version"], Speedups.parse(stored))
         except (KeyError, TypeError, ValidationError) as error:
             detail = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error
             raise DqcError(
@@ -62,6 +65,7 @@ class QuantizationConfig:
             "is_checkpoint_dqc_serialized": True,
             "dtype": dtype_name(self.dtype),
             "layers": _SPECS.dump_python(self.layers, mode="json", exclude_defaults=True),
+            **self.speedups.to_dict(),
         }
 
 

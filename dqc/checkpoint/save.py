@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from dqc.checkpoint import classes
-from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, weight_file_names
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
 from dqc.checkpoint.manifest import MANIFEST
 from dqc.checkpoint.model_files import ModelWriter, write_pipeline_index
 from dqc.checkpoint.new_checkpoint import new_checkpoint, seal
@@ -23,7 +23,7 @@ from dqc.planning.plan import weight_bytes
 
 def save_checkpoint(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) -> None:
     models = structure.models_of(pipe_or_module)
-    ours = {name: model for name, model in models.items() if structure.is_denoiser(name) or convert.quant_layers(model)}
+    ours = {name: m for name, m in models.items() if structure.is_denoiser(name) or QuantizationConfig.of(m)}
     for name, model in models.items():
         _require_rebuildable(name or "The model", model, compare_tensors=name in ours)
     size = sum(map(weight_bytes, models.values()))

@@ -18,6 +18,10 @@ SAMPLING, GATES, LOADING = "Sampling", "Scores and gates", "Loading"
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
 Method = Annotated[str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4, nvfp4 or none.")]
 WeightOnly = Annotated[bool, Option("--weight-only", help="Leave activations as they are.")]
+Attention = Annotated[str | None, Option(metavar="MODE", help="Quantize attention: int8, fp8 or none.")]
+StepCache = Annotated[
+    str | None, Option(metavar="SHARE", help="The share of the steps to compute, such as 0.5, or a list: 0,1,3,-1.")
+]
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and other libraries' warnings.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of dqc.")]

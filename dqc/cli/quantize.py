@@ -27,6 +27,8 @@ def quantize(
     granularity: Annotated[str | None, Option(help="fp8's scales: channel, tensor or block.")] = None,
     scale_rounding: Annotated[str | None, Option(help="MX scales: best, up or floor.")] = None,
     rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8.")] = None,
+    attention: options.Attention = None,
+    step_cache: options.StepCache = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
     ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
     lora: options.Lora = None,
@@ -63,6 +65,8 @@ def quantize(
             scale_rounding=scale_rounding,
             rotation=rotation,
             include=include,
+            attention=attention,
+            step_cache=step_cache,
         )
         from dqc.checkpoint.location import HubOptions
         from dqc.loading.file_to_file import quantize_files

@@ -24,6 +24,7 @@ from dqc.planning import convert, structure
 from dqc.planning.plan import Plan
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
+from dqc.planning.speedups import choose_speedups
 from dqc.quant_methods.weight import fields_of
 
 Inputs = Sequence[Mapping[str, Any]]
@@ -35,6 +36,7 @@ def quantize_in_place(
     """Nothing names a live model's weights, so `calibrations` must be used for these weights alone."""
     models = structure.models_of(pipe_or_module)
     selection = select(recipe, recipes_by_component(recipe, models), models)
+    speedups = choose_speedups(recipe, models)
     convert.require_convertible(models, selection, pin)
     if inputs is not None and not any(spec.is_calibrated for _, _, spec in chosen_layers(selection)):
         raise DqcError("Nothing in the recipe calibrates, so it needs no inputs. Add gptq, or leave them out.")
@@ -44,6 +46,8 @@ def quantize_in_place(
         fitted = calibrate(selection, data, calibrations or Cache(Path(folder)), key)
         selection = with_fitted_decisions(selection, fitted)
         _replace_layers(models, selection, fitted, pin)
+    for component, own in speedups.items():
+        own.apply(models[component])
     provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})
     for component in selection:
         classes.mark_quantized(models[component])

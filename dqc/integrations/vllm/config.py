@@ -21,6 +21,7 @@ from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.errors import DqcError, suggest
 from dqc.integrations.vllm.linear import DenseLinearMethod, DqcLinearMethod
 from dqc.io.text import read_json_object
+from dqc.planning import speedups
 from dqc.planning.recipe import Recipe, RecipeLike
 from dqc.planning.selection import decide_unseen
 from dqc.quant_methods import QuantSpec
@@ -54,6 +55,7 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         if self.recipe.components:
             raise DqcError("A recipe's components mean nothing here. Give vLLM-Omni a config for each component.")
         _refuse_wide_steps(bool(self.recipe.wide_steps))
+        speedups.refuse(self.recipe.to_dict(), "vLLM-Omni")
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> DqcQuantizationConfig:
@@ -111,6 +113,7 @@ class StoredConfig(DqcQuantizationConfig):
         VllmQuantizationConfig.__init__(self)
         self.layers, self.pin = QuantizationConfig.parse(keys, Path("config.json")).layers, parse_pin(backend)
         _refuse_wide_steps(any(spec.wide_steps for spec in self.layers.values()))
+        speedups.refuse(keys, "vLLM-Omni")
 
     def maybe_update_config(self, model_name: str, *unused: Any, **unused_keys: Any) -> None:
         kind = None

@@ -21,6 +21,7 @@ from dqc.planning.plan import ComponentSize, LayerPlan, Plan, Role, qualified, w
 from dqc.planning.roles import role_of
 from dqc.planning.rows import device_of, rows_of
 from dqc.planning.selection import Selection, chosen_layers
+from dqc.planning.speedup_rows import attention_rows, speedup_notes, step_caches
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields
 
@@ -89,12 +90,14 @@ def describe(models: Mapping[str, nn.Module], selection: Selection, others: tupl
         own = list(rows_of(component, model, selection.get(component, {}), best_device())) if detailed else []
         size = weight_bytes(model)
         sizes.append(ComponentSize(component, size + sum(row.source_bytes - row.bytes for row in own), size))
-        rows += own
+        rows += [*own, *attention_rows(component, model, best_device())]
         if component in selection:
             said += notes.size_notes(sizes[-1], own, selection[component])
     if layers := [layer for model in models.values() for layer in model.modules() if isinstance(layer, MatmulLayer)]:
         said[:0] = notes.emulation_notes(layers, device_of(layers[0], best_device()))
-    return Plan(tuple(rows), (*sizes, *others), (*said, *notes.fp32_notes(rows)))
+    caches = step_caches(models)
+    said += [*notes.fp32_notes(rows), *speedup_notes(rows, caches)]
+    return Plan(tuple(rows), (*sizes, *others), tuple(said), caches)
 
 
 def require_convertible(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from enum import StrEnum
 from typing import Any
 
@@ -25,6 +25,8 @@ class Role(StrEnum):
     ROUTER = "router"
     # A sizeable tensor of no layer that dqc can quantize, such as an embedding.
     OTHER = "other"
+    # Q·K and P·V, which have no weights. The projections around them are linear layers.
+    ATTENTION = "attention"
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,17 @@ class LayerPlan:
     role: Role = Role.LINEAR
     # Whether the kernel dequantizes before it multiplies, which saves memory but not time.
     emulated: bool = False
+    # The mode of a row whose role is attention.
+    attention: str = "none"
 
     @property
     def method(self) -> str:
-        return self.spec.method if self.spec else "none"
+        return self.spec.method if self.spec else self.attention
 
     @property
     def label(self) -> str:
+        if self.attention != "none":
+            return f"{self.attention} attention"
         return self.spec.label if self.spec else "none"
 
     @property
@@ -70,6 +76,8 @@ class Plan:
     rows: tuple[LayerPlan, ...]
     components: tuple[ComponentSize, ...]
     notes: tuple[str, ...] = ()
+    # Component -> the share of the steps that it computes, or those steps.
+    step_cache: dict[str, float | tuple[int, ...]] = field(default_factory=dict, hash=False)
 
     def __iter__(self) -> Iterator[LayerPlan]:
         return iter(self.rows)
@@ -91,6 +99,7 @@ class Plan:
             "bytes": self.bytes,
             "components": [asdict(component) for component in self.components],
             "notes": list(self.notes),
+            "step_cache": self.step_cache,
             "layers": [{"method": row.method, **asdict(row)} for row in self.rows],
         }
 

@@ -11,6 +11,7 @@ from torch import nn
 from dqc.errors import DqcError, suggest
 from dqc.layers import REPLACEMENTS, QuantLayer
 from dqc.planning import structure
+from dqc.planning.attention import attention_layers
 from dqc.planning.fusion import fused_parts
 from dqc.planning.inventory import other_tensors, weighted_layers
 from dqc.planning.patterns import Patterns
@@ -69,6 +70,9 @@ def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, n
     layers = {component: dict(weighted_layers(models[component])) for component in recipes}
     if layers:
         listed = {component: [*own, *other_tensors(models[component])] for component, own in layers.items()}
+        for component, model in models.items():
+            if {recipe.attention, recipe.components.get(component, recipe).attention} != {"none"}:
+                listed.setdefault(component, []).extend(attention_layers(model))
         _require_matches(recipe.ignore, listed)
         followers = {component: layers[component] for component, own in recipes.items() if own is recipe}
         _require_matches((*(recipe.include or ()), *recipe.overrides), followers)
@@ -76,7 +80,8 @@ def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, n
     selection: Selection = {}
     for component, own in recipes.items():
         if own is not recipe:
-            _require_matches((*(own.include or ()), *own.ignore, *own.overrides), {component: layers[component]})
+            _require_matches(own.ignore, {component: listed[component]})
+            _require_matches((*(own.include or ()), *own.overrides), {component: layers[component]})
         rules = _Rules(component, models[component], own, recipe)
         selection[component] = {name: rules.decide(name, layer) for name, layer in layers[component].items()}
         if own.method != "none" and own is not recipe:

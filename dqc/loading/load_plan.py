@@ -1,4 +1,8 @@
-"""A source and a recipe, worked out on `meta` before a single weight is read."""
+"""A source and a recipe, worked out on `meta` before a single weight is read.
+
+Each model that dqc loads is built with no storage, the recipe selects its layers, and quantized layers take their
+places. A `Stream` then pairs the model's tensors with the files'.
+"""
 
 from __future__ import annotations
 
@@ -53,25 +57,18 @@ class LoadPlan:
         """A recipe that needs calibration can be planned without `fitted`, but not streamed."""
         dtype, recipe = resolve_dtypes(dtype, source), recipe or Recipe(method="none")
         recipes = recipes_by_component(recipe, source.models)
-        changes = read_changes(lora, source)
+        changes, fitted = read_changes(lora, source), fitted or {}
+        changed = {*recipes, *changes, *sped_up_components(recipe)}
         models = {
             name: skeleton(stored, dtype_of(dtype, name))
             for name, stored in source.models.items()
-            if name in (*recipes, *changes, *sped_up_components(recipe))
-            or stored.needs_dqc
-            or structure.is_denoiser(name)
+            if name in changed or stored.needs_dqc or structure.is_denoiser(name)
         }
         selection = select(recipe, recipes, models)
         for component, speedups in choose_speedups(recipe, models).items():
             speedups.apply(models[component])
         if layout:
-            require_no_speedups(models, f"The format {layout.name}")
-            if any(stored.quantization for stored in source.models.values()) or not selection:
-                raise DqcError(
-                    f"The format {layout.name} is written from unquantized weights, with a method. Name those."
-                )
-            selection = layout.amend(selection, models)
-        fitted = fitted or {}
+            selection = _for_export(layout, selection, models, source)
         selection = with_fitted_decisions(selection, fitted)
         for component, name, spec in chosen_layers(selection):
             convert.install(models[component], name, spec)
@@ -105,6 +102,13 @@ class LoadPlan:
                 'dtype="bfloat16", or dtype={"vae": "float32", "default": "bfloat16"} to keep the VAE as it is.',
                 self.source.location.name,
             )
+
+
+def _for_export(layout: Layout, selection: Selection, models: dict[str, nn.Module], source: Source) -> Selection:
+    require_no_speedups(models, f"The format {layout.name}")
+    if any(stored.quantization for stored in source.models.values()) or not selection:
+        raise DqcError(f"The format {layout.name} is written from unquantized weights, with a method. Name those.")
+    return layout.amend(selection, models)
 
 
 def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:

@@ -6,36 +6,32 @@ of the files. A piece is quantized as it arrives, handed on, and dropped.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from dqc.calibration import FittedLayer
-from dqc.checkpoint import classes
-from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_fields, disk_name, disk_tensors, tied_names
+from dqc.checkpoint.layout import disk_name, disk_tensors
 from dqc.checkpoint.lora import MergedTensor, ModelChanges, with_loras
 from dqc.checkpoint.source import StoredModel
-from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of, some_names
+from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
 from dqc.layers.weight_pieces import WeightSource, quantize_pieces, require_finite
+from dqc.loading.matching import UNQUANTIZED_DTYPES, match_tensors
 from dqc.planning.convert import quant_layers
+from dqc.quant_methods import WHOLE
 from dqc.quant_methods.scales import E8M0_NAN
 from dqc.quant_methods.weight import field_blocks, fields_of
-
-logger = logging.getLogger(__name__)
-
-_DENSE = (*COMPUTE_DTYPES.values(), torch.float64)
 
 
 @dataclass(frozen=True)
 class Stream:
     # Its quantized layers are in place. Its tensors are on `meta` until they are loaded.
     model: nn.Module
-    # By the names of `disk_tensors(model)`.
+    # What the files hold for each of the model's tensors, with any LoRAs merged in.
     stored: dict[str, ReadableTensor]
     # The layers that are unquantized in the files.
     to_quantize: dict[str, QuantLayer]
@@ -50,24 +46,8 @@ class Stream:
         changes: ModelChanges | None = None,
         fitted: Mapping[str, FittedLayer] | None = None,
     ) -> Stream:
-        """Pair each tensor of the model with one in the files, or say why they do not belong together."""
-        layers = quant_layers(model)
-        to_quantize = {} if source.quantization else layers
-        wanted = disk_tensors(model)
-        for name, layer in to_quantize.items():
-            for key in disk_fields(name, layer.spec, layer.fields):
-                del wanted[key]
-            wanted[layer.weight_name(name)] = layer.weight
-        found = dict(source.tensors) if source.needs_dqc else classes.with_current_names(model, source.tensors)
-        for first, *others in tied_names(model):
-            for alias in found.keys() & others:
-                found.setdefault(first, found.pop(alias))
-        if source.quantization:
-            _restore_true_dtypes(found, wanted, layers)
-        exact = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
-        _require_agreement(wanted, found, source, exact if source.quantization else set())
-        found = with_loras(found, changes)
-        return cls(model, {name: found[name] for name in wanted}, to_quantize, fitted or {})
+        to_quantize = {} if source.quantization else quant_layers(model)
+        return cls(model, with_loras(match_tensors(model, source), changes), to_quantize, fitted or {})
 
     @property
     def awaits_calibration(self) -> bool:
@@ -79,7 +59,7 @@ class Stream:
         return sum(tensor.nbytes for tensor in disk_tensors(self.model).values())
 
     def pieces(self, device: torch.device, round_first: bool = True) -> Iterator[Iterator[Piece]]:
-        """For each source tensor, its pieces, which are read only when asked for.
+        """For each source tensor, the pieces of `disk_tensors(model)` that it gives. Nothing is read until asked for.
 
         With `round_first`, weights are rounded to the model's dtype, as `from_pretrained` would, then quantized.
         """
@@ -96,7 +76,7 @@ class Stream:
     def _copied(self, name: str, stored: ReadableTensor, dtype: torch.dtype) -> Iterator[Piece]:
         for piece in pieces_of(name, stored):
             values = piece.values.to(dtype)
-            if dtype in _DENSE and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
+            if dtype in UNQUANTIZED_DTYPES and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
                 require_finite(name, values)
             elif _holds_nan_code(name, values):
                 raise DqcError(f"{name} in {stored.path} holds NaN. The file is damaged: copy or download it again.")
@@ -119,21 +99,9 @@ class Stream:
         matrix = layer.as_matrix(WeightSource(layer.weight_name(name), rows, columns, read))
         for row, piece in quantize_pieces(matrix, scheme, device):
             for field, values in fields_of(piece).items():
-                first = row // height if (height := field_blocks(layer.spec)[field][0]) else 0
+                height, _ = field_blocks(layer.spec)[field]  # How many of the weight's rows share a row of this field.
+                first = 0 if height == WHOLE else row // height
                 yield Piece(f"{name}.{disk_name(field, layer.spec)}", first * values.shape[1], values)
-
-
-def _restore_true_dtypes(
-    found: dict[str, ReadableTensor], wanted: dict[str, Tensor], layers: dict[str, QuantLayer]
-) -> None:
-    """Without `dqc.register`, `save_pretrained` writes the layers' parameters as they are in memory."""
-    for prefix, layer in layers.items():
-        names = {f"{prefix}.{field}": f"{prefix}.{disk_name(field, layer.spec)}" for field in layer.fields}
-        if names.keys() <= found.keys():
-            for held, name in names.items():
-                tensor, true = found.pop(held), wanted[name]
-                fits = tensor.nbytes == true.nbytes
-                found[name] = replace(tensor, dtype=true.dtype, shape=tuple(true.shape)) if fits else tensor
 
 
 def _holds_nan_code(name: str, values: Tensor) -> bool:
@@ -146,25 +114,3 @@ def _holds_nan_code(name: str, values: Tensor) -> bool:
 def _is_buffer(model: nn.Module, name: str) -> bool:
     owner, _, field = name.rpartition(".")
     return field in model.get_submodule(owner)._buffers
-
-
-def _require_agreement(
-    wanted: dict[str, Tensor], found: dict[str, ReadableTensor], source: StoredModel, exact: set[str]
-) -> None:
-    """Floats may be stored in another dtype, except those in `exact`."""
-    cure = "The weights and config.json do not belong together: copy or download the model again."
-    surplus = sorted(found.keys() - wanted.keys())
-    if missing := sorted(wanted.keys() - found.keys()):
-        raise DqcError(f"{source.origin} lacks {some_names(missing)}. {cure}")
-    if surplus and source.quantization:
-        raise DqcError(f"{source.origin} holds {some_names(surplus)}, which its config does not explain. {cure}")
-    if surplus and classes.library_of(source.model_class) == "diffusers":  # A text encoder is often half a model.
-        logger.warning("%s holds %s, which the model does not use.", source.origin, some_names(surplus))
-    for name, tensor in wanted.items():
-        stored = found[name]
-        castable = name not in exact and tensor.dtype in _DENSE and stored.dtype in _DENSE
-        if stored.shape != tensor.shape or (stored.dtype != tensor.dtype and not castable):
-            raise DqcError(
-                f"{name} in {source.origin} is {stored.dtype} {list(stored.shape)}, but should be "
-                f"{tensor.dtype} {list(tensor.shape)}. {cure}"
-            )

@@ -163,6 +163,7 @@ def _notes(
         yield (
             f"{file}: weights that dqc does not run as stored are dequantized ({counted(labels)}). They keep the "
             "file's values, but take the memory of unquantized weights, and their activations are not quantized."
+            + ("" if kept else " A method such as int8 would quantize them again.")
         )
     if unpacked := [weight.unpacked_from for weight in kept.values() if weight.unpacked_from]:
         yield (

@@ -40,8 +40,8 @@ def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converte
             try:
                 named, overlooked = trace(convert, {wanted + name: tensor for name, tensor in bare.items()})
             except Exception as error:  # The converters raise anything at a file for another model.
-                if not wanted and len(fewest) > len(model.state_dict()) / 2:
-                    problem = f"it lacks {error.args[0]}" if isinstance(error, KeyError) else first_line(error)
+                if not wanted:
+                    problem += f", and diffusers' converter stops at {type(error).__name__}: {first_line(error)}"
                 continue
             if not (missing := _missing(named := classes.with_current_names(model, named), model)):
                 return Converted(named, [name.removeprefix(wanted) for name in overlooked])
@@ -53,8 +53,8 @@ def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converte
 def misfit(tensors: Tensors, model: Any, problem: str) -> MisfitError:
     path = next(iter(tensors.values())).path
     return MisfitError(
-        f"dqc cannot read {path} as the {type(model).__name__} that its config describes: {problem}. For a single "
-        "file, name the diffusers model that it is a version of with --config (config=); a folder is damaged."
+        f"dqc cannot read {path} as the {type(model).__name__} that its config describes: {problem}. Download it "
+        "again or, for a single file, name the diffusers model that it is a version of with --config (config=)."
     )
 
 

@@ -123,7 +123,7 @@ def compiling_for(capability: int, every_tiling: bool = False) -> Iterator[list[
     def record(kernel: Any, grid: tuple[int, ...], unused: object, constants: dict[str, Any]) -> launch.Call:
         return lambda *arguments: launches.append(Launch(card, kernel, grid, arguments, constants))
 
-    def untuned(kernel: Any, tilings: Any, arguments: tuple[Any, ...], constants: dict[str, Any]) -> launch.Call:
+    def untuned(kernel: Any, tilings: Any, constants: dict[str, Any], *arguments: Any) -> launch.Call:
         fitting = [own for own in tilings if own.needs <= card.shared_bytes]
         calls = [record(kernel, own.grid(*arguments[1:3], card), (), constants | own.constants()) for own in fitting]
 
@@ -135,6 +135,6 @@ def compiling_for(capability: int, every_tiling: bool = False) -> Iterator[list[
 
     with (
         mock.patch.multiple(launch, bind=record, _calls={}, _cards=defaultdict(lambda: card)),
-        mock.patch.object(tiling, "_fastest", untuned),
+        mock.patch.object(tiling, "fastest", untuned),
     ):
         yield launches

@@ -130,8 +130,9 @@ class _Case:
         # Below its smallest normal number, a dtype's error stops shrinking with the value.
         smallest = max(info.tiny, torch.finfo(torch.float32).tiny)
         magnitudes = values.abs().clamp_min_(smallest)
-        top = magnitudes.amax(1, keepdim=True)  # Divided out, or the squares would overflow.
-        squares = magnitudes.div_(top).square_() @ weight.dequantize().abs_().clamp_min_(smallest).square_().T
+        top = magnitudes.amax(1, keepdim=True)
+        relative = magnitudes.div_(top).clamp_min_(1e-12)  # So that the squares neither overflow nor vanish.
+        squares = relative.square_() @ weight.dequantize().abs_().clamp_min_(smallest).square_().T
         size = squares.sqrt_().mul_(top).add_(expected.abs()).add_(smallest if bias is None else bias.abs() + smallest)
         rounding = max(info.eps / 2, FINEST_ROUNDING)
         is_fp8 = activations is not None and activations.element == weight.scheme.element == "e4m3"

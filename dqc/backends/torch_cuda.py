@@ -28,20 +28,23 @@ class ScaledMm(Backend):
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs, dtype, channels = once(self.quantize, x, activations, weight), x.dtype, weight.rows
-        left, right = pad(inputs.codes, 1, 16), pad(weight.codes, 16, 16).T
+        inputs, dtype = once(self.quantize, x, activations, weight), x.dtype
+        left, right = inputs.codes, weight.codes
+        channels, depth = right.shape
+        if channels % 16 or depth % 16 or not right.is_contiguous():
+            left, right = pad(left, 1, 16), pad(right, 16, 16)
         options = {"use_fast_accum": True} if self.fast_accumulation else {}
         if dtype not in self.row_scaled:
             one = x.new_ones((), dtype=torch.float32)
-            sums = torch._scaled_mm(left, right, one, one, out_dtype=torch.float32, **options)
+            sums = torch._scaled_mm(left, right.t(), one, one, out_dtype=torch.float32, **options)
             return rescale(sums[:, :channels], inputs.scales, weight.scales, bias, dtype)
         row_scales, channel_scales = inputs.scales, weight.scales
         if activations.block_rows or weight.scheme.block_rows:  # torch takes two single scales, or two vectors.
             row_scales = row_scales if activations.block_rows else row_scales.expand(inputs.rows, 1).contiguous()
             channel_scales = channel_scales if weight.scheme.block_rows else channel_scales.expand(channels, 1)
-            channel_scales = pad(channel_scales, 16, 1).view(1, -1)
+            channel_scales = (pad(channel_scales, 16, 1) if channels % 16 else channel_scales.contiguous()).t()
         fused_bias = _bias_to_fuse(bias, x, channels)
-        result = torch._scaled_mm(left, right, row_scales, channel_scales, fused_bias, out_dtype=dtype, **options)
+        result = torch._scaled_mm(left, right.t(), row_scales, channel_scales, fused_bias, out_dtype=dtype, **options)
         result = result[:, :channels] if channels % 16 else result
         return result.add_(bias) if bias is not None and fused_bias is None else result
 

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,35 +43,44 @@ class OnePass(Backend):
     """It quantizes its inputs with one kernel."""
 
     def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
-        from dqc.kernels.gpu.quantize import quantize
+        if not torch.compiler.is_compiling():
+            return _one_pass().quantize(x, scheme)
+        from dqc.kernels.gpu import quantize
 
-        return quantize(x, scheme) if _has_kernel(x, scheme) else scheme.quantize(x)
+        return quantize.quantize(x, scheme) if _compiles_to_kernel(x, scheme) else scheme.quantize(x)
 
     def fake_quantize(self, x: Tensor, scheme: Scheme) -> Tensor:
-        from dqc.kernels.gpu.quantize import fake_quantize
+        if not torch.compiler.is_compiling():
+            return _one_pass().fake_quantize(x, scheme)
+        from dqc.kernels.gpu import quantize
 
-        return fake_quantize(x, scheme) if _has_kernel(x, scheme) else super().fake_quantize(x, scheme)
+        return quantize.fake_quantize(x, scheme) if _compiles_to_kernel(x, scheme) else super().fake_quantize(x, scheme)
 
     def rotate(self, x: Tensor, rotation: int) -> Tensor:
-        from dqc.kernels.gpu.quantize import triton_rotate
+        from dqc.kernels.gpu import quantize
 
-        return triton_rotate(x, rotation)
+        return quantize.triton_rotate(x, rotation)
 
     def warm_up_rows(self) -> tuple[int, ...]:
-        from dqc.kernels.gpu.tiling import SIZE_CLASSES
+        from dqc.kernels.gpu import tiling
 
-        return (1, *SIZE_CLASSES)
+        return (1, *tiling.SIZE_CLASSES)
 
 
-def _has_kernel(x: Tensor, scheme: Scheme) -> bool:
+@cache
+def _one_pass() -> Any:
+    """An import statement in each call would cost a microsecond."""
+    return import_module("dqc.kernels.gpu.quantize_launch")
+
+
+def _compiles_to_kernel(x: Tensor, scheme: Scheme) -> bool:
     """Under the compiler the torch twin is better, since Inductor fuses it into whatever made `x`.
 
     Not so with a rotation, whose stages Inductor would each write to memory, nor where dqc does the fusing.
     """
-    from dqc.kernels.gpu.quantize import covers
+    from dqc.kernels.gpu import quantize
 
-    is_better = scheme.rotation > 0 or not torch.compiler.is_compiling() or will_fuse(scheme)
-    return is_better and covers(scheme, x.shape[1])
+    return (scheme.rotation > 0 or will_fuse(scheme)) and quantize.covers(scheme, x.shape[1])
 
 
 class TritonScaledMm(OnePass, ScaledMm):
@@ -118,9 +130,9 @@ class TritonInt8(_OwnMatmul):
         return rowwise_refusal(problem, "int8") or triton_refusal(problem, (8, 0))
 
     def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu.scaled_matmul import triton_scaled_matmul
+        from dqc.kernels.gpu import scaled_matmul
 
-        return triton_scaled_matmul
+        return scaled_matmul.triton_scaled_matmul
 
 
 class TritonFp8(TritonInt8):
@@ -139,9 +151,9 @@ class PersistentInt8(_OwnMatmul):
         return aligned_sixteen_bit_refusal(problem)
 
     def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu.persistent_matmul import triton_persistent_matmul
+        from dqc.kernels.gpu import persistent_matmul
 
-        return triton_persistent_matmul
+        return persistent_matmul.triton_persistent_matmul
 
 
 class PersistentFp8(PersistentInt8):
@@ -155,9 +167,9 @@ class TritonBlockFp8(_OwnMatmul):
         return block_fp8_refusal(problem.spec) or triton_refusal(problem, (8, 9))
 
     def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu.block_matmul import triton_block_matmul
+        from dqc.kernels.gpu import block_matmul
 
-        return triton_block_matmul
+        return block_matmul.triton_block_matmul
 
 
 class TritonMx(_OwnMatmul):
@@ -173,9 +185,9 @@ class TritonMx(_OwnMatmul):
         return None
 
     def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu.mx_matmul import triton_mx_matmul
+        from dqc.kernels.gpu import mx_matmul
 
-        return triton_mx_matmul
+        return mx_matmul.triton_mx_matmul
 
 
 class TritonUnpacking(OnePass):
@@ -191,8 +203,8 @@ class TritonUnpacking(OnePass):
         return sixteen_bit_refusal(problem)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        from dqc.kernels.gpu.unpacking_matmul import triton_unpacking_matmul
+        from dqc.kernels.gpu import unpacking_matmul
 
         x = x if activations is None else once(self.fake_quantize, x, activations, weight)
         blocks = weight.scheme.block_rows, weight.scheme.block_columns
-        return triton_unpacking_matmul(x, weight.codes, weight.single_scales, bias, *blocks)
+        return unpacking_matmul.triton_unpacking_matmul(x, weight.codes, weight.single_scales, bias, *blocks)

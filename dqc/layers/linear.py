@@ -45,21 +45,19 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
             self._prepared_for = device, dtype
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.with_bias(input, self.bias)
+        stored = self._parameters  # `self.bias` is slow, but it alone finds a parametrized bias.
+        return self.with_bias(input, stored["bias"] if "bias" in stored else self.bias)  # noqa: SIM401
 
     def with_bias(self, input: Tensor, bias: Tensor | None) -> Tensor:
         """For an owner, such as vLLM's layers, that keeps the bias itself."""
         kind = "cuda" if input.is_cuda else "cpu" if input.is_cpu else input.device.type  # The last is slow to read.
         if kind != "meta" and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
-                return self._forward(input.to(torch.get_autocast_dtype(kind)), bias)
-        return self._forward(input, bias)
-
-    def _forward(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        *batch, features = x.shape
+                return self.with_bias(input.to(torch.get_autocast_dtype(kind)), bias)
+        *batch, features = input.shape
         if features != self.in_features:
             raise RuntimeError(f"The input has {features} features, but this layer takes {self.in_features}.")
-        rows = x if len(batch) == 1 else x.reshape(-1, features)
+        rows = input if len(batch) == 1 else input.contiguous().view(-1, features)
         if torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)):
             result = _StraightThrough.apply(rows, self, bias)
         else:

@@ -30,8 +30,10 @@ def multiply(
         shrink = _fp16_headroom(inputs, group, scheme)
         result = _product(backend, inputs / shrink, scheme, weight, None, x.dtype) * shrink
         result = narrow_to(result if bias is None else result.add_(bias), x.dtype)
-    else:
+    elif spec.smoothing or scheme is None:
         result = _product(backend, inputs, scheme, weight, bias, x.dtype)
+    else:
+        result = backend.linear(x, scheme, weight, bias)
     if spec.low_rank:
         dense = for_matmul(x)
         down, up = fields["low_rank_down"].to(dense.dtype), fields["low_rank_up"].to(dense.dtype)

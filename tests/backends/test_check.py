@@ -59,6 +59,10 @@ def test_emulation_passes_at_any_width(name, dtype):
         assert trial(name, columns, dtype, channels=130).fault(BACKENDS["dequantized"]) is None, columns
 
 
+def test_emulation_passes_where_an_outlier_meets_a_zero_code():
+    assert trial("int8-weight-only", 128, channels=4000).fault(BACKENDS["dequantized"]) is None
+
+
 FAULTS = {
     "a scale 2% too large": lambda left, right: left @ right.T * 1.02,
     "a scale 2% too small": lambda left, right: left @ right.T * 0.98,

@@ -55,23 +55,29 @@ def card_of(device: torch.device) -> Card:
 
 def launch(kernel: Any, grid: Grid, first: Tensor, *arguments: Any, **constants: Any) -> None:
     """As `kernel[grid](first, *arguments, **constants)`. Arguments are tensors, numbers, strings or None."""
-    kind = (kernel.fn, grid, *constants, *constants.values())
+    kind = (kernel.fn, grid, *constants, *constants.values(), *kinds_of(first, *arguments))
     run(kind, lambda *given: bind(kernel, grid, given, constants), first, *arguments)
 
 
+def kinds_of(*arguments: Any) -> list[Any]:
+    """Finer than what Triton specializes on, which is a pointer's dtype and alignment, and an integer's divisors."""
+    return [a if type(a) in _PLAIN else (a.dtype, a.data_ptr() & 15) for a in arguments]
+
+
 def run(kind: tuple[Any, ...], prepare: Callable[..., Call], *arguments: Any) -> None:
-    """Call what `prepare(*arguments)` returned for the first call of this `kind` with arguments like these."""
+    """Call what `prepare(*arguments)` returned for the first call of this kind on the first argument's device.
+
+    `kind` must tell apart all that `kinds_of` would. A launcher that knows what can vary has less to look at.
+    """
     index = arguments[0].get_device()
     if index >= 0 and index != torch.cuda.current_device():
         with torch.cuda.device(index):
             return run(kind, prepare, *arguments)
-    # Finer than what Triton specializes on, which is a pointer's dtype and alignment, and an integer's divisors.
-    key = (kind, index, *[a if type(a) in _PLAIN else (a.dtype, a.data_ptr() & 15) for a in arguments])
-    if (call := _calls.get(key)) is None:
+    if (call := _calls.get((kind, index))) is None:
         with preparing:
             if len(_calls) >= MOST_KINDS:
                 _calls.clear()
-            call = _calls[key] = prepare(*arguments)
+            call = _calls[kind, index] = prepare(*arguments)
     return call(*arguments)
 
 
@@ -80,11 +86,18 @@ def bind(kernel: Any, grid: Grid, arguments: tuple[Any, ...], constants: dict[st
     if triton.knobs.runtime.interpret:
         return lambda *given: kernel[grid](*given, **constants)
     compiled = kernel.warmup(*arguments, grid=grid, **constants)
-    start = compiled[(*grid, 1, 1)[:3]]
     rest = [constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :]]
+    device, index = arguments[0].device, arguments[0].get_device()
+    start, stream_of, (x, y, z) = compiled.run, triton.runtime.driver.active.get_current_stream, (*grid, 1, 1)[:3]
+    # As Inductor calls it: with no description of the launch, and none of the hooks that Triton's own profiler sets.
+    settings = compiled.function, compiled.packed_metadata, None, None, None
+
+    def call(*given: Any) -> None:
+        start(x, y, z, stream_of(index), *settings, *given, *rest)
+
     if not compiled.metadata.global_scratch_size:
-        return lambda *given: start(*given, *rest)
+        return call
     # TMA descriptors need scratch memory. Triton keeps its allocator in a context variable, so the user's stays.
-    context, device = contextvars.Context(), arguments[0].device
+    context = contextvars.Context()
     context.run(triton.set_allocator, lambda size, *unused: torch.empty(size, dtype=torch.int8, device=device))
-    return lambda *given: context.copy().run(start, *given, *rest)
+    return lambda *given: context.copy().run(call, *given)

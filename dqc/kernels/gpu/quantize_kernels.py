@@ -74,7 +74,7 @@ def rotate(x, out, columns, row_stride, PIECES: tl.constexpr, WIDTH: tl.constexp
 
 @triton.jit
 def _quantize(
-    x, out, outer_scales, block_scales, given, columns, row_stride, code_bytes, blocks_across,
+    x, out, outer_scales, block_scales, given, row_stride, columns, code_bytes, blocks_across,
     PIECES: tl.constexpr, WIDTH: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, ELEMENT: tl.constexpr,
     SCALE: tl.constexpr, OUTER: tl.constexpr, TOP: tl.constexpr, SMALLEST: tl.constexpr, CEILING: tl.constexpr,
     CARD: tl.constexpr,

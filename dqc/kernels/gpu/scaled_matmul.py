@@ -7,8 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from dqc.kernels.gpu import numbers
-from dqc.kernels.gpu.tiling import A100, LARGE_CARD, Tiling, launch_matmul, tile_of_program
+from dqc.kernels.gpu import launch, numbers, tiling
+from dqc.kernels.gpu.tiling import A100, LARGE_CARD, Tiling, tile_of_program
 from dqc.kernels.operator import operator
 
 DEPTH_STEP = 128
@@ -63,14 +63,23 @@ def launch_scaled(
     kernel: Any, tilings: tuple[Tiling, ...],
     inputs: Tensor, row_scales: Tensor, weight: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: torch.dtype,
 ) -> Tensor:  # fmt: skip
-    rows, depth = inputs.shape
-    out = inputs.new_empty(rows, weight.shape[0], dtype=dtype)
+    (rows, depth), channels, device = inputs.shape, weight.shape[0], inputs.device
+    out = torch.empty(rows, channels, dtype=dtype, device=device)
+    inputs, weight, bias = inputs.contiguous(), weight.contiguous(), None if bias is None else bias.contiguous()
+    row_scales, channel_scales = row_scales.contiguous(), channel_scales.contiguous()
     # At a stride of 0, one scale serves every row.
-    row_stride, channel_stride = row_scales.shape[0] == rows, channel_scales.shape[0] > 1
-    launch_matmul(
-        kernel, tilings, out, depth,
-        inputs.contiguous(), weight.contiguous(), row_scales.contiguous(), channel_scales.contiguous(),
-        None if bias is None else bias.contiguous(),
-        ROW_STRIDE=int(row_stride), CHANNEL_STRIDE=int(channel_stride), STEP=DEPTH_STEP,
-    )  # fmt: skip
+    strides = int(row_scales.numel() == rows), int(channel_scales.numel() > 1)
+    addresses = inputs.data_ptr() | weight.data_ptr() | row_scales.data_ptr() | channel_scales.data_ptr()
+    operands = inputs, weight, row_scales, channel_scales, bias
+    # Nearly always every tensor is aligned, and then few things tell calls apart.
+    is_aligned = not (addresses if bias is None else addresses | bias.data_ptr()) & 15
+    kinds = (inputs.dtype, bias is None or bias.dtype) if is_aligned else tuple(launch.kinds_of(*operands))
+
+    def prepare(*arguments: Any) -> launch.Call:
+        constants = {"ROW_STRIDE": strides[0], "CHANNEL_STRIDE": strides[1], "STEP": DEPTH_STEP}
+        return tiling.fastest(kernel, tilings, constants, *arguments)
+
+    launch.run(
+        (kernel.fn, rows, channels, depth, dtype, strides, kinds), prepare, out, rows, channels, depth, *operands
+    )
     return out

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -45,11 +46,13 @@ def launch_matmul(
     kernel: Any, tilings: tuple[Tiling, ...], out: Tensor, depth: int, *arguments: Any, **constants: Any
 ) -> None:
     """The kernel takes (out, rows, channels, depth, *arguments), and the constants ROWS and CHANNELS."""
-    kind = (kernel.fn, tilings, *constants.values())
-    launch.run(kind, lambda *given: _fastest(kernel, tilings, given, constants), out, *out.shape, depth, *arguments)
+    rows, channels = out.shape
+    kind = (kernel.fn, tilings, rows, channels, depth, *constants.values(), *launch.kinds_of(out, *arguments))
+    launch.run(kind, partial(fastest, kernel, tilings, constants), out, rows, channels, depth, *arguments)
 
 
-def _fastest(kernel: Any, tilings: tuple[Tiling, ...], arguments: tuple[Any, ...], constants: dict[str, Any]) -> Call:
+def fastest(kernel: Any, tilings: tuple[Tiling, ...], constants: dict[str, Any], *arguments: Any) -> Call:
+    """The kernel with its best tiling for arguments like these, which start with out, rows and channels."""
     out, rows, channels, *others = arguments
     card = launch.card_of(out.device)
     fitting = [tiling for tiling in tilings if tiling.needs <= card.shared_bytes]

@@ -22,7 +22,7 @@ from dqc.quant_methods import QuantSpec, spec_for
 Specs = Mapping[str, QuantSpec | None]
 
 
-class Layout(ABC):
+class Layout:
     name: ClassVar[str]
     # The kinds of layer that it can hold.
     kinds: ClassVar[tuple[LayerKind, ...]]
@@ -32,11 +32,6 @@ class Layout(ABC):
         settings: list[Setting] = [*recipes, *(own for one in recipes for own in one.overrides.values())]
         self._asks_for_rotation = any(setting.rotation for setting in settings)
         self._asks_for_granularity = any("granularity" in setting.model_fields_set for setting in settings)
-        for one in recipes:
-            if one.attention != "none":
-                self._refuse(f"attention: {one.attention}, which only dqc runs")
-            if one.step_cache is not None:
-                self._refuse("step_cache, which only dqc runs")
 
     def amend(self, selection: Selection, models: Mapping[str, nn.Module]) -> Selection:
         """Switch off the defaults that the layout cannot hold, and refuse what was asked for and does not fit."""
@@ -45,19 +40,42 @@ class Layout(ABC):
             if not structure.is_denoiser(component):
                 self._refuse(f"a quantized {component}, since its readers quantize only the denoiser")
             model = models[component]
-            result[component] = {name: self._amended(model, name, own) for name, own in decisions.items()}
-            specs = {name: own.spec for name, own in result[component].items()}
-            if not any(specs.values()):
-                self._refuse("any of the layers that the recipe chose")
-            for name, spec in specs.items():
-                if spec and (kind := LayerKind.of(spec)) not in self.kinds:
-                    self._refuse(f"{kind}, as {name} would be. It holds: {', '.join(map(str, self.kinds))}")
-            self._require_fit(model, specs)
+            result[component] = own = {name: self._amended(model, name, one) for name, one in decisions.items()}
+            self._require_fit(model, {name: decision.spec for name, decision in own.items()})
+            for name in self.scale_groups(model, own):
+                if (spec := own[name].spec) and spec.gptq:
+                    why = f"{own[name].why}; no GPTQ, since its scale is shared with the layers that it is fused with"
+                    own[name] = replace(own[name], spec=replace(spec, gptq=False), why=why)
         return result
 
-    @abstractmethod
+    def scale_groups(self, model: nn.Module, decisions: Mapping[str, Decision]) -> dict[str, list[str]]:
+        """Layer -> all the layers that must share its tensor scale, because the reader fuses them."""
+        specs = {name: decision.spec for name, decision in decisions.items()}
+        return {
+            name: layers
+            for layers in self._fusions(model, specs)
+            for name in layers
+            if len(layers) > 1 and (spec := specs.get(name)) and self._fused_layers_share_a_scale(spec)
+        }
+
+    def _fusions(self, model: nn.Module, specs: Specs) -> Iterable[list[str]]:
+        """The sets of layers that the reader runs as one."""
+        return ()
+
+    def _fused_layers_share_a_scale(self, spec: QuantSpec) -> bool:
+        return spec.weights.has_tensor_scale
+
     def _require_fit(self, model: nn.Module, specs: Specs) -> None:
-        """Refuse what the reader cannot take, although the layout holds each layer's kind."""
+        if not any(specs.values()):
+            self._refuse("any of the layers that the recipe chose")
+        for name, spec in specs.items():
+            if spec and (kind := LayerKind.of(spec)) not in self.kinds:
+                self._refuse(f"{kind}, as {name} would be. It holds: {', '.join(map(str, self.kinds))}")
+        for first, *others in self._fusions(model, specs):
+            for other in others:
+                pair = specs.get(first), specs.get(other)
+                if len({spec and (LayerKind.of(spec), spec.weights.rotation) for spec in pair}) > 1:
+                    self._refuse(f"{first} and {other} treated differently, because its reader fuses them")
 
     def _why_unquantized(self, model: nn.Module, name: str, decision: Decision) -> str | None:
         if not isinstance(layer_at(model, name), nn.Linear):
@@ -71,7 +89,7 @@ class Layout(ABC):
         if reason := self._why_unquantized(model, name, decision):
             return replace(decision, spec=None, why=reason)
         if self._holds_only_as(spec, rotated=False) and not self._asks_for_rotation:
-            spec, why = spec.rotated(0), f"{why}; no Hadamard rotation, which {self.name} cannot hold"
+            spec, why = spec.rotated(0), f"{why}; no rotation, which {self.name} cannot hold"
         if spec.method == "fp8" and self._holds_only_as(spec, granularity="tensor") and not self._asks_for_granularity:
             per_tensor = spec_for("fp8", granularity="tensor", rotation=spec.weights.rotation)
             spec, why = replace(spec, weights=per_tensor.weights), f"{why}; one scale a tensor, as {self.name} needs"
@@ -83,17 +101,11 @@ class Layout(ABC):
         kind = LayerKind.of(spec)
         return kind not in self.kinds and replace(kind, **changed) in self.kinds
 
-    def _require_alike(self, fusions: Iterable[list[str]], specs: Specs) -> None:
-        for first, *others in fusions:
-            for other in others:
-                if len({(spec := specs.get(name)) and LayerKind.of(spec) for name in (first, other)}) > 1:
-                    self._refuse(f"{first} and {other} treated differently, because its reader fuses them")
-
     def _refuse(self, what: str) -> NoReturn:
         raise DqcError(f"The format {self.name} cannot hold {what}. Change the recipe, or write --format dqc.")
 
 
-class FolderLayout(Layout):
+class FolderLayout(Layout, ABC):
     """diffusers' folders and names, with another tool's `quantization_config` and scales."""
 
     @abstractmethod
@@ -105,6 +117,7 @@ class FolderLayout(Layout):
         """What a piece of a quantized layer's tensor becomes. The whole tensor, on `meta`, gives the shapes."""
 
     def _require_fit(self, model: nn.Module, specs: Specs) -> None:
+        super()._require_fit(model, specs)
         for name, spec in specs.items():
             if spec and spec.weights.block_rows == 1:
                 inputs = model.get_submodule(name).in_features

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -61,16 +61,9 @@ class ComfyUI(Layout):
             return "ComfyUI reads the model's sizes from its shape"
         return super()._why_unquantized(model, name, decision)
 
-    def _require_fit(self, model: nn.Module, specs: Specs) -> None:
+    def _fusions(self, model: nn.Module, specs: Specs) -> Iterable[list[str]]:
         weights = (parts for name, parts in maker_tensors(model).items() if name.endswith(".weight"))
-        fusions = [list(dict.fromkeys(part.name.removesuffix(".weight") for part in parts)) for parts in weights]
-        self._require_alike(fusions, specs)
-        for layers in (layers for layers in fusions if len(layers) > 1):
-            own = [spec for name in layers if (spec := specs.get(name))]
-            if len({spec.weights.rotation for spec in own}) > 1:
-                self._refuse(f"{' and '.join(layers)} rotated differently, because its reader fuses them")
-            if any(spec.gptq and spec.weights.has_tensor_scale for spec in own):
-                self._refuse(f"gptq with {own[0].method}, since {' and '.join(layers)} must share one scale there")
+        return (list(dict.fromkeys(part.name.removesuffix(".weight") for part in parts)) for parts in weights)
 
 
 def flag_tensors(model: Any) -> dict[str, Tensor]:
@@ -78,21 +71,23 @@ def flag_tensors(model: Any) -> dict[str, Tensor]:
     return {flag: torch.empty(0) for flag, setting in MODEL_FLAGS.items() if model.config.get(setting)}
 
 
-def layer_pieces(name: str, spec: QuantSpec, shape: tuple[int, int], bands: Iterable[Fields]) -> Iterator[Piece]:
+def layer_pieces(name: str, spec: QuantSpec, shape: Sequence[int], bands: Iterable[Fields]) -> Iterator[Piece]:
     """One of the maker's layers, from bands of its quantized rows in order. One band on `meta` gives the shapes."""
     (rows, columns), is_packed = shape, spec.method == "nvfp4"
     # comfy-kitchen pads a weight that has block scales to whole blocks, in both directions.
     block = spec.weights.block_columns or 1
     width = (columns + -columns % block) // (2 if is_packed else 1)
-    written, scale_bytes = 0, []
+    written = 0
     for fields in bands:
-        codes, scales = fields["weight_codes"], fields["weight_scale"]
+        codes = fields["weight_codes"]
+        if not written:  # Swizzling needs them all. Kept band by band, they would pin freed memory in the heap.
+            scales = codes.new_empty(rows, fields["weight_scale"].shape[1], dtype=fields["weight_scale"].dtype)
         padding = 0, width - codes.shape[1], 0, -rows % block if written + len(codes) == rows else 0
         padded = F.pad(swap_nibbles(codes) if is_packed else codes.view(torch.uint8), padding)
         yield Piece(f"{name}.weight", written * width, padded.view(codes.dtype))
+        scales[written : written + len(codes)] = fields["weight_scale"]
         written += len(codes)
-        scale_bytes.append(scales.view(torch.uint8))
-    scales = scales.reshape(()) if spec.weights.is_per_tensor else torch.cat(scale_bytes).view(scales.dtype)
+    scales = scales[0, 0] if spec.weights.is_per_tensor else scales
     yield Piece(f"{name}.weight_scale", 0, swizzle(scales) if block > 1 else scales)
     for field in ("weight_scale_2", "input_scale"):
         if field in fields:

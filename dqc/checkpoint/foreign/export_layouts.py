@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
@@ -44,7 +44,7 @@ class _ReadByOmni(FolderLayout):
     def _why_unquantized(self, model: nn.Module, name: str, decision: Decision) -> str | None:
         tables = omni_names.ALWAYS_DENSE, omni_names.DENSE_IN_STOCK_METHODS
         if any(fnmatchcase(name, glob) for table in tables for glob in table.get(type(model).__name__, ())):
-            return "vLLM-Omni keeps it unquantized"
+            return "vLLM-Omni keeps it dense"
         if decision.role is Role.MODULATION and decision.made_weight_only:
             return f"modulation, which {self.name} cannot hold weight-only"
         return super()._why_unquantized(model, name, decision)
@@ -53,10 +53,16 @@ class _ReadByOmni(FolderLayout):
         super()._require_fit(model, specs)
         if len(kinds := dict.fromkeys(LayerKind.of(spec) for spec in specs.values() if spec)) > 1:
             self._refuse(f"{' and '.join(map(str, kinds))} in one model")
+
+    def _fusions(self, model: nn.Module, specs: Specs) -> Iterable[list[str]]:
         fusions: dict[str, list[str]] = {}
         for name in specs:
             fusions.setdefault(omni_names.fused_name(name), []).append(name)
-        self._require_alike(fusions.values(), specs)
+        return fusions.values()
+
+    def _fused_layers_share_a_scale(self, spec: QuantSpec) -> bool:
+        """vLLM gives a fused layer its parts' largest scale. It requantizes FP8 codes to suit, but not NVFP4."""
+        return spec.method == "nvfp4"
 
 
 class Omni(_ReadByOmni):
@@ -103,14 +109,23 @@ class ModelOpt(_ReadByOmni):
         LayerKind("nvfp4", Inputs.UNQUANTIZED): "W4A16_NVFP4",
     }
     kinds = tuple(ALGORITHMS)
+    VLLM_METHODS: ClassVar = {"NVFP4": "modelopt_fp4", "MIXED_PRECISION": "modelopt_mixed"}
 
     def config(self, model: nn.Module) -> dict[str, Any]:
         kind = _only_kind(model)
-        quantized = "\n".join(alias for name in quant_layers(model) for alias in omni_names.server_names(name))
+        aliases = [alias for name in quant_layers(model) for alias in omni_names.server_names(name)]
         # vLLM also skips any layer whose name merely contains an entry. As a glob, an entry matches only whole names.
+        quantized = "\n".join(aliases)
         ignore = [f"[{name[0]}]{name[1:]}" if name in quantized else name for name in _unquantized_names(model)]
-        group = {"group_size": 16} if kind.method == "nvfp4" else {}
-        return {"quant_method": "modelopt", "quant_algo": self.ALGORITHMS[kind], **group, "ignore": ignore}
+        config: dict[str, Any] = {"quant_algo": self.ALGORITHMS[kind]} | (
+            {"group_size": 16} if kind.method == "nvfp4" else {}
+        )
+        if kind.inputs is Inputs.UNQUANTIZED:  # vLLM-Omni knows this algorithm only as one of a mix.
+            config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": dict.fromkeys(aliases, config)}
+        # Omni's Wan pipeline insists on vLLM's own name for the method. Its other pipelines derive that.
+        is_wan = type(model).__name__.startswith("Wan")
+        method = self.VLLM_METHODS.get(config["quant_algo"], "modelopt") if is_wan else "modelopt"
+        return {"quant_method": method, **config, "ignore": ignore}
 
     def pieces(self, piece: Piece, field: str, spec: QuantSpec) -> Iterator[Piece]:
         is_by_channel = field == "weight_scale" and LayerKind.of(spec) == LayerKind("fp8")

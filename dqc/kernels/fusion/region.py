@@ -22,10 +22,8 @@ SIMPLE = {
     aten.mul.Scalar: "mul",
     aten.div.Tensor: "div",
     aten.neg.default: "neg",
-    aten.exp.default: "exp",
     aten.erf.default: "erf",
     aten.rsqrt.default: "rsqrt",
-    aten.sigmoid.default: "sigmoid",
     aten.clamp_min.default: "maximum",
     aten.clamp_max.default: "minimum",
 }
@@ -110,11 +108,12 @@ class Region:
                 return _dimension(node) == -1 and _has_one_dtype(node)
             case aten.mean.dim:
                 return _reduces_each_row(node, node.args[2:] == (True,))
+            case aten.exp.default | aten.sigmoid.default:
+                return True
             case aten.pow.Tensor_Scalar:
                 return node.args[1] == 2
-            case aten.tanh.default:  # It is computed from a sigmoid, which is precise enough only as in GELU.
-                is_gelu = all(user.target is aten.add.Tensor and user.args[1] == 1 for user in node.users)
-                return is_gelu and value_of(node).dtype == torch.float32
+            case aten.tanh.default:
+                return all(map(is_tanh_plus_one, node.users))
         is_finite = all(isinstance(argument, fx.Node) or math.isfinite(argument) for argument in node.args)  # type: ignore[arg-type]
         return node.target in SIMPLE and not node.kwargs and is_finite
 
@@ -132,6 +131,14 @@ def value_of(node: fx.Node) -> Tensor:
     """The fake tensor that stands for the node's result. Both of `var_mean`'s have one shape."""
     value = node.meta["val"]
     return value[0] if node.target is aten.var_mean.correction else value
+
+
+def is_tanh_plus_one(node: fx.Node) -> bool:
+    """As in GELU. It is twice a sigmoid, and so needs no tanh, which is slow where it must be precise."""
+    if node.target is not aten.add.Tensor or node.args[1] != 1 or node.kwargs:
+        return False
+    tanh = node.all_input_nodes[0]
+    return tanh.target is aten.tanh.default and value_of(tanh).dtype == torch.float32
 
 
 def has_one_row(node: fx.Node) -> bool:

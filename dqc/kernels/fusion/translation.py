@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from typing import Any
 
@@ -9,7 +10,7 @@ import torch
 from torch import fx
 
 from dqc.kernels.fusion.program import BROADCAST, CONCAT, CONSTANT, LOAD, MEAN, Program, Step
-from dqc.kernels.fusion.region import COPIES, SIMPLE, Region, aten, value_of
+from dqc.kernels.fusion.region import COPIES, SIMPLE, Region, aten, is_tanh_plus_one, value_of
 
 ROUNDINGS = {torch.bfloat16: "round_to_bfloat16", torch.float16: "round_to_float16"}
 
@@ -49,6 +50,8 @@ class Translation:
         first: Any = node.args[0]
         if node.target in COPIES:
             return self._result(first)
+        if is_tanh_plus_one(node) and first in self._region.inside:
+            return self._times(self._sigmoid(self._times(self._result(first.args[0]), 2)), 2)
         if node.target in SIMPLE:
             return self._apply(SIMPLE[node.target], *map(self._result, node.args))
         if node.target is aten.cat.default:
@@ -57,11 +60,28 @@ class Translation:
             values = self._result(first.args[0])
             mean = self._mean(values)
             return mean if node.args[1] == 1 else self._mean(self._square(self._apply("sub", values, mean)))
-        if node.target is aten.tanh.default:  # tanh(x) = 2 sigmoid(2x) − 1
-            two = self._result(2)
-            sigmoid = self._apply("sigmoid", self._apply("mul", self._result(first), two))
-            return self._apply("sub", self._apply("mul", sigmoid, two), self._result(1))
-        return {aten.mean.dim: self._mean, aten.pow.Tensor_Scalar: self._square}[node.target](self._result(first))
+        unary = {
+            aten.mean.dim: self._mean,
+            aten.pow.Tensor_Scalar: self._square,
+            aten.exp.default: self._exp,
+            aten.sigmoid.default: self._sigmoid,
+        }
+        return unary[node.target](self._result(first))
+
+    def _exp(self, values: int) -> int:
+        return self._apply("exp2", self._times(values, math.log2(math.e)))
+
+    def _sigmoid(self, values: int) -> int:
+        """A squared `rsqrt` takes two instructions, where a division takes six."""
+        denominator = self._apply("add", self._exp(self._times(values, -1)), self._result(1))
+        return self._square(self._apply("rsqrt", denominator))
+
+    def _times(self, values: int, factor: float) -> int:
+        """Factors that follow each other become one."""
+        steps = list(self._steps)
+        if steps[values].op == "mul" and (last := steps[steps[values].operands[1]]).op == CONSTANT:
+            values, factor = steps[values].operands[0], factor * last.constant
+        return self._apply("mul", values, self._result(factor))
 
     def _mean(self, values: int) -> int:
         return self._add(Step(MEAN, 1, (values,)))

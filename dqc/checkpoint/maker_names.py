@@ -195,6 +195,10 @@ _FAMILIES = {
     "ZImageTransformer2DModel": _Family(_Z_IMAGE),
     "WanTransformer3DModel": _Family(_WAN),
     "WanVACETransformer3DModel": _Family(_WAN),
+    "SkyReelsV2Transformer3DModel": _Family(_WAN),
+    "ChronoEditTransformer3DModel": _Family(_WAN),
+    # All but its face and motion encoders, which keep diffusers' names here.
+    "WanAnimateTransformer3DModel": _Family(_WAN),
     "HunyuanVideoTransformer3DModel": _Family(_HUNYUAN_VIDEO, swaps_scale_and_shift=True),
     "SD3Transformer2DModel": _Family(_SD3, swaps_scale_and_shift=True),
     "UNet2DConditionModel": _Family(_UNET, renumber=_number_unet_block),

@@ -17,6 +17,8 @@ CONFIGS = {
     "Z-Image": ("ZImageTransformer2DModel", {"n_layers": 2}),
     "Wan I2V": ("WanTransformer3DModel", I2V),
     "Wan VACE": ("WanVACETransformer3DModel", {"num_layers": 2, "vace_layers": [0, 1]}),
+    "SkyReels V2": ("SkyReelsV2Transformer3DModel", {"num_layers": 2}),
+    "ChronoEdit": ("ChronoEditTransformer3DModel", I2V),
     "HunyuanVideo": ("HunyuanVideoTransformer3DModel", SHALLOW),
     "SD3.5": ("SD3Transformer2DModel", {"num_layers": 3, "qk_norm": "rms_norm", "dual_attention_layers": (0,)}),
     "SD 1.5": ("UNet2DConditionModel", FAMILIES["SD 1.5"].real),

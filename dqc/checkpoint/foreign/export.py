@@ -120,6 +120,6 @@ class FolderLayout(Layout, ABC):
         super()._require_fit(model, specs)
         for name, spec in specs.items():
             if spec and spec.weights.block_rows == 1:
-                inputs = model.get_submodule(name).in_features
+                inputs = model.get_parameter(f"{name}.weight").shape[1]
                 if inputs % (spec.weights.block_columns or 1):
                     self._refuse(f"{name}, whose {inputs} inputs are not whole blocks; --ignore it")

@@ -11,7 +11,7 @@ merging    the changed tensors, as lazy `matrices`
 
 from dqc.checkpoint.lora.merging import MergedTensor, ModelChanges, with_loras
 from dqc.checkpoint.lora.placing import describe_loras, read_changes
-from dqc.checkpoint.lora.request import Lora, Loras, files_and_scales, parse_loras
+from dqc.checkpoint.lora.request import Lora, Loras, parse_loras
 
 __all__ = [
     "Lora",
@@ -19,7 +19,6 @@ __all__ = [
     "MergedTensor",
     "ModelChanges",
     "describe_loras",
-    "files_and_scales",
     "parse_loras",
     "read_changes",
     "with_loras",

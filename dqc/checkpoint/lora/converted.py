@@ -1,4 +1,4 @@
-"""Names in a family that `maker_names` has no table for, such as HunyuanVideo or LTX, by diffusers' LoRA converters.
+"""Names in a family that `maker_names` has no table for, such as Lumina or LTX-2, by diffusers' LoRA converters.
 
 Those drop alphas, biases and whole layers without a word, so they never see the real tensors. Each layer goes through
 as a rank-1 stand-in that holds the numbers of its rows, and what comes out says where each row belongs.
@@ -20,6 +20,8 @@ from dqc.checkpoint.maker_names import Rows
 from dqc.checkpoint.tensor_files import HeldTensor
 
 _LOADER = "LoraLoaderMixin"
+# Parts of the maker's denoiser that diffusers made components of their own, in LTX-2 and Anima.
+_SPLIT_OFF = ("connectors", "text_conditioner")
 
 
 def with_converted_names(layers: Sequence[Layer], heights: Sequence[int], loaders: Sequence[Any]) -> list[Layer]:
@@ -47,7 +49,7 @@ def loaders_for(model_class: type, pipeline_class: Any) -> list[Any]:
     from diffusers.loaders import lora_pipeline
 
     names = [name for name in vars(lora_pipeline) if name.endswith(_LOADER) and name != _LOADER]
-    own = [name for name in names if model_class.__name__.startswith(name.removesuffix(_LOADER).rstrip("1"))]
+    own = [name for name in names if model_class.__name__.startswith(name.removesuffix(_LOADER))]
     loaders = [pipeline_class, *(getattr(lora_pipeline, name) for name in sorted(own, key=len, reverse=True))]
     return [loader for loader in loaders if hasattr(loader, "lora_state_dict")]
 
@@ -61,8 +63,7 @@ def _stand_in(layer: Layer, numbers: Tensor) -> dict[str, Tensor]:
 
 def _converted_rows(state: Mapping[str, Tensor], sample: Layer) -> Iterator[tuple[Layer, list[int]]]:
     path = next(iter(sample.entries.values())).tensor.path
-    components = {key.partition(".")[0] for key in state if key.startswith(("connectors.", "text_conditioner."))}
-    for layer in group_keys({key: HeldTensor.of(path, tensor) for key, tensor in state.items()}, components).layers:
+    for layer in group_keys({key: HeldTensor.of(path, tensor) for key, tensor in state.items()}, _SPLIT_OFF).layers:
         if {"up", "down"} <= layer.entries.keys() and state[layer.entries["down"].key].tolist() == [[1]]:
             yield layer, state[layer.entries["up"].key].flatten().long().tolist()
 

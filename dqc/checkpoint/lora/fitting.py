@@ -22,7 +22,8 @@ class Fit(NamedTuple):
 
 
 def fit(layers: Layers, names: ModelNames, strength: float) -> Fit:
-    changes, problems = [], {}
+    changes: ModelChanges = []
+    problems: dict[str, str] = {}
     for layer, updates in layers:
         try:
             changes += [Change(layer, *names.place(layer, update), strength) for update in updates]
@@ -46,7 +47,8 @@ class _Band(NamedTuple):
 def _without_repeats(changes: ModelChanges) -> Fit:
     """Some files hold a layer twice, fused and apart, to suit two loaders. Adding both would double its strength."""
     seen: defaultdict[str, list[_Band]] = defaultdict(list)
-    kept, problems = [], {}
+    kept: ModelChanges = []
+    problems: dict[str, str] = {}
     for change in sorted(changes, key=lambda change: -len(change.targets)):
         bands = [_Band(rows, values, change) for rows, values in change.split(change.update.values)]
         clashes = [

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -42,10 +42,6 @@ def parse_loras(loras: Loras | None) -> list[Lora]:
     if isinstance(loras, Mapping):
         return [_parse(file, [str(scale)]) for file, scale in loras.items()]
     return [_parse(file, []) for file in ([loras] if isinstance(loras, str | os.PathLike) else loras or ())]
-
-
-def files_and_scales(loras: Loras | None) -> Iterator[tuple[Path, float]]:
-    return ((lora.path, lora.scale) for lora in parse_loras(loras))
 
 
 def _parse(given: StrPath, scales: list[str]) -> Lora:

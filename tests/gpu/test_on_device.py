@@ -1,16 +1,33 @@
 """What only a GPU can show. `make gpu-check` runs these."""
 
+import json
+from dataclasses import replace
+
 import pytest
 import torch
 
 import dqc
-from dqc.backends import BACKENDS, Problem
+from dqc.backends import BACKENDS, Problem, attention_check
 from dqc.backends.check import Trial
-from dqc.tools.demo import TOY_STEPS
+from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS, TOY_STEPS
+from tests.support.cli import TOY_FLAGS, dqc_command
 from tests.support.models import RECIPES, SPECS, paint, relative_error, toy
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 CUDA = torch.device("cuda")
+
+
+@pytest.mark.parametrize("method", [None, "int8", "nvfp4"])
+def test_the_main_job_runs_compiled_on_fast_backends_that_all_pass_their_check(method, tmp_path, caplog):
+    """One candidate a test, so that they compile side by side. None is the checkpoint."""
+    made = dqc_command("quantize", TOY_FLUX, "-m", "fp8", "--device", "cuda", "-o", tmp_path / "fp8", "--debug")
+    flags = "--device", "cuda", "--compile", *TOY_FLAGS, "--prompt", TOY_PROMPTS[0], "--offline", "--json", "--debug"
+    compared = dqc_command("compare", TOY_FLUX, method or tmp_path / "fp8", *flags, "-o", tmp_path / "report")
+    assert (made.exit_code, compared.exit_code) == (0, 0), made.stderr + compared.stderr
+    assert "failed its check" not in caplog.text
+    (candidate,) = json.loads(compared.stdout)["candidates"]
+    assert not any(kernel.startswith("reference") for kernel in candidate["compiled"]["kernels"])
+    assert candidate["psnr"]["mean"] > 25
 
 
 @pytest.mark.parametrize("name", SPECS)
@@ -37,6 +54,45 @@ def test_offsets_past_32_bits(backend):
     weight = spec.weights.quantize(torch.randn(4096, 4096, device=CUDA))
     last = BACKENDS[backend].linear(x, spec.activations, weight, None)[-64:]
     assert relative_error(last, BACKENDS["reference"].linear(x[-64:], spec.activations, weight, None)) < 0.01
+
+
+@pytest.mark.parametrize("mode", ["int8", "fp8"])
+@pytest.mark.parametrize(
+    ("dtype", "width", "masking", "is_causal"),
+    [
+        (torch.bfloat16, 128, None, False),
+        (torch.bfloat16, 64, (torch.bool, False), False),
+        (torch.float16, 64, None, True),
+    ],
+    ids=str,
+)
+def test_every_attention_tiling_passes_the_check(mode, dtype, width, masking, is_causal):
+    problem = attention_check.AttentionProblem(mode, dtype, CUDA, width, width, masking, is_causal)
+    if refusal := problem.refusal():
+        pytest.skip(refusal)
+    faults = [attention_check.fault(problem, kernel) for kernel in problem.kernels()]
+    assert not any(faults), faults
+
+
+@pytest.mark.parametrize("method", ["w3a8", "w4a8", "w5a8", "w6a8"])
+def test_trellis_weights_decode_as_on_a_cpu(method):
+    spec, x = dqc.Recipe.of(method).spec, torch.randn(40, 1000, dtype=torch.bfloat16, device=CUDA)
+    weight = spec.weights.quantize(torch.randn(72, 1000, device=CUDA))
+    problem, expected = (
+        Problem(spec, 72, 1000, x.dtype, CUDA),
+        BACKENDS["reference"].linear(x, spec.activations, weight, None),
+    )
+    assert torch.equal(
+        weight.dequantize().cpu(), replace(weight, codes=weight.codes.cpu(), scales=weight.scales.cpu()).dequantize()
+    )
+    for backend in (backend for backend in BACKENDS.values() if backend.refusal(problem) is None):
+        assert relative_error(backend.linear(x, spec.activations, weight, None), expected) < 0.01, backend.name
+
+
+@pytest.mark.parametrize("offload", ["model", "block"])
+def test_offloading_changes_no_pixel(offload):
+    expected = paint(toy("int8", device=CUDA))
+    assert torch.equal(paint(toy("int8", device=CUDA, offload=offload)), expected)
 
 
 def test_pictures_match_the_cpus_eager_offloaded_and_compiled():

@@ -11,12 +11,6 @@ from dqc.backends.hardware import best_device
 from tests.support.simulated_card import simulated_card
 
 
-@pytest.fixture
-def card():
-    with simulated_card() as card:
-        yield card
-
-
 def test_values_are_real_and_the_device_follows_them(card):
     host = torch.randn(4, 4)
     there = host.to("cuda")

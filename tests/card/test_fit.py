@@ -1,0 +1,227 @@
+import json
+import math
+import shlex
+from functools import cache
+from itertools import accumulate
+from unittest.mock import patch
+
+import diffusers
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import dqc
+from dqc.backends import native_methods
+from dqc.checkpoint.tensor_files import StoredTensor
+from dqc.planning.plan import weight_bytes
+from dqc.planning.structure import models_of
+from dqc.quant_methods import METHODS
+from dqc.tools.demo import TOY_FLUX
+from dqc.tools.fit import run
+from dqc.tools.fit.cards import CARDS, Card
+from dqc.tools.fit.choices import TRAITS
+from tests.support import pipelines
+from tests.support.cli import dqc_command
+from tests.support.families import FAMILIES
+from tests.support.models import quantized, relative_error, toy
+from tests.support.simulated_card import simulated_card
+
+TOY_SIZE = {"height": 64, "width": 64, "max_sequence_length": 16}
+TOY_FLAGS = "--height", 64, "--width", 64, "--arg", "max_sequence_length=16", "--arg", "num_inference_steps=2"
+
+
+def stable_diffusion():
+    clip = toy().text_encoder
+    unet = diffusers.UNet2DConditionModel(
+        **FAMILIES["SD 1.5"].small | {"block_out_channels": (64, 128), "cross_attention_dim": clip.config.hidden_size}
+    )
+    vae = diffusers.AutoencoderKL(block_out_channels=(32,))
+    scheduler = diffusers.EulerDiscreteScheduler(steps_offset=1)
+    return diffusers.StableDiffusionPipeline(vae, clip, toy().tokenizer, unet, scheduler, None, None, None, False)
+
+
+def wan():
+    parts = pipelines.video().components
+    config = transformers.UMT5Config(vocab_size=128, d_model=128, d_kv=32, d_ff=512, num_layers=4, num_heads=4)
+    sizes = {"num_attention_heads": 4, "attention_head_dim": 32, "text_dim": 128, "ffn_dim": 512, "num_layers": 4}
+    parts["transformer"] = diffusers.WanTransformer3DModel(**sizes, freq_dim=32, rope_max_seq_len=32)
+    return diffusers.WanPipeline(**parts | {"text_encoder": transformers.UMT5EncoderModel(config)})
+
+
+SIZES = {
+    toy: TOY_SIZE,
+    stable_diffusion: {"height": 32, "width": 32},
+    wan: {"height": 64, "width": 64, "num_frames": 5, "max_sequence_length": 16, "guidance_scale": 1},
+}
+
+
+@pytest.fixture(scope="module")
+def folder_of(tmp_path_factory):
+    @cache
+    def save(build):
+        build().to(torch.bfloat16).save_pretrained(folder := tmp_path_factory.mktemp("fit"))
+        return folder
+
+    return save
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _each_pipeline_is_traced_once():
+    trace, traced = run.trace_activations, {}
+
+    def once(source, models, sampling):
+        key = source.location.folder.resolve(), next(iter(models.values())).dtype, *sorted(sampling.arguments.items())
+        return traced.get(key) or traced.setdefault(key, trace(source, models, sampling))
+
+    with patch.object(run, "trace_activations", once):
+        yield
+
+
+def fit(folder, vram, arguments=TOY_SIZE, card=None):
+    return run.fit(folder, Card.of(vram, card), arguments | {"num_inference_steps": 2})
+
+
+def measured(folder, option, arguments, vram):
+    with simulated_card(memory=vram) as card:
+        pipe = dqc.load(folder, option.recipe, device="cuda", offload=option.offload)
+        pipe.set_progress_bar_config(disable=True)
+        card.reset_peak()
+        pipe("a red circle", num_inference_steps=2, **arguments)
+        return {name: weight_bytes(model) for name, model in models_of(pipe).items()}, card.peak
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", SIZES, ids=lambda build: build.__name__)
+def test_the_peak_is_within_a_quarter_of_the_measured_one_and_the_weights_are_exact(build, folder_of):
+    folder, arguments = folder_of(build), SIZES[build]
+    roomy = fit(folder, "20MB", arguments).options
+    whole = roomy[0].peak_bytes
+    cases = [(roomy[0], 20 * 10**6), (next(one for one in roomy if one.recipe["method"] == "int8"), 20 * 10**6)]
+    for vram in (whole - 1, max(roomy[0].components.values())):
+        options = fit(folder, vram, arguments).options
+        cases += [(one, vram) for one in options if one.recipe == {"method": "none"} and one.fits]
+    assert {option.offload for option, _ in cases} == {"none", "model", "block"}
+    for option, vram in cases:
+        components, peak = measured(folder, option, arguments, vram)
+        assert components == option.components
+        assert option.peak_bytes == pytest.approx(peak, rel=0.25)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("build", [toy, stable_diffusion], ids=lambda build: build.__name__)
+def test_the_peak_is_within_a_quarter_of_what_the_cpus_allocator_handed_out(build, folder_of):
+    """Unlike the simulated card, that sees the kernels' own workspaces.
+
+    Wan is left out: a CPU unfolds a small 3-D convolution's input to 27 times its size.
+    """
+    arguments = SIZES[build] | {"height": 2 * SIZES[build]["height"], "num_inference_steps": 2}
+    estimate = run.fit(folder_of(build), Card.of("1GB", None), arguments, "float32").options[0]
+    pipe = dqc.load(folder_of(build), dtype="float32")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        pipe("a red circle", **arguments)
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    peak = max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert estimate.peak_bytes == pytest.approx(sum(map(weight_bytes, models_of(pipe).values())) + peak, rel=0.25)
+
+
+def test_less_memory_first_costs_offloading_then_bits_and_never_a_crude_format():
+    seen = []
+    for vram in ("1GB", "6.4MB", "4.5MB", "2.9MB", "2.2MB", "1.6MB"):
+        options = fit(TOY_FLUX, vram, card="rtx4090").options
+        assert {option.recipe["method"] for option in options} == {"none", *METHODS}
+        assert all(option.fits == (option.peak_bytes <= Card.of(vram, None).vram_bytes) for option in options)
+        seen.append((options[0].recipe["method"], options[0].offload))
+    assert seen == [
+        ("none", "none"),
+        ("none", "model"),
+        ("int8", "none"),
+        ("w6a8", "model"),
+        ("w4a8", "model"),
+        ("none", "block"),
+    ]
+
+
+def test_a_large_text_encoder_is_quantized_only_when_it_is_in_the_way(folder_of):
+    folder, arguments = folder_of(wan), SIZES[wan] | {"height": 16, "width": 16, "num_frames": 1}
+    roomy = fit(folder, "1GB", arguments).options
+    assert not any("components" in option.recipe for option in roomy)
+    best = fit(folder, roomy[0].components["text_encoder"], arguments).options[0]
+    assert best.recipe["components"] == {"text_encoder": {"method": "int8", "activations": "none"}}
+    assert weight_bytes(dqc.load(folder, best.recipe).text_encoder) == best.components["text_encoder"]
+
+
+def test_it_reads_no_weight_and_its_recipe_and_commands_work(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    flags = "--vram", "4.5MB", "--card", "NVIDIA GeForce RTX 3060", *TOY_FLAGS, "-o", "fit.yaml"
+    with monkeypatch.context() as patched:
+        patched.setattr(StoredTensor, "read", None)
+        result = dqc_command("fit", TOY_FLUX, *flags, "--json")
+    best, *others = json.loads(result.stdout)["options"]
+    assert dqc.Recipe.of("fit.yaml") == dqc.Recipe.of(best["recipe"])
+    assert {"method": "fp8", "activations": "none"} in [one["recipe"] for one in others if not one["native"]]
+    assert dqc_command(*shlex.split(best["command"])[1:]).exit_code == 0
+    with simulated_card((8, 6), memory=4_500_000):
+        pipe = eval(best["load"], {"dqc": dqc})
+        assert pipe("a red circle", num_inference_steps=1, **TOY_SIZE).images
+    (again,) = fit("out/quantized", "4.5MB").options
+    assert again.components == best["components"]
+    assert "--force" in dqc_command("fit", TOY_FLUX, *flags).stderr
+
+
+def test_when_nothing_fits_it_says_so_and_writes_nothing(tmp_path):
+    result = dqc_command("fit", TOY_FLUX, "--vram", "50kB", *TOY_FLAGS, "-o", tmp_path / "fit.yaml")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
+    assert "Nothing fits in 50.0 kB" in result.stdout
+
+
+def test_a_lone_model_is_sized_with_a_word_on_what_is_missing(flux_folder):
+    result = run.fit(flux_folder, Card.of("1GB", None))
+    assert result.options[0].weight_bytes == weight_bytes(dqc.load(flux_folder))
+    assert "only guessed" in result.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ((), "--vram 12GB"),
+        (("--vram", "12"), "12GB"),
+        (("--card", "rtx4091"), "rtx4090"),
+        (("--vram", "1GB", "--arg", "hieght=3"), "height"),
+        (("--vram", "1GB", "--arg", "max_sequence_length=9999"), "max_sequence_length"),
+        (("--vram", "1GB", "-o", "recipe.txt"), ".yaml"),
+    ],
+)
+def test_bad_input_names_the_cure(flags, message):
+    result = dqc_command("fit", TOY_FLUX, *flags)
+    assert (result.exit_code, message in result.stderr) == (2, True), result.output
+
+
+def test_cards_are_known_by_their_usual_names_and_this_machines_by_asking():
+    names = {
+        "4090": 24,
+        "RTX 4060 Ti 16GB": 16,
+        "NVIDIA A100-SXM4-80GB": 80,
+        "NVIDIA H100 80GB HBM3": 80,
+        "Tesla T4": 16,
+    }
+    assert {name: Card.of(None, name).vram_bytes / 1e9 for name in names} == names
+    with simulated_card((8, 9), memory=10**9):
+        assert (Card.of(None, None).vram_bytes, Card.of(None, None).capability) == (10**9, (8, 9))
+
+
+@pytest.mark.parametrize("capability", CARDS, ids=str)
+def test_native_means_what_the_backends_say(capability):
+    with simulated_card(capability, triton=True):
+        native = set(native_methods(torch.device("cuda")))
+    assert native == {method for method in METHODS if capability >= TRAITS[method].native_from}
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_methods_rank_is_its_measured_signal_to_noise(method):
+    x, weight = torch.randn(64, 1024), torch.randn(64, 1024)
+    for activations, expected in zip((None, "none"), TRAITS[method], strict=False):
+        layer = nn.Linear(1024, 64, bias=False)
+        layer.weight.copy_(weight)
+        output = quantized(layer, {"method": method, "activations": activations}, backend="reference")(x)
+        assert -20 * math.log10(relative_error(output, x @ weight.T)) == pytest.approx(expected, abs=0.4)

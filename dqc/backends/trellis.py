@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import replace
 
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from dqc.backends import cpu, torch_cuda, triton_cuda, vllm_cutlass
 from dqc.backends.base import Backend, Problem
 from dqc.backends.refusals import Cause, Refusal
+from dqc.backends.sharing import once
 from dqc.backends.trellis_kernels import decode_for_one_matmul
 from dqc.quant_methods import Quantized, Scheme
 
@@ -40,13 +42,30 @@ class Decoding(Backend):
         return self.int8_backend.linear(x, activations, decoded, bias)
 
 
+class TritonDecoding(Decoding):
+    """For a few rows, it decodes inside the matmul instead."""
+
+    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        from dqc.kernels.gpu.trellis import covers
+        from dqc.kernels.gpu.trellis_matmul import FEW_ROWS, triton_trellis_matmul
+
+        if not (covers(weight.columns) and guard_or_false(x.shape[0] <= FEW_ROWS)):
+            return super().linear(x, activations, weight, bias)
+        code = weight.scheme.trellis
+        assert code is not None
+        inputs = activations and once(self.int8_backend.quantize, x, activations, weight)
+        operands = (inputs.codes, inputs.scales) if inputs else (x, None)
+        levels = code.levels(x.device)
+        return triton_trellis_matmul(*operands, weight.codes, weight.scales, levels, bias, code.bits, x.dtype)
+
+
 # In the order that they are expected to win.
 BACKENDS = (
     Decoding(vllm_cutlass.VllmCutlass()),
-    Decoding(triton_cuda.TritonInt8()),
-    Decoding(triton_cuda.PersistentInt8()),
+    TritonDecoding(triton_cuda.TritonInt8()),
+    TritonDecoding(triton_cuda.PersistentInt8()),
     Decoding(torch_cuda.IntMm()),
-    Decoding(triton_cuda.TritonUnpacking()),
+    TritonDecoding(triton_cuda.TritonUnpacking()),
     Decoding(cpu.CpuVnni()),
     Decoding(cpu.CpuInt16()),
     Decoding(cpu.CpuFloat()),

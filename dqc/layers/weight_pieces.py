@@ -17,6 +17,8 @@ from dqc.quant_methods.weight import fields_of
 # Values in a piece. On a CPU the FP32 temporaries then stay in cache; a GPU wants fewer launches.
 CPU_PIECE = 1 << 19
 ACCELERATOR_PIECE = 1 << 24
+# A trellis code's search has four times the temporaries.
+ACCELERATOR_TRELLIS_PIECE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -67,7 +69,7 @@ def require_finite(name: str, values: Tensor) -> None:
 
 def _pieces(source: WeightSource, scheme: Scheme, device: torch.device) -> Iterator[tuple[int, Tensor]]:
     unit = max(scheme.block_rows, 1)
-    values = CPU_PIECE if device.type == "cpu" else ACCELERATOR_PIECE
+    values = CPU_PIECE if device.type == "cpu" else ACCELERATOR_TRELLIS_PIECE if scheme.trellis else ACCELERATOR_PIECE
     step = max(values // (source.columns * unit), 1) * unit
     for start in range(0, source.rows, step):
         yield start, source.read(start, min(start + step, source.rows)).to(device).flatten(1)

@@ -51,9 +51,21 @@ def quantize_rows(code: TrellisCode, matrix: Tensor) -> tuple[Tensor, Tensor]:
     return best.codes, sizes.copysign_(best.scales[:, None].float().to(matrix.device))
 
 
-def targets_of(steps: Tensor) -> Tensor:
-    """Values that are measured in INT8 steps × TARGET_STEPS, as the search takes them. It overwrites `steps`."""
-    return steps.round_().clamp_(-int8.LARGEST * TARGET_STEPS, int8.LARGEST * TARGET_STEPS).short()
+def encode_with_scales(code: TrellisCode, matrix: Tensor, scales: Tensor) -> Tensor:
+    """The packed codes for rows whose scales, and with them their kinds, are settled already."""
+    steps = matrix / scales
+    return code.pack(torch.where(scales < 0, _plain_symbols(code, steps), _trellis_symbols(code, steps * TARGET_STEPS)))
+
+
+def _trellis_symbols(code: TrellisCode, targets: Tensor) -> Tensor:
+    """It overwrites `targets`."""
+    largest = int8.LARGEST * TARGET_STEPS
+    return closest_windows(code, targets.round_().clamp_(-largest, largest).short())
+
+
+def _plain_symbols(code: TrellisCode, steps: Tensor) -> Tensor:
+    half = 1 << (code.bits - 1)
+    return steps.round().clamp_(-half, half - 1).to(torch.int8)
 
 
 @dataclass(frozen=True)
@@ -84,13 +96,12 @@ class _Rows:
     def trellis_coded(self, towards_unclipped: float) -> _Attempt:
         means = _row_sums(self._integers.abs()).clamp_min(1) / self.values.shape[1]
         gains = (1 - towards_unclipped) * BEST_MEAN[self.code.bits] / means + towards_unclipped * int8.LARGEST / PEAK
-        targets = targets_of(self.values * (gains * TARGET_STEPS).float()[:, None].to(self.values.device))
-        return self._attempt(closest_windows(self.code, targets), sign=1)
+        targets = self.values * (gains * TARGET_STEPS).float()[:, None].to(self.values.device)
+        return self._attempt(_trellis_symbols(self.code, targets), sign=1)
 
     def plainly_rounded(self, overshoot: int) -> _Attempt:
-        largest = (1 << (self.code.bits - 1)) - 1
-        integers = (self.values * (-(largest + overshoot) / PEAK)).round_().clamp_(-largest - 1, largest)
-        return self._attempt(integers.to(torch.int8), sign=-1)
+        largest = (1 << (self.code.bits - 1)) - 1 + overshoot
+        return self._attempt(_plain_symbols(self.code, self.values * (-largest / PEAK)), sign=-1)
 
     def _attempt(self, symbols: Tensor, sign: int) -> _Attempt:
         """It is judged by what its bytes decode to."""

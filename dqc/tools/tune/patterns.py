@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import itertools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from dqc.planning.patterns import Patterns
 from dqc.planning.plan import LayerPlan, Plan
@@ -22,13 +23,19 @@ def with_components(recipe: Recipe, settings: Mapping[str, Setting]) -> Recipe:
     return recipe.model_copy(update={"components": recipe.components | added})
 
 
+def exact_pattern(name: str) -> str:
+    return glob.escape(_without_adapter(name))
+
+
 def short_overrides(plan: Plan, settings: Mapping[str, Setting]) -> dict[str, Setting]:
     """`settings` is by full name. A pattern is used only if every layer that it matches has its setting."""
-    rows = [row for row in plan if row.full_name in settings]
+    settings = {_without_adapter(name): setting for name, setting in settings.items()}
+    every = [replace(row, name=_without_adapter(row.name)) for row in plan]
+    rows = [row for row in every if row.full_name in settings]
     is_alone = len({row.component for row in plan}) == 1
     patterns = Patterns(dict.fromkeys(pattern for row in rows for pattern in _patterns(row, is_alone)))
     covers: dict[str, set[str]] = {}
-    for pattern, matched in patterns.layers_matched((row.component, row.name) for row in plan).items():
+    for pattern, matched in patterns.layers_matched((row.component, row.name) for row in every).items():
         if matched <= settings.keys() and len({settings[name] for name in matched}) == 1:
             covers[pattern] = matched
     overrides, left = {}, set(settings)
@@ -38,6 +45,11 @@ def short_overrides(plan: Plan, settings: Mapping[str, Setting]) -> dict[str, Se
         overrides[pattern] = settings[min(covers[pattern])]
         left -= covers.pop(pattern)
     return dict(sorted(overrides.items()))
+
+
+def _without_adapter(name: str) -> str:
+    """A live pipeline's LoRA adapter wraps the layer, but recipes name it as the model does."""
+    return name.removesuffix(".base_layer")
 
 
 def _patterns(row: LayerPlan, is_alone: bool) -> Iterator[str]:

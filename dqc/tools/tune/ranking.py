@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,11 +11,12 @@ from dqc.generation.sampling import Sample
 from dqc.loading.load_plan import LoadPlan
 from dqc.planning.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe, Setting
+from dqc.tools.compare.live import LiveCandidate
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.ranks import Ranks
 from dqc.tools.tune import levels, sensitivity, text_encoders
 from dqc.tools.tune.levels import UNQUANTIZED, PrecisionLevel
-from dqc.tools.tune.patterns import with_components, with_overrides
+from dqc.tools.tune.patterns import exact_pattern, with_components, with_overrides
 
 # Full name -> setting, or None for that of the base recipe.
 Settings = dict[str, Setting | None]
@@ -66,7 +66,7 @@ class Ranking:
             ]
 
     def _of_text_encoders(self) -> Iterator[list[PrecisionLevel]]:
-        names = text_encoders.tunable(self.reference.candidate.source, self.base)
+        names = text_encoders.tunable(self.reference.plan, self.base)
         untouched = Recipe(method="none", ignore=self.base.ignore)
 
         def rows_under(name: str, setting: Setting) -> tuple[LayerPlan, ...]:
@@ -88,15 +88,18 @@ class Ranking:
         return [sum(map(Counter, own), Counter()) for own in zip(*shares, strict=True)]
 
     def _overridden(self, settings: Settings) -> Recipe:
-        return with_overrides(self.base, {glob.escape(name): own for name, own in settings.items() if own})
+        return with_overrides(self.base, {exact_pattern(name): own for name, own in settings.items() if own})
 
     def _plan(self, recipe: Recipe) -> Plan:
-        """Without calibrating, so the bytes are the most that the layers can take."""
-        return LoadPlan.of(self.reference.candidate.source, recipe, self.reference.conditions.dtype).plan
+        candidate, conditions = self.reference.candidate, self.reference.conditions
+        if isinstance(candidate, LiveCandidate):
+            return candidate.with_recipe(candidate.name, recipe).plan(conditions)
+        # Without calibrating, so the bytes are the most that the layers can take.
+        return LoadPlan.of(candidate.source, recipe, conditions.dtypes).plan
 
 
 def candidate_run(reference: ModelRun, recipe: Recipe, name: str) -> ModelRun:
-    candidate = replace(reference.candidate, name=name, recipe=recipe)
+    candidate = reference.candidate.with_recipe(name, recipe)
     return ModelRun(candidate, reference.conditions, reference.folder, reference)
 
 

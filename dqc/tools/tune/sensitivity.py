@@ -10,9 +10,9 @@ from __future__ import annotations
 import gc
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -35,13 +35,12 @@ from dqc.generation.offload import (
 from dqc.generation.sampling import Sample
 from dqc.io import progress
 from dqc.io.cache import Cache, Entry
-from dqc.loading.load_plan import LoadPlan
-from dqc.loading.stream import Stream
-from dqc.loading.to_memory import fill, load_into_memory
+from dqc.loading.to_memory import fill
 from dqc.planning import convert, structure
 from dqc.planning.inventory import experts_as_modules
 from dqc.planning.plan import qualified
-from dqc.planning.recipe import Recipe
+from dqc.tools.compare.candidates import AnyCandidate
+from dqc.tools.compare.live import LiveCandidate
 from dqc.tools.compare.model_run import ModelRun
 
 # Each call is one random probe of every layer, and this many bring a layer's figure to within about a fifth.
@@ -77,21 +76,19 @@ class Probe(ABC):
         """Write the entry of each candidate and sample."""
 
     def _entry(self, run: ModelRun, sample: Sample) -> Entry:
-        return Cache(self.reference.folder).entry(run.key, sample.prompt, sample.seed)
+        return Cache(self.reference.folder).entry(run.key, sample.key)
 
-    def _generator(self, recipe: Recipe | None, offload: Offload) -> Generator:
+    def _generator(self, candidate: AnyCandidate, offload: Offload) -> Generator:
         conditions = self.reference.conditions
-        device = conditions.device
-        dtype = torch.float32 if bf16.is_emulated(device, conditions.dtype) else conditions.dtype
-        pipe = load_into_memory(
-            LoadPlan.of(self.reference.candidate.source, recipe, dtype), device, (), offload=offload
-        )
-        return Generator(pipe, conditions.sampling, device, dtype)
+        dtype = torch.float32 if bf16.is_emulated(conditions.device, conditions.dtype) else conditions.dtype
+        # As for compiling, a live pipeline then comes as a copy that may be changed.
+        pipe = candidate.open(replace(conditions, dtype=dtype, compile=True), offload)
+        return Generator(pipe, conditions.sampling, conditions.device, dtype)
 
 
 class LayerProbe(Probe):
     def _measure(self, samples: Sequence[Sample], total: int, offload: Offload) -> None:
-        conditions, generator = self.reference.conditions, self._generator(None, offload)
+        generator = self._generator(self.reference.candidate, offload)
         denoisers = {
             name: own for name, own in structure.models_of(generator.pipe).items() if structure.is_denoiser(name)
         }
@@ -103,28 +100,32 @@ class LayerProbe(Probe):
                 advance(1)
             del generator  # The text encoders' room goes to the quantized denoiser.
             for run in self.candidates:
-                streams = run.candidate.load_plan(conditions.dtype, conditions.device).streams
-                twins = {name: _twin(name, streams[name], conditions.device, offload) for name in denoisers}
+                twins = _quantized_twins(run, denoisers, offload)
                 for sample in samples:
                     found: Sensitivities = {}
                     for name, own in calls[sample].items():
                         found |= measure(name, denoisers[name], twins[name], own, sample.seed + sample.index)
                     self._entry(run, sample).write_json(found)
                     advance(1)
-                del twins, streams
+                del twins
 
 
 def first_tensor(output: Any) -> Tensor:
     return next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
 
 
-def _twin(component: str, stream: Stream, device: torch.device, offload: Offload) -> nn.Module:
-    """The quantized denoiser. Only its layers are called, so under any offload they visit the card one by one."""
-    convert.choose_backends(stream.model, (), device)
-    model = fill(component, stream, device, round_first=False, home=offload.home(device))
-    if offload != Offload.NONE:
-        offload_model(model, device)
-    return model
+def _quantized_twins(run: ModelRun, denoisers: Iterable[str], offload: Offload) -> dict[str, nn.Module]:
+    """Only their layers are called, so under any offload those visit the card one by one."""
+    if isinstance(run.candidate, LiveCandidate):
+        return structure.models_of(run.candidate.open(run.conditions))
+    device, twins = run.conditions.device, {}
+    streams = run.candidate.load_plan(run.conditions.dtypes, device).streams
+    for name in denoisers:
+        convert.choose_backends(streams[name].model, (), device)
+        twins[name] = fill(name, streams[name], device, round_first=False, home=offload.home(device))
+        if offload != Offload.NONE:
+            offload_model(twins[name], device)
+    return twins
 
 
 def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Sensitivities:

@@ -13,12 +13,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dqc.checkpoint.source import Source
 from dqc.generation.generator import Generator
 from dqc.generation.offload import Offload, leave_the_card
 from dqc.generation.sampling import Sample
 from dqc.io import progress
 from dqc.planning import structure
+from dqc.planning.plan import Plan
 from dqc.planning.recipe import Recipe, Setting
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.tune.levels import WEIGHT_NOISE, Option, weight_only
@@ -27,14 +27,12 @@ from dqc.tools.tune.sensitivity import BROKEN, Probe, Sensitivities, first_tenso
 PROBED = Setting(method="w4a8", activations="none")
 
 
-def tunable(source: Source, base: Recipe) -> list[str]:
-    """One that has a recipe of its own keeps it, even if that is `none`."""
+def tunable(reference: Plan, base: Recipe) -> list[str]:
+    """One that has a recipe of its own keeps it, even if that is `none`. So does one that is quantized already."""
     if base.spec is None or base.spec.weights.trellis is None:
         return []
-    unclaimed = (
-        name for name, stored in source.models.items() if name not in base.components and not stored.quantization
-    )
-    return [name for name in unclaimed if name.startswith("text_encoder")]
+    settled = {*base.components, *(row.component for row in reference if row.spec)}
+    return [own.name for own in reference.components if own.name.startswith("text_encoder") and own.name not in settled]
 
 
 def options() -> list[Option]:
@@ -52,7 +50,7 @@ class TextEncoderProbe(Probe):
         with progress.task("Ranking text encoders", len(samples) * (1 + len(self.candidates))) as advance:
 
             def first_outputs(run: ModelRun) -> Iterator[Tensor]:
-                generator = self._generator(run.candidate.recipe, offload)
+                generator = self._generator(run.candidate, offload)
                 for sample in samples:
                     yield _first_output(generator, sample)
                     advance(1)

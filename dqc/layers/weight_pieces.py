@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -39,8 +40,9 @@ def quantize_pieces(source: WeightSource, scheme: Scheme, device: torch.device) 
     """Yield (first row, quantized rows). Together they are, bit for bit, the weight quantized at once."""
     amax = None
     if scheme.has_tensor_scale:
-        maxima = [rotate(piece, scheme.rotation).abs().amax() for _, piece in _pieces(source, scheme, device)]
-        amax = torch.stack(maxima).amax().reshape(1, 1)
+        # Not a list: a small tensor kept from each piece would pin that piece's freed memory in the heap.
+        maxima = (rotate(piece, scheme.rotation).abs().amax() for _, piece in _pieces(source, scheme, device))
+        amax = reduce(torch.maximum, maxima).reshape(1, 1)
     for start, piece in _pieces(source, scheme, device):
         if piece.is_cpu and int8_rows.covers(scheme):  # The same bits, in one pass.
             quantized = Quantized(scheme, *int8_rows.quantize_int8_rows(piece, scheme.rotation), source.columns)

@@ -67,29 +67,47 @@ def calibration_texts(count: int) -> list[str]:
     return [" ".join(half() + half()).capitalize() for _ in range(count)]
 
 
+class TextWorkload:
+    """Signal-to-noise of an encoder's last hidden state, with every linear layer quantized."""
+
+    def __init__(self) -> None:
+        self.model, self.tokenizer = (
+            transformers.T5EncoderModel.from_pretrained(T5),
+            transformers.AutoTokenizer.from_pretrained(T5),
+        )
+        self.linears = [name for name, layer in self.model.named_modules() if isinstance(layer, nn.Linear)]
+        # In one batch, because SDNQ leaves the activations of short inputs unquantized.
+        self.held_out = self.tokenizer(builtin_prompts(), return_tensors="pt", padding=True)
+        self.expected = self._encode(self.model)
+
+    def quantized(self, keys: dict[str, Any]) -> tuple[nn.Module, dqc.Plan]:
+        recipe, model = dqc.Recipe.of(keys | {"include": self.linears}), copy.deepcopy(self.model)
+        texts = calibration_texts(320) if recipe.spec and recipe.spec.is_calibrated else []
+        return model, dqc.quantize(
+            model, recipe, inputs=[dict(self.tokenizer(one, return_tensors="pt")) for one in texts] or None
+        )
+
+    def score(self, encoder: nn.Module) -> float:
+        return decibels(self.expected, self._encode(encoder))
+
+    def _encode(self, encoder: nn.Module) -> Tensor:
+        return encoder(**self.held_out)[0][self.held_out["attention_mask"].bool()]
+
+
 def text() -> Iterator[str]:
-    """Signal-to-noise of the last hidden state, with the weights and activations of every linear quantized."""
-    model, tokenizer = transformers.T5EncoderModel.from_pretrained(T5), transformers.AutoTokenizer.from_pretrained(T5)
-    every = {"include": [name for name, layer in model.named_modules() if isinstance(layer, nn.Linear)]}
-    # In one batch, because SDNQ leaves the activations of short inputs unquantized.
-    held_out = tokenizer(builtin_prompts(), return_tensors="pt", padding=True)
-    inputs = [dict(tokenizer(one, return_tensors="pt")) for one in calibration_texts(320)]
-
-    def encode(encoder: nn.Module) -> Tensor:
-        return encoder(**held_out)[0][held_out["attention_mask"].bool()]
-
-    expected, plans = encode(model), []
+    workload, plans = TextWorkload(), []
     for keys in TEXT_RECIPES:
-        recipe, ours = dqc.Recipe.of(keys | every), copy.deepcopy(model)
-        assert recipe.spec is not None
-        plans.append(plan := dqc.quantize(ours, recipe, inputs=inputs if recipe.spec.is_calibrated else None))
-        bits = 8 * sum(row.bytes for row in plan) / sum(math.prod(row.shape) for row in plan)
-        yield f"dqc {recipe.spec.label:40} {decibels(expected, encode(ours)):5.2f} dB  {bits:.2f} bits a weight"
+        (ours, plan), spec = workload.quantized(keys), dqc.Recipe.of(keys).spec
+        assert spec is not None
+        plans.append(plan)
+        rows = [row for row in plan if row.spec]
+        bits = 8 * sum(row.bytes for row in rows) / sum(math.prod(row.shape) for row in rows)
+        yield f"dqc {spec.label:40} {workload.score(ours):5.2f} dB  {bits:.2f} bits a weight"
     for peer in peers.installed_peers():
         for options in ({}, {"use_hadamard": True}) if peer.package == "sdnq" else ({},):
-            theirs = peer.quantize(copy.deepcopy(model), plans[0], "int8", **options)
+            theirs = peer.quantize(copy.deepcopy(workload.model), plans[0], "int8", **options)
             name = f"{peer.package} int8{' rotated' * bool(options)}"
-            yield f"{name:44} {decibels(expected, encode(theirs)):5.2f} dB"
+            yield f"{name:44} {workload.score(theirs):5.2f} dB"
 
 
 def weights() -> Iterator[str]:

@@ -23,7 +23,8 @@ STAGE = 64
 def round_with_gptq(weight: Tensor, hessian: Tensor, nearest: Quantized) -> Quantized:
     """`weight` and `hessian` are in the basis of `nearest`, whose scales are kept. Important columns go first."""
     if nearest.scheme.trellis is not None:
-        return replace(nearest, codes=_trellis_codes(nearest.scheme.trellis, weight, _error_spread(hessian), nearest.scales))
+        codes = _trellis_codes(nearest.scheme.trellis, weight, _error_spread(hessian), nearest.scales)
+        return replace(nearest, codes=codes)
     element, (rows, columns) = ELEMENTS[nearest.scheme.element], weight.shape
     order = hessian.diagonal().argsort(descending=True, stable=True)
     spread = _error_spread(hessian[order][:, order])

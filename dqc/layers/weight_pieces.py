@@ -13,6 +13,7 @@ from dqc.errors import DqcError
 from dqc.kernels.cpu import int8_rows
 from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.rotation import rotate
+from dqc.quant_methods.trellis import quantize_rows
 from dqc.quant_methods.weight import fields_of
 
 # Values in a piece. On a CPU the FP32 temporaries then stay in cache; a GPU wants fewer launches.
@@ -44,10 +45,7 @@ def quantize_pieces(source: WeightSource, scheme: Scheme, device: torch.device) 
         maxima = (rotate(piece, scheme.rotation).abs().amax() for _, piece in _pieces(source, scheme, device))
         amax = reduce(torch.maximum, maxima).reshape(1, 1)
     for start, piece in _pieces(source, scheme, device):
-        if piece.is_cpu and int8_rows.covers(scheme):  # The same bits, in one pass.
-            quantized = Quantized(scheme, *int8_rows.quantize_int8_rows(piece, scheme.rotation), source.columns)
-        else:
-            quantized = scheme.quantize(piece, amax)
+        quantized = _quantize(piece, scheme, amax)
         require_finite(source.name, quantized.multipliers)
         yield start, quantized
 
@@ -67,6 +65,16 @@ def require_finite(name: str, values: Tensor) -> None:
             f"The tensor {name} holds NaN or Inf (as {values.dtype}). The source model is damaged, or too large "
             "for that dtype: download or export it again, or load it in bfloat16."
         )
+
+
+def _quantize(piece: Tensor, scheme: Scheme, amax: Tensor | None) -> Quantized:
+    """The bits of `scheme.quantize`, with the CPU kernels doing what they can."""
+    if not (piece.is_cpu and int8_rows.covers(scheme.decoded)):
+        return scheme.quantize(piece, amax)
+    if scheme.trellis is None:
+        return Quantized(scheme, *int8_rows.quantize_int8_rows(piece, scheme.rotation), piece.shape[1])
+    rotated = int8_rows.rotate_quickly(piece.float(), scheme.rotation)
+    return Quantized(scheme, *quantize_rows(scheme.trellis, rotated), piece.shape[1])
 
 
 def _pieces(source: WeightSource, scheme: Scheme, device: torch.device) -> Iterator[tuple[int, Tensor]]:

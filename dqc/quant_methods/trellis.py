@@ -91,7 +91,8 @@ class _Rows:
         self.code, self.values, self._integers = code, values, values.int()
 
     def energy(self) -> Tensor:
-        return _row_sums((self._integers + 128).bitwise_right_shift_(8).square_()) * 256**2
+        coarse = (self._integers + 128).bitwise_right_shift_(8)
+        return _row_sums(coarse.mul_(coarse)) * 256**2
 
     def trellis_coded(self, towards_unclipped: float) -> _Attempt:
         means = _row_sums(self._integers.abs()).clamp_min(1) / self.values.shape[1]
@@ -108,7 +109,7 @@ class _Rows:
         codes = self.code.pack(symbols)
         decoded = self.code.decode(codes, self.values.new_full((len(codes), 1), sign), symbols.shape[1]).int()
         agreement = (sign * _row_sums(decoded * self._integers)).clamp_min(0)
-        sizes = agreement / _row_sums(decoded.square_()).clamp_min(1)
+        sizes = agreement / _row_sums(decoded.mul_(decoded)).clamp_min(1)
         return _Attempt(codes, sizes.copysign(torch.tensor(sign)), sizes * agreement)
 
 

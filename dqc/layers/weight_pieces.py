@@ -37,13 +37,21 @@ class WeightSource:
         return cls(name, weight.shape[0], weight[0].numel(), lambda start, stop: weight.detach()[start:stop])
 
 
-def quantize_pieces(source: WeightSource, scheme: Scheme, device: torch.device) -> Iterator[tuple[int, Quantized]]:
-    """Yield (first row, quantized rows). Together they are, bit for bit, the weight quantized at once."""
-    amax = None
-    if scheme.has_tensor_scale:
-        # Not a list: a small tensor kept from each piece would pin that piece's freed memory in the heap.
-        maxima = (rotate(piece, scheme.rotation).abs().amax() for _, piece in _pieces(source, scheme, device))
-        amax = reduce(torch.maximum, maxima).reshape(1, 1)
+def largest_magnitude(source: WeightSource, scheme: Scheme, device: torch.device) -> Tensor:
+    # Not a list: a small tensor kept from each piece would pin that piece's freed memory in the heap.
+    maxima = (rotate(piece, scheme.rotation).abs().amax() for _, piece in _pieces(source, scheme, device))
+    return reduce(torch.maximum, maxima).reshape(1, 1)
+
+
+def quantize_pieces(
+    source: WeightSource, scheme: Scheme, device: torch.device, amax: Tensor | None = None
+) -> Iterator[tuple[int, Quantized]]:
+    """Yield (first row, quantized rows). Together they are, bit for bit, the weight quantized at once.
+
+    `amax` is the largest magnitude among several weights that share one tensor scale.
+    """
+    if scheme.has_tensor_scale and amax is None:
+        amax = largest_magnitude(source, scheme, device)
     for start, piece in _pieces(source, scheme, device):
         quantized = _quantize(piece, scheme, amax)
         require_finite(source.name, quantized.multipliers)

@@ -194,7 +194,7 @@ class StaticScheme(Scheme):
         return super()._normalize(matrix + matrix * 0, amax)  # Infinity becomes NaN, or it would saturate too.
 
 
-@dataclass(frozen=True)
+@dataclass  # Not frozen, which would make it four times as slow to build, twice in each call of a layer.
 class Quantized:
     """A quantized matrix in its true dtypes: each value is its decoded code times its blocks' decoded scales."""
 

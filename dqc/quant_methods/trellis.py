@@ -28,8 +28,6 @@ BEST_MEAN = {3: 28.7, 4: 27.1, 5: 26.3, 6: 24.7}
 UNUSUAL_ERROR, CHANCE = 1.45, 3
 # Those lie these shares of the way to the scale at which nothing is clipped.
 TOWARDS_UNCLIPPED = (0.3, 0.6, 1.0)
-# Plain rounding then also puts the largest magnitude this many steps beyond its largest integer.
-PLAIN_OVERSHOOTS = (-2, -1, 1, 2)
 
 
 def quantize_rows(code: TrellisCode, matrix: Tensor) -> tuple[Tensor, Tensor]:
@@ -37,15 +35,21 @@ def quantize_rows(code: TrellisCode, matrix: Tensor) -> tuple[Tensor, Tensor]:
     peaks = matrix.abs().amax(1, keepdim=True)
     rows = _Rows(code, (matrix / peaks).nan_to_num_(0).mul_(PEAK).round_())
     best = rows.trellis_coded(0)
-    best.improve(rows.plainly_rounded(0))
+    largest, energy = (1 << (code.bits - 1)) - 1, rows.energy()
+    best.improve(rows.plainly_rounded(largest))
     usual_error = (UNUSUAL_ERROR + CHANCE / math.sqrt(matrix.shape[1])) / 4**code.bits
-    unusual = (best.captured < rows.energy() * (1 - usual_error)).nonzero()[:, 0]
-    if len(unusual):
-        rows = _Rows(code, rows.values[unusual.to(matrix.device)])
-        for share in TOWARDS_UNCLIPPED:
-            best.improve(rows.trellis_coded(share), unusual)
-        for overshoot in PLAIN_OVERSHOOTS:
-            best.improve(rows.plainly_rounded(overshoot), unusual)
+    clipped = best.captured < energy * (1 - usual_error)
+    # An outlier becomes a rotation group of nearly equal magnitudes, which should all round to the same integer.
+    plain_peaks = 1, 2, largest - 2, largest - 1, largest + 0.4, largest + 1, largest + 2
+    far_from_normal = best.scales.signbit() | (best.captured < energy * (1 - 2 * usual_error))
+    for is_retried, attempt, choices in (
+        (clipped, _Rows.trellis_coded, TOWARDS_UNCLIPPED),
+        (far_from_normal, _Rows.plainly_rounded, plain_peaks),
+    ):
+        if len(places := is_retried.nonzero()[:, 0]):
+            some = _Rows(code, rows.values[places.to(matrix.device)])
+            for choice in choices:
+                best.improve(attempt(some, choice), places)
     sizes = (best.scales.abs()[:, None] / PEAK).float().to(matrix.device).mul_(peaks)
     sizes = sizes.clamp_(*fp32_scale_range(int8.LARGEST)).add_(peaks * 0)
     return best.codes, sizes.copysign_(best.scales[:, None].float().to(matrix.device))
@@ -100,9 +104,9 @@ class _Rows:
         targets = self.values * (gains * TARGET_STEPS).float()[:, None].to(self.values.device)
         return self._attempt(_trellis_symbols(self.code, targets), sign=1)
 
-    def plainly_rounded(self, overshoot: int) -> _Attempt:
-        largest = (1 << (self.code.bits - 1)) - 1 + overshoot
-        return self._attempt(_plain_symbols(self.code, self.values * (-largest / PEAK)), sign=-1)
+    def plainly_rounded(self, peak: float) -> _Attempt:
+        """The largest magnitude is put at `peak` steps. The scale's sign marks the row, so the symbols are negated."""
+        return self._attempt(_plain_symbols(self.code, self.values * (-peak / PEAK)), sign=-1)
 
     def _attempt(self, symbols: Tensor, sign: int) -> _Attempt:
         """It is judged by what its bytes decode to."""

@@ -17,7 +17,8 @@ __all__ = ["decode_into", "search"]
 
 RUN = 32
 RUNS_PER_PROGRAM, WARPS = 128, 4
-_WINDOW_BITS, _RUNS_PER_RING = tl.constexpr(trellis_code.WINDOW_BITS), tl.constexpr(trellis_code.RING // RUN)
+_WINDOW_BITS, _WINDOWS = tl.constexpr(trellis_code.WINDOW_BITS), tl.constexpr(1 << trellis_code.WINDOW_BITS)
+_RUNS_PER_RING = tl.constexpr(trellis_code.RING // RUN)
 
 
 @triton.jit
@@ -45,7 +46,7 @@ def decoded_runs(codes, scales, levels, row, run, runs, BITS: tl.constexpr, MULT
     words += (tl.load(own + tl.where(is_last, -(run % _RUNS_PER_RING), 1) * BITS),)
     is_plain = tl.load(scales + row) < 0
     table = levels.to(tl.pointer_type(tl.uint8)) + tl.where(is_plain, 16 << BITS, 0)
-    multiplier = tl.where(is_plain, 1 << (_WINDOW_BITS - BITS), MULTIPLIER).to(tl.uint32) << (32 - _WINDOW_BITS)
+    multiplier = tl.where(is_plain, _WINDOWS // (1 << BITS), MULTIPLIER).to(tl.uint32) << (32 - _WINDOW_BITS)
     w = ()
     for word in tl.static_range(8):
         w += (_four_values(words, 4 * word, table, multiplier, BITS),)

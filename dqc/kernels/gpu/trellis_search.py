@@ -15,7 +15,7 @@ from dqc.quant_methods.trellis_code import TrellisCode
 SEQUENCES, WARPS = 2, 4
 # Sequences in one launch, which fill any card. Their choices take at most 134 MB.
 BATCH = 4096
-_WINDOW_BITS = tl.constexpr(trellis_code.WINDOW_BITS)
+_WINDOW_BITS, _WINDOWS = tl.constexpr(trellis_code.WINDOW_BITS), tl.constexpr(1 << trellis_code.WINDOW_BITS)
 _TARGET_STEPS, _UNREACHABLE = tl.constexpr(viterbi.TARGET_STEPS), tl.constexpr(viterbi.UNREACHABLE)
 
 
@@ -25,12 +25,12 @@ def _search(
     BITS: tl.constexpr, MULTIPLIER: tl.constexpr, SEQUENCES: tl.constexpr,
 ):  # fmt: skip
     SYMBOLS: tl.constexpr = 1 << BITS
-    STATES: tl.constexpr = 1 << (_WINDOW_BITS - BITS)
+    STATES: tl.constexpr = _WINDOWS // SYMBOLS
     slot = tl.program_id(0) * SEQUENCES + tl.arange(0, SEQUENCES)
     sequence = tl.minimum(slot, count - 1)
     states, newest = tl.arange(0, STATES)[None, :], tl.arange(0, SYMBOLS)[None, :, None]
     window = newest * STATES + states[:, None, :]  # [1, SYMBOLS, STATES]
-    level = (window * MULTIPLIER) % (1 << _WINDOW_BITS) >> (_WINDOW_BITS - BITS - 4)
+    level = (window * MULTIPLIER) % _WINDOWS >> (_WINDOW_BITS - BITS - 4)
     values = tl.load(levels + level).to(tl.int32) * _TARGET_STEPS
 
     to_finish = tl.zeros((SEQUENCES, STATES), tl.int32)

@@ -72,6 +72,11 @@ def test_200_mixed_requests_from_8_threads(server):
     assert len(set(pictures)) == 10
     assert get(f"{url}/health/generate") == {"status": "ok"}
     assert get(f"{url}/health")["graphs"] == graphs > 0
-    with pytest.raises(openai.BadRequestError) as refusal:
-        client.images.generate(prompt="a circle", size="65x64")
-    assert "multiples of 16" in refusal.value.response.text
+    refusals = {"size": "65x64", "n": 0, "response_format": "url", "quality": "hd", "style": "vivid", "model": "other"}
+    for field, value in refusals.items():
+        with pytest.raises(openai.BadRequestError) as refusal:
+            client.images.generate(prompt="a circle", **{field: value})
+        assert (refusal.value.type, field in refusal.value.body["message"]) == ("invalid_request_error", True)
+    nulls = dict.fromkeys(("n", "size", "model", "style", "response_format"))
+    (picture,) = client.images.generate(prompt="a circle", output_format="webp", **nulls).data
+    assert Image.open(io.BytesIO(base64.b64decode(picture.b64_json))).format == "WEBP"

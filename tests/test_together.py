@@ -12,6 +12,7 @@ import torch
 from diffusers.hooks import FirstBlockCacheConfig
 
 import dqc
+from dqc.quant_methods import METHODS
 from tests.support.cli import python, torchrun
 from tests.support.loras import write_lora
 from tests.support.models import flux, paint, relative_error, run_flux, toy
@@ -37,7 +38,7 @@ UNCOMPILABLE = ("sequential", "leaf")
 SWITCHES = [(False, False, False), (False, True, True), (True, False, True), (True, True, False)]
 CASES = [
     (method, offload, *SWITCHES[(row + column) % 4])
-    for row, method in enumerate(("fp8", "int8", "mxfp8", "mxfp4"))
+    for row, method in enumerate(METHODS)
     for column, offload in enumerate(OFFLOADS)
 ]
 
@@ -52,7 +53,10 @@ def lora(tmp_path_factory):
     return write_lora(tmp_path_factory.mktemp("lora"), 1)
 
 
-@pytest.mark.parametrize(("method", "offload", "adapted", "compiled", "reloaded"), CASES)
+@pytest.mark.parametrize(
+    ("method", "offload", "adapted", "compiled", "reloaded"),
+    [case if case[0] in ("int8", "mxfp4") else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
+)
 def test_offload_compile_and_reload_leave_the_picture_as_it_is(
     lora, tmp_path, method, offload, adapted, compiled, reloaded
 ):

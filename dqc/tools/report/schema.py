@@ -18,6 +18,11 @@ REPORT_JSON = "report.json"
 Document = TypeVar("Document", bound=BaseModel)
 
 
+def added_field(default: Any) -> Any:
+    """One that earlier reports lack. At its default it is left out, so that they are written again as they were."""
+    return Field(default=default, exclude_if=lambda value: value == default)
+
+
 class Gates(BaseModel):
     """Limits on a candidate's mean scores."""
 
@@ -82,7 +87,7 @@ class Run(BaseModel):
     # Kernel -> the number of layers that it ran.
     kernels: dict[str, int]
     # "model" or "block" if weights moved on and off the card, which `seconds` then includes.
-    offload: str = "none"
+    offload: str = added_field("none")
 
 
 class Trajectory(BaseModel):
@@ -121,7 +126,7 @@ class CandidateReport(Scores, ModelReport):
     # Over the eager reference. None after a NaN or a blank output.
     speedup: float | None = None
     # Compiled, over the compiled reference: the gain from quantizing alone.
-    speedup_over_compiled: float | None = None
+    speedup_over_compiled: float | None = added_field(None)
     recipe: dict[str, Any] | None = None
     # The eager candidate against the eager reference.
     quantization_error: Scores | None = None

@@ -139,7 +139,11 @@ def _sources_table(report: Report) -> Table:
         yield "Baseline: the reference with another seed", report.reference.against_other_seed
         yield "reference: compile drift", report.reference.compile_drift
         for candidate in report.candidates:
-            yield f"{candidate.name}: quantization error", candidate.quantization_error
+            skips_steps = (candidate.recipe or {}).get("step_cache")
+            yield (
+                f"{candidate.name}: quantization{' and step cache' if skips_steps else ''} error",
+                candidate.quantization_error,
+            )
             if candidate.compile_drift:
                 yield f"{candidate.name}: compile drift", candidate.compile_drift
                 yield f"{candidate.name}: total", candidate

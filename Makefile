@@ -52,10 +52,12 @@ test-oldest: .venv-oldest/.installed
 	$(OLDEST_BIN)/pip install --quiet "torch==2.11.*" --editable ".[dev]"
 	touch $@
 
-.venv-vllm/.installed: pyproject.toml requirements-vllm.txt
+.venv-vllm/.installed: pyproject.toml requirements-vllm.txt requirements-vllm-server.txt
 	$(PYTHON) -m venv .venv-vllm
 	$(VLLM_BIN)/pip install --quiet torch==2.13.0
 	$(VLLM_BIN)/pip install --quiet torch==2.13.0 --requirement requirements-vllm.txt
 	$(VLLM_BIN)/pip install --quiet --no-deps "xgrammar>=0.2.1,<1" apache-tvm-ffi==0.1.11 \
-		vllm==0.30.0 vllm-omni==0.30.0 cache-dit==1.5.0 --editable .
+		vllm==0.30.0 vllm-omni==0.30.0 cache-dit==1.5.0 --requirement requirements-vllm-server.txt --editable .
+	# PyPI's torchvision registers operators that a CPU build of torch cannot load, and that the server never calls.
+	find .venv-vllm -path '*/torchvision/_meta_registrations.py' -exec truncate --size 0 {} +
 	touch $@

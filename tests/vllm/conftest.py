@@ -16,12 +16,17 @@ def vllm(tmp_path_factory):
 
 @pytest.fixture
 def omni(vllm, monkeypatch):
-    """Omni has no CPU platform, and all that its FLUX lacks there is a choice of attention."""
+    """Omni has no CPU platform, and its models lack only a choice of attention and a pipeline group there."""
+    from vllm.distributed import get_pp_group
+    from vllm_omni.diffusion.attention.backends.registry import DiffusionAttentionBackendEnum
     from vllm_omni.diffusion.attention.backends.sdpa import SDPAImpl
     from vllm_omni.platforms import current_omni_platform
 
-    backend = "vllm_omni.diffusion.attention.backends.sdpa.SDPABackend"
+    monkeypatch.setattr("vllm_omni.diffusion.data.is_port_available", lambda port: True)  # It binds every interface.
     monkeypatch.setattr(
-        type(current_omni_platform), "get_diffusion_attn_backend_cls", classmethod(lambda *a, **k: backend)
+        type(current_omni_platform),
+        "get_diffusion_attn_backend_cls",
+        classmethod(lambda *a, **k: DiffusionAttentionBackendEnum.TORCH_SDPA.get_path()),
     )
+    monkeypatch.setattr("vllm_omni.diffusion.distributed.parallel_state._PP", get_pp_group())
     monkeypatch.setattr(SDPAImpl, "forward", SDPAImpl.forward_cuda)

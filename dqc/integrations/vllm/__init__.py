@@ -9,3 +9,11 @@ def register() -> None:
 
     if "dqc" not in QUANTIZATION_METHODS:
         register_quantization_config("dqc")(DqcQuantizationConfig)
+
+
+def register_with_omni() -> None:
+    """vLLM-Omni calls this in each of its processes, through the entry point `vllm_omni.general_plugins`."""
+    from dqc.integrations.vllm.omni import extend_loader
+
+    register()
+    extend_loader()

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import logging
+import sys
 from collections.abc import Iterable
-from contextlib import suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +18,9 @@ from dqc.backends import parse_pin
 from dqc.checkpoint.foreign import omni_names
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.errors import DqcError, suggest
-from dqc.integrations.vllm.linear import DenseLinearMethod, DqcLinearMethod
-from dqc.io.text import read_json_object
-from dqc.planning import speedups
+from dqc.integrations.vllm.linear import DqcLinearMethod, PlainLinearMethod
+from dqc.planning import structure
+from dqc.planning.patterns import Patterns
 from dqc.planning.recipe import Recipe, RecipeLike
 from dqc.planning.selection import decide_unseen
 from dqc.quant_methods import QuantSpec
@@ -34,6 +33,8 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
 
     # Always False, so that vLLM-Omni builds the config anew from each denoiser's config.json that says True.
     is_checkpoint_dqc_serialized = False
+    # Whether `omni.extend_loader` has run in this process.
+    is_loader_extended = False
 
     def __new__(cls, *recipe: Any, **keys: Any) -> DqcQuantizationConfig:
         return super().__new__(StoredConfig if "format_version" in keys else cls)
@@ -43,8 +44,8 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         keys.pop("quant_method", None)
         if recipe is None and "method" not in keys:
             raise DqcError(
-                'The method dqc needs a recipe: {"method": "dqc", "recipe": "mxfp8"}. For a dqc checkpoint, name no '
-                "quantization at all, and its own config is used."
+                "The method dqc needs a recipe, which --quantization cannot give. Pass --diffusion-quantization-config "
+                """'{"method": "dqc", "recipe": "int8"}' instead. For a dqc checkpoint, pass neither flag."""
             )
         self.recipe = Recipe.of(({} if recipe is None else Recipe.of(recipe).to_dict()) | keys)
         self.pin = parse_pin(backend)
@@ -53,9 +54,12 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         if any(spec.is_calibrated for spec in specs if spec):
             raise DqcError("A server cannot calibrate. Run `dqc quantize` with this recipe, and serve its checkpoint.")
         if self.recipe.components:
-            raise DqcError("A recipe's components mean nothing here. Give vLLM-Omni a config for each component.")
+            raise DqcError(
+                "A server cannot apply `components`. Run `dqc quantize` with this recipe, and serve its checkpoint."
+            )
         _refuse_wide_steps(bool(self.recipe.wide_steps))
-        speedups.refuse(self.recipe.to_dict(), "vLLM-Omni")
+        _refuse_step_cache(self.recipe.step_cache)
+        self.has_attention = self.recipe.attention != "none"
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> DqcQuantizationConfig:
@@ -84,44 +88,61 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         names = omni_names.checkpoint_names(prefix, count, self.packed_modules_mapping)
         specs = [self._spec_of(spellings) for spellings in names]
         if len({spec and spec.uncalibrated() for spec in specs}) > 1:
-            parts = (f"{own[0]} is {spec.label if spec else 'dense'}" for own, spec in zip(names, specs, strict=True))
+            parts = (
+                f"{own[0]} is {spec.label if spec else 'unquantized'}" for own, spec in zip(names, specs, strict=True)
+            )
             raise DqcError(
                 f"{', '.join(parts)}, but the server fuses them into {prefix}. Treat them alike; "
                 "`dqc tune --fused` finds a recipe that does."
             )
         if specs[0] is None:
-            return DenseLinearMethod(prefix)
+            return PlainLinearMethod(prefix)
         return DqcLinearMethod(
-            prefix, list(filter(None, specs)), isinstance(self, StoredConfig), self.pin, self._loaded
+            prefix, names, list(filter(None, specs)), isinstance(self, StoredConfig), self.pin, self._loaded
         )
+
+    def attention_of(self, name: str) -> str:
+        is_ignored = Patterns(self.recipe.ignore).matching("transformer", name)
+        return "none" if is_ignored or not structure.NUMBERED_BLOCK.search(name) else self.recipe.attention
 
     def _spec_of(self, spellings: list[str]) -> QuantSpec | None:
         self._offered.append(spellings[0])
         return decide_unseen(self.recipe, spellings[0]).spec
 
     def _loaded(self) -> None:
-        """Only a warning: the server offers no layer that it keeps dense, so a sound pattern may match nothing."""
+        """Only a warning: the server does not offer all its layers, so a sound pattern may match nothing."""
         names, self._offered = self._offered, []
-        for pattern in (*(self.recipe.include or ()), *self.recipe.ignore, *self.recipe.overrides) if names else ():
-            if not any(fnmatchcase(prefix + name, pattern) for name in names for prefix in ("", "transformer.")):
+        patterns = Patterns(
+            (*(self.recipe.include or ()), *self.recipe.ignore, *self.recipe.overrides) if names else ()
+        )
+        for pattern, matched in patterns.layers_matched([("transformer", name) for name in names]).items():
+            if not matched:
                 advice = suggest(pattern, names)
                 logger.warning("The pattern %r matches no layer that the server lets dqc quantize.%s", pattern, advice)
 
 
 class StoredConfig(DqcQuantizationConfig):
+    # Under offloading, Omni then loads on the CPU, instead of putting the whole model on the GPU to quantize it.
+    is_checkpoint_quantized = True
+
     def __init__(self, backend: str | None = None, **keys: Any) -> None:
         VllmQuantizationConfig.__init__(self)
-        self.layers, self.pin = QuantizationConfig.parse(keys, Path("config.json")).layers, parse_pin(backend)
+        stored = QuantizationConfig.parse(keys | {"quant_method": "dqc"}, Path("config.json"))  # Omni takes it out.
+        self.layers, self.attention, self.pin = stored.layers, stored.speedups.attention, parse_pin(backend)
+        self.has_attention = bool(self.attention)
         _refuse_wide_steps(any(spec.wide_steps for spec in self.layers.values()))
-        speedups.refuse(keys, "vLLM-Omni")
+        _refuse_step_cache(stored.speedups.step_cache)
 
     def maybe_update_config(self, model_name: str, *unused: Any, **unused_keys: Any) -> None:
-        kind = None
-        with suppress(DqcError):  # A hub id. The load then fails later, at the first such layer.
-            kind = read_json_object(Path(model_name, "transformer", "config.json")).get("_class_name")
-        for pattern in omni_names.ALWAYS_DENSE.get(str(kind), ()):
-            if any(fnmatchcase(name, pattern) for name in self.layers):
-                raise DqcError(f"vLLM-Omni keeps {pattern} dense. Quantize the model again with --ignore '{pattern}'.")
+        """Called before the model is built. Omni would read the codes of the layers that it keeps as weights."""
+        if "vllm_omni" in sys.modules and not self.is_loader_extended:
+            raise DqcError(
+                "dqc's plugin for vLLM-Omni's loader is not active. Install dqc again, beside vLLM-Omni 0.30, and if "
+                "you set VLLM_PLUGINS, list dqc in it."
+            )
+
+    def attention_of(self, name: str) -> str:
+        return self.attention.get(name, "none")
 
     def _spec_of(self, spellings: Iterable[str]) -> QuantSpec | None:
         return next((self.layers[name] for name in spellings if name in self.layers), None)
@@ -137,3 +158,11 @@ INCConfig.register(StoredConfig)
 def _refuse_wide_steps(has_them: bool) -> None:
     if has_them:
         raise DqcError("wide_steps follows a diffusers pipeline's scheduler, which this server lacks. Remove it.")
+
+
+def _refuse_step_cache(schedule: object) -> None:
+    if schedule:
+        raise DqcError(
+            "step_cache follows a diffusers pipeline's scheduler, which vLLM-Omni lacks. Remove it, and use Omni's own "
+            "--cache-backend."
+        )

@@ -21,18 +21,27 @@ from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields, field_blocks, fields_of, part_of
 
 ShardId = str | int | tuple[int, ...] | None
+# Omni's Wan insists that Q, K and V share one `mul_scale`. dqc's need not, so they also come under this name.
+SMOOTHING_ALIAS = "smoothing_scale"
 
 
 class DqcLinearMethod(LinearMethodBase):
     """The layer gets quantized storage at once, and an empty parameter for each name that a checkpoint uses.
 
-    Those only catch the loader's calls. Each tensor is quantized or copied as it arrives, so no dense weight is kept.
+    Those only catch the loader's calls. Each tensor is quantized or copied as it arrives, and then dropped.
     """
 
     def __init__(
-        self, prefix: str, specs: list[QuantSpec], is_stored: bool, pin: tuple[str, ...], on_loaded: Callable[[], None]
+        self,
+        prefix: str,
+        names: list[list[str]],
+        specs: list[QuantSpec],
+        is_stored: bool,
+        pin: tuple[str, ...],
+        on_loaded: Callable[[], None],
     ) -> None:
         self.prefix, self.specs, self.is_stored, self.pin, self.on_loaded = prefix, specs, is_stored, pin, on_loaded
+        self.checkpoint_names = [name for spellings in names for name in spellings]
 
     def create_weights(
         self,
@@ -56,9 +65,14 @@ class DqcLinearMethod(LinearMethodBase):
             parameter.is_checkpoint_optional = True  # type: ignore[attr-defined]
         self.missing = {(number, field) for number, part in enumerate(self.parts) for field in self._fields(part)}
         for field in dict.fromkeys(field for _, field in sorted(self.missing)):
-            catcher: Any = nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
-            catcher.weight_loader = partial(self._load, layer, field)
-            layer.register_parameter(disk_name(field, self.specs[0]), catcher)
+            names = ("mul_scale", SMOOTHING_ALIAS) if field == "mul_scale" else (disk_name(field, self.specs[0]),)
+            for name in names:
+                catcher: Any = nn.Parameter(torch.empty(0, dtype=params_dtype), requires_grad=False)
+                catcher.weight_loader, catcher.is_checkpoint_optional = (
+                    partial(self._load, layer, field),
+                    len(names) > 1,
+                )
+                layer.register_parameter(name, catcher)
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.missing:
@@ -127,7 +141,7 @@ class DqcLinearMethod(LinearMethodBase):
     def _quantized(self, part: Part, loaded: Tensor, height: int, rows: range, linear: QuantLinear) -> Fields:
         if loaded.shape != (height, part.width) or loaded.itemsize == 1:
             raise DqcError(
-                f"{self.prefix}.weight is {loaded.dtype} {list(loaded.shape)}, not dense {[height, part.width]}. "
+                f"{self.prefix}.weight is {loaded.dtype} {list(loaded.shape)}, not unquantized {[height, part.width]}. "
                 "For a checkpoint that is quantized already, name no quantization."
             )
         shard = part_of(loaded, (1, 1), rows, self.columns).to(linear.compute_dtype)
@@ -135,7 +149,7 @@ class DqcLinearMethod(LinearMethodBase):
         return fields_of(quantize_weight(source, part.spec.weights, linear.weight_codes.device))
 
 
-class DenseLinearMethod(UnquantizedLinearMethod):
+class PlainLinearMethod(UnquantizedLinearMethod):
     """vLLM's own, except that it refuses codes, which it would cast to floats without a word."""
 
     def __init__(self, prefix: str) -> None:

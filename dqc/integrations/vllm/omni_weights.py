@@ -1,0 +1,74 @@
+"""A dqc checkpoint's tensors, as one of vLLM-Omni's models can take them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.utils import cached_file
+
+from dqc.checkpoint.layout import CONFIG_KEY, disk_fields
+from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.manifest import verifying
+from dqc.checkpoint.source import MODEL_CONFIG, Source, StoredModel
+from dqc.integrations.vllm.linear import SMOOTHING_ALIAS, DqcLinearMethod
+from dqc.io.text import read_json_object
+from dqc.layers import QuantLayer
+from dqc.layers.base import freeze
+from dqc.loading.load_plan import skeleton
+from dqc.planning import convert, structure
+
+logger = logging.getLogger(__name__)
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+def as_the_server_takes_them(tensors: NamedTensors, source: Any, pipeline: nn.Module | None) -> NamedTensors:
+    """Layers that the server did not let dqc build are dequantized. `source` is one of Omni's `ComponentSource`s."""
+    if pipeline is None or (stored := _dqc_model(source)) is None:
+        yield from tensors
+        return
+    modules = (module for name, module in pipeline.named_modules() if f"{name}.".startswith(source.prefix))
+    methods = (getattr(module, "quant_method", None) for module in modules)
+    taken = {name for method in methods if isinstance(method, DqcLinearMethod) for name in method.checkpoint_names}
+    layers = convert.quant_layers(skeleton(stored, stored.dtype))
+    others = {name: layer for name, layer in layers.items() if name not in taken}
+    held_back = {source.prefix + key for name, own in others.items() for key in disk_fields(name, own.spec, own.fields)}
+    with verifying(stored.files):
+        for name, tensor in tensors:
+            if name not in held_back:
+                layer, _, field = name.rpartition(".")
+                yield f"{layer}.{SMOOTHING_ALIAS}" if field == "mul_scale" else name, tensor
+        for name, layer in others.items():
+            yield source.prefix + layer.weight_name(name), _dequantized(name, layer, stored)
+    if others:
+        logger.warning(
+            "vLLM-Omni keeps %d of the %d quantized layers of the %s unquantized, such as %s. They were dequantized, "
+            "so they save no memory here.",
+            *(len(others), len(layers), source.subfolder or "model", min(others)),
+        )
+
+
+def _dqc_model(source: Any) -> StoredModel | None:
+    place = {"subfolder": source.subfolder or "", "revision": source.revision}
+    path = cached_file(source.model_or_path, MODEL_CONFIG, **place, _raise_exceptions_for_missing_entries=False)
+    quantization = read_json_object(Path(path)).get(CONFIG_KEY) if path else None
+    if not isinstance(quantization, dict) or quantization.get("quant_method") != "dqc":
+        return None
+    return Source.open(source.model_or_path, HubOptions(**place)).models[structure.ALONE]
+
+
+def _dequantized(name: str, layer: QuantLayer, stored: StoredModel) -> Tensor:
+    """`layer` is on `meta`, and holds its tensors only for this."""
+    blanks = layer.fields
+    for field, blank in blanks.items():
+        layer.register_parameter(field, freeze(torch.empty_like(blank, device="cpu")))
+    for key, target in disk_fields(name, layer.spec, layer.fields).items():
+        target.copy_(stored.tensors[key].read(0, target.numel()).view(target.dtype).view(target.shape))
+    weight = layer.dequantize()
+    for field, blank in blanks.items():
+        layer.register_parameter(field, freeze(blank))
+    return weight

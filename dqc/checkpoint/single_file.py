@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import logging
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -20,14 +21,18 @@ from dqc.checkpoint.location import HubOptions, Location
 from dqc.checkpoint.model_folder import ModelFolder
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
-from dqc.checkpoint.tensor_files import read_header, some_names
+from dqc.checkpoint.tensor_files import ReadableTensor, read_header, some_names
 from dqc.errors import DqcError
 from dqc.io.text import StrPath, read_json_object
 from dqc.planning import structure
 
 logger = logging.getLogger(__name__)
 
-READERS = {".safetensors": read_header, ".sft": read_header, ".gguf": read_gguf}
+READERS: dict[str, Callable[[Path], Mapping[str, ReadableTensor]]] = {
+    ".safetensors": read_header,
+    ".sft": read_header,
+    ".gguf": read_gguf,
+}
 
 
 def is_single_file(path: StrPath) -> bool:

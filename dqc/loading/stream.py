@@ -66,12 +66,12 @@ class Stream:
         targets = disk_tensors(self.model)
         owners = {layer.weight_name(name): name for name, layer in self.to_quantize.items()}
         for name, stored in self.stored.items():
-            if (layer_name := owners.get(name)) in self.fitted:
-                yield self._calibrated(layer_name)
-            elif layer_name is not None:
-                yield self._quantized(layer_name, stored, device, round_first)
-            else:
+            if name not in owners:
                 yield self._copied(name, stored, targets[name].dtype)
+            elif owners[name] in self.fitted:
+                yield self._calibrated(owners[name])
+            else:
+                yield self._quantized(owners[name], stored, device, round_first)
 
     def _copied(self, name: str, stored: ReadableTensor, dtype: torch.dtype) -> Iterator[Piece]:
         for piece in pieces_of(name, stored):

@@ -35,7 +35,7 @@ def has_swizzled_scales(tensors: Tensors) -> bool:
     for codes, scales in layers:
         plain = codes.shape[0], codes.shape[1] * 2 // BLOCK
         if scales.shape != plain or swizzle.swizzled_shape(*plain) != plain:
-            return scales.shape != plain
+            return scales.shape == swizzle.swizzled_shape(*plain)
     # A file that is still on the hub is only being planned, and both answers give one plan.
     if not layers or not (path := layers[0][1].path).exists() or CONFIG_KEY not in read_metadata(path):
         return False

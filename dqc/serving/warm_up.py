@@ -11,6 +11,7 @@ import torch
 
 from dqc.errors import DqcError
 from dqc.layers import steps
+from dqc.layers.tuning import tune_kernels
 
 # Dynamo treats a size of 1 as a case of its own, and every larger size alike.
 BATCH_SIZES = (1, 2)
@@ -25,6 +26,7 @@ def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments:
     """
     if isinstance(pipe, torch.nn.Module):
         raise DqcError("warm_up needs a pipeline. For a lone model, call it once with a batch of 1 and once with 2.")
+    tune_kernels(pipe)
     parameters = inspect.signature(pipe.__call__).parameters
     for shape, batch, wide in itertools.product(shapes, BATCH_SIZES, steps.kinds_in(pipe.components.values())):
         with steps.forced(wide):

@@ -16,6 +16,7 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
+    model_serializer,
     model_validator,
 )
 
@@ -194,6 +195,12 @@ class Recipe(Setting):
     def to_dict(self) -> dict[str, Any]:
         """The keys that depart from their defaults, as `Recipe.of` takes them."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    @model_serializer(mode="wrap")
+    def _keep_what_was_switched_off(self, dump: Any) -> Any:
+        """A recipe that says `none` overrides a checkpoint or the top level, unlike one that says nothing."""
+        given = {"attention": self.attention, "step_cache": self.step_cache or "none"}
+        return dump(self) | {key: "none" for key in self.model_fields_set if given.get(key) == "none"}
 
     @field_validator("include", "ignore", mode="before")
     @classmethod

@@ -80,11 +80,10 @@ def choose_speedups(recipe: Recipe, models: Mapping[str, nn.Module]) -> dict[str
         )
         if after != before:
             chosen[component] = after
-    if recipe.attention != "none" or recipe.step_cache:
-        if not any(map(structure.is_denoiser, models)):
-            raise DqcError(f"None of {', '.join(models)} is known as a denoiser. Name one under `components`.")
-        if recipe.method == "none":  # Otherwise the choice of weights has checked them.
-            _require_matches(recipe.ignore, models)
+    if (recipe.attention != "none" or recipe.step_cache) and not any(map(structure.is_denoiser, models)):
+        raise DqcError(f"None of {', '.join(models)} is known as a denoiser. Name one under `components`.")
+    if recipe.attention != "none" and recipe.method == "none":  # Otherwise the choice of weights has checked them.
+        _require_matches(recipe.ignore, models)
     return chosen
 
 
@@ -95,7 +94,7 @@ def require_no_speedups(models: Mapping[str, nn.Module], where: str) -> None:
 
 def refuse(settings: Mapping[str, Any], where: str) -> None:
     """For a layout or a server that has no place for them. `settings` is a recipe's or a checkpoint's keys."""
-    if keys := [key for key in ("attention", "step_cache") if key in settings]:
+    if keys := [key for key in ("attention", "step_cache") if settings.get(key, "none") != "none"]:
         raise DqcError(
             f"{where} cannot apply {' or '.join(keys)}, which only a diffusers pipeline that dqc loads does. "
             f"Remove {'them' if len(keys) > 1 else 'it'}, and use the server's own attention backend or cache."
@@ -132,7 +131,9 @@ def _step_cache(component: str, model: nn.Module, schedule: StepSchedule | None)
 
 
 def _require_matches(patterns: tuple[str, ...], models: Mapping[str, nn.Module]) -> None:
-    names = [(component, name) for component, model in models.items() for name, _ in model.named_modules()]
+    names = [
+        (c, name) for c, model in models.items() for name, _ in (*model.named_modules(), *model.named_parameters())
+    ]
     for pattern, matched in Patterns(patterns).layers_matched(names).items():
         if not matched:
             advice = suggest(pattern, (name for _, name in names))

@@ -17,9 +17,13 @@ from dqc.cli.session import GATE_FAILED, command_line, session
 def tune(
     model: options.Model,
     out: Annotated[Path, Option("--out", "-o", metavar="RECIPE", help="The recipe's file. Its report goes beside it.")],
+    goal: Annotated[str, Option(help="size: the smallest recipe within the budget. speed: the fastest.")] = "size",
     method: options.Method = None,
     recipe: Annotated[Path | None, Option(metavar="FILE", help="A recipe to start from.")] = None,
     weight_only: options.WeightOnly = False,
+    attention: Annotated[str | None, Option(metavar="MODE", help="Fix it: int8, fp8 or none.")] = None,
+    step_cache: Annotated[str | None, Option(metavar="SHARE", help="Fix it: 0.5, a list, or none.")] = None,
+    compile: Annotated[bool, Option("--compile", help="For speed: time compiled blocks.")] = False,
     fused: Annotated[bool, Option("--fused", help="Treat Q, K and V alike, for servers that fuse them.")] = False,
     force: options.Force = False,
     max_lpips: options.Gate = None,
@@ -40,7 +44,10 @@ def tune(
     dtype: options.Dtype = "bfloat16",
     lpips_weights: options.LpipsWeights = None,
     lpips_size: options.LpipsSize = None,
+    lpips_network: options.LpipsNetwork = None,
+    lora: options.Lora = None,
     device: options.Device = None,
+    offload: options.Offload = "auto",
     backend: options.Backend = None,
     revision: options.Revision = None,
     variant: options.Variant = None,
@@ -48,9 +55,11 @@ def tune(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Find the smallest recipe that meets a quality budget, or the most faithful one within a size."""
+    """Find the smallest or the fastest recipe within a quality budget, or the most faithful one within a size."""
     with session(as_json, debug) as current:
-        base = options.recipe_from_flags(method, recipe, None, activations="none" if weight_only else None)
+        base = None
+        if method or recipe or weight_only:
+            base = options.recipe_from_flags(method, recipe, None, activations="none" if weight_only else None)
         from dqc.tools.tune import output, page, run
 
         tuning = run.tune(
@@ -78,12 +87,18 @@ def tune(
             variant=variant,
             local_files_only=offline,
             command=command_line(),
+            goal=goal,
+            compile=compile,
+            attention=attention,
+            step_cache=step_cache,
+            lora=lora,
+            offload=offload,
+            lpips_network=lpips_network,
         )
 
         def for_people(console: Console) -> None:
-            for table in (page.layers_table(tuning), page.summary_table(tuning)):
-                if table.rows:
-                    print_table(console, table.header, table.rows)
+            for table in reversed(page.tables(tuning)):
+                print_table(console, table.header, table.rows)
             print_notes(console, tuning.notes)
             console.print(page.verdict(tuning), style="bold", soft_wrap=True)
             console.print(f"Recipe: {out}\nReport: {output.report_path(out)}", soft_wrap=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,6 +17,7 @@ from dqc.io.text import StrPath, json_text
 from dqc.planning.recipe import RECIPE_SUFFIXES
 from dqc.tools.report.output import LEAST_ROOM
 from dqc.tools.tune import page
+from dqc.tools.tune.gallery import Pair
 from dqc.tools.tune.schema import Tuning
 
 
@@ -25,7 +26,7 @@ def report_path(out: StrPath, suffix: str = ".html") -> Path:
 
 
 @contextmanager
-def work_folder(out: StrPath | None, force: bool, source: Path, is_writer: bool) -> Iterator[Path]:
+def work_folder(out: StrPath | None, force: bool, sources: tuple[Path, ...], is_writer: bool) -> Iterator[Path]:
     """It outlives an interruption, for the next run to resume from. What `publish` wrote appears as the block ends."""
     if out is None:
         with tempfile.TemporaryDirectory() as folder:
@@ -35,15 +36,15 @@ def work_folder(out: StrPath | None, force: bool, source: Path, is_writer: bool)
     if path.suffix.lower() not in RECIPE_SUFFIXES or path.is_dir():
         raise DqcError(f"{out} is no name for a recipe. Name a file that ends in .yaml or .json.")
     require_room(path.resolve().parent, LEAST_ROOM, out)
-    with publish_files(path, partial(_earlier_tuning, path, force), (source,), writes=is_writer) as staging:
+    with publish_files(path, partial(_earlier_tuning, path, force), sources, writes=is_writer) as staging:
         yield staging.work
 
 
-def publish(tuning: Tuning, out: StrPath) -> None:
+def publish(tuning: Tuning, pairs: Sequence[Pair], out: StrPath) -> None:
     path = Path(out).expanduser()
     staged = Staging.beside(path).folder / path.name
     text = json_text(tuning.recipe.to_dict()) if path.suffix.lower() == ".json" else recipe_text(tuning)
-    report_path(staged).write_text(page.render(tuning, recipe_text(tuning)), encoding="utf-8")
+    report_path(staged).write_text(page.render(tuning, recipe_text(tuning), pairs), encoding="utf-8")
     report_path(staged, ".json").write_text(json_text(tuning.to_dict()))
     staged.write_text(text, encoding="utf-8")
 

@@ -2,46 +2,69 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from dqc.io.sizes import format_bytes
-from dqc.tools.report import wording
+from dqc.tools.report import pictures, wording
 from dqc.tools.report.page import TEMPLATES
-from dqc.tools.report.plots import Plot, finish, new_axes
+from dqc.tools.report.plots import Plot, finish
 from dqc.tools.report.wording import Table
+from dqc.tools.tune import speed_page
+from dqc.tools.tune.axes import metric_name, quality_axes, score_of
+from dqc.tools.tune.gallery import Pair
 from dqc.tools.tune.schema import Point, Tuning
 
 
-def render(tuning: Tuning, recipe: str) -> str:
+def render(tuning: Tuning, recipe: str, pairs: Sequence[Pair]) -> str:
+    summary, *details = tables(tuning, None)
     return TEMPLATES.get_template("tuning.html").render(
         tuning=tuning,
         verdict=verdict(tuning),
-        summary=summary_table(tuning),
-        layers=layers_table(tuning, None),
-        plot=_frontier(tuning),
+        summary=summary,
+        details=details,
+        plot=speed_page.quality_against_speed(tuning, tuning.speed) if tuning.speed else _quality_against_size(tuning),
         recipe=recipe,
+        pairs=pairs,
+        difference_range=pictures.DIFFERENCE_RANGE,
     )
 
 
 def verdict(tuning: Tuning) -> str:
-    point = tuning.confirmed
-    opening = "Met the budget:" if tuning.passed else f"Missed the budget ({'; '.join(tuning.failures)}). The closest:"
-    return (
-        f"{opening} {_metric(tuning)} {wording.score_text(wording.headline_metric(point).mean)} on {point.samples} "
-        f"unseen samples, at {format_bytes(point.weight_bytes)}, with {point.raised_layers} layers raised."
-    )
+    point, gate = tuning.confirmed, wording.gate_text(tuning.gates)
+    met = f"Met the budget ({gate}):" if gate else "Met the budget:"
+    opening = met if tuning.passed else f"Missed the budget ({'; '.join(tuning.failures)}). The closest:"
+    score = f"{metric_name(tuning)} {wording.score_text(score_of(point))} on {point.samples} unseen samples"
+    if not (speed := tuning.speed):
+        return f"{opening} {score}, at {format_bytes(point.weight_bytes)}, with {point.raised_layers} layers promoted."
+    if not speed.stages:
+        return (
+            "Nothing within the budget is faster than the model as it is on this device, so the recipe changes nothing."
+        )
+    mark = " (offloaded)" * (speed.reference.offloaded or speed.result.offloaded)
+    return f"{opening} {speed.speedup:.2f}× the speed{mark} with {speed.result.name}, at {score}."
 
 
-def summary_table(tuning: Tuning) -> Table:
+def tables(tuning: Tuning, most_layers: int | None = wording.TOP_LAYERS) -> list[Table]:
+    """The summary comes first."""
+    if speed := tuning.speed:
+        first = [speed_page.summary_table(tuning, speed), speed_page.causes_table(tuning, speed)]
+    else:
+        first = [_summary_table(tuning)]
+    return [table for table in (*first, _layers_table(tuning, most_layers)) if table.rows]
+
+
+def _summary_table(tuning: Tuning) -> Table:
     def row(name: str, point: Point) -> list[str]:
         size = f"{format_bytes(point.weight_bytes)} ({point.weight_bytes / tuning.reference_bytes:.0%})"
         score = wording.with_interval(wording.headline_metric(point))
         return [name, score, f"{point.ssim.mean:.4f}", f"{point.psnr.mean:.1f}", size, str(point.raised_layers)]
 
-    header = ["Recipe", _metric(tuning), "SSIM", "PSNR", "Weights", "Layers raised"]
+    header = ["Recipe", metric_name(tuning), "SSIM", "PSNR", "Weights", "Layers promoted"]
     caption = "On samples that the search never saw. Brackets hold the 95% interval of the mean."
     return Table("Summary", header, [row("base", tuning.base), row("tuned", tuning.confirmed)], caption)
 
 
-def layers_table(tuning: Tuning, count: int | None = wording.TOP_LAYERS) -> Table:
+def _layers_table(tuning: Tuning, count: int | None) -> Table:
     rows = [
         [
             layer.name,
@@ -49,7 +72,7 @@ def layers_table(tuning: Tuning, count: int | None = wording.TOP_LAYERS) -> Tabl
             layer.after,
             f"{layer.share_before:.2%}",
             f"{layer.share_after:.2%}",
-            format_bytes(layer.added_bytes),
+            "−" * (layer.added_bytes < 0) + format_bytes(abs(layer.added_bytes)),
         ]
         for layer in tuning.raised[:count]
     ]
@@ -58,24 +81,16 @@ def layers_table(tuning: Tuning, count: int | None = wording.TOP_LAYERS) -> Tabl
         "output, as a backward pass estimates it."
     )
     header = ["Layer", "From", "To", "Share of the error", "Left", "Cost"]
-    return Table("Why each layer was raised", header, rows, caption)
+    return Table("Why each layer was changed", header, rows, caption)
 
 
-def _metric(tuning: Tuning) -> str:
-    return "LPIPS" if tuning.lpips else "SSIM"
-
-
-def _frontier(tuning: Tuning) -> Plot:
+def _quality_against_size(tuning: Tuning) -> Plot:
     def place(point: Point) -> tuple[float, float]:
-        return point.weight_bytes / 1e6, wording.headline_metric(point).mean
+        return point.weight_bytes / 1e6, score_of(point)
 
-    axes = new_axes("Weights (MB)", _metric(tuning))
+    axes = quality_axes(tuning, "Weights (MB)", tuning.frontier)
     axes.plot(*zip(*map(place, tuning.frontier), strict=True), ".-", label="recipes that the search tried")
     axes.plot(*place(tuning.confirmed), "*", markersize=12, label="the result, on unseen samples")
-    if (limit := tuning.gates.max_lpips if tuning.lpips else tuning.gates.min_ssim) is not None:
-        axes.axhline(limit, color="0.4", linestyle=":", label="budget")
     if tuning.max_bytes is not None:
         axes.axvline(tuning.max_bytes / 1e6, color="0.4", linestyle="--", label="size limit")
-    if tuning.lpips and all(place(point)[1] > 0 for point in tuning.frontier):
-        axes.set_yscale("log", nonpositive="mask")
-    return finish(axes, "Size against quality", "Each point raises the layers of the one before it, and some more.")
+    return finish(axes, "Quality against size", "Each point promotes the layers of the one before it, and some more.")

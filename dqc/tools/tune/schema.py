@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from dqc.io.text import StrPath
 from dqc.planning.recipe import Recipe
 from dqc.tools.report.schema import Gates, LpipsSetup, Scores, read_report
+
+
+class Goal(StrEnum):
+    SIZE = "size"
+    SPEED = "speed"
+
+
+class Cause(StrEnum):
+    COMPILING = "compiling"
+    STEP_CACHE = "step_cache"
+    ATTENTION = "attention"
+    WEIGHTS = "weights"
 
 
 class Point(Scores):
@@ -20,6 +33,46 @@ class Point(Scores):
     samples: int
     # The gates that it missed, and its NaN or blank outputs.
     failures: list[str]
+
+
+class TimedPoint(Point):
+    name: str
+    computed_steps: int
+    # For one whole sample, after a warm-up.
+    seconds: float
+    # Whether `seconds` includes moving weights on and off the card.
+    offloaded: bool = False
+
+    def point(self) -> Point:
+        return Point(**dict(self))
+
+
+class Stage(TimedPoint):
+    """The stage before it, with one thing added."""
+
+    cause: Cause
+
+
+class Speed(BaseModel):
+    """All but `tried` is measured on samples that the search never saw."""
+
+    reference: TimedPoint
+    # From the eager reference to the recipe. There are none if nothing was faster.
+    stages: list[Stage]
+    # The reference with as many steps as the step cache computes.
+    fewer_steps: TimedPoint | None
+    tried: list[TimedPoint]
+    # What was dropped for being no faster, and its speed over that of the same recipe without it.
+    slower: dict[str, float]
+
+    @property
+    def result(self) -> TimedPoint:
+        return self.stages[-1] if self.stages else self.reference
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def speedup(self) -> float:
+        return self.reference.seconds / self.result.seconds
 
 
 class RaisedLayer(BaseModel):
@@ -43,18 +96,20 @@ class Tuning(BaseModel):
     gates: Gates
     max_bytes: int | None
     reference_bytes: int
-    # The recipe and the base recipe, on samples that the search never saw.
+    # The recipe and the base recipe (for speed, the reference), on samples that the search never saw.
     confirmed: Point
     base: Point
-    # Every recipe that the search scored, on its own samples, from the smallest up.
+    # Every recipe that the search scored, on its own samples.
     frontier: list[Point]
-    # In the order that they were raised.
+    # The layers that were promoted, in that order, then any that were demoted.
     raised: list[RaisedLayer]
     lpips: LpipsSetup | None
     notes: list[str]
     seconds: float
     environment: dict[str, str]
     command: str
+    goal: Goal = Goal.SIZE
+    speed: Speed | None = None
 
     @classmethod
     def load(cls, path: StrPath) -> Tuning:

@@ -1,0 +1,116 @@
+"""`--goal speed`: search, confirm on unseen samples, and say where the speed and the error come from."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from dqc.generation.sampling import Sample
+from dqc.planning.recipe import Recipe
+from dqc.tools.compare.model_run import ModelRun
+from dqc.tools.report.wording import headline_metric
+from dqc.tools.tune.schema import Cause, Point, Speed, Stage, TimedPoint
+from dqc.tools.tune.speed_options import SpeedOptions
+from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch, label
+from dqc.tools.tune.task import MARGINS, Outcome, Task
+
+
+def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
+    search = SpeedSearch(task, options, compile)
+    for tries, (margin, samples) in enumerate(zip(MARGINS, task.unseen, strict=True), 1):  # noqa: B007
+        found = search.fastest(margin)
+        choice = found or _closest(search)
+        run = search.run(recipe := search.recipe(choice), compile)
+        confirmed = task.judge.score(run, samples, len(choice.raised))[0]
+        if not confirmed.failures or found is None:
+            break
+        search.failed.append(choice)
+
+    reference, calls = task.judge.reference, options.calls(choice.place)
+    exact = _timed(task, reference, samples, "reference", options.steps)
+    stages = [
+        Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, label(own), steps)))
+        for cause, own, steps in _stages(recipe, compile, options.steps, calls)
+    ]
+    fewer = _with_fewer_steps(search, calls)
+    speed = Speed(
+        reference=exact,
+        stages=stages,
+        fewer_steps=fewer and _timed(task, fewer, samples, f"{calls} steps", calls),
+        tried=list(_tried(search, exact.seconds)),
+        slower={label(one.recipe): 1 / ratio for one, ratio in search.slower.items()},
+    )
+    frontier = [point for point, _ in search.scored.values()]
+    notes = [*options.notes, *_notes(speed, confirmed, compile, reference)]
+    return Outcome(recipe, run, tries, confirmed, exact.point(), frontier, choice.raised, [], notes, speed)
+
+
+def _closest(search: SpeedSearch) -> Choice:
+    """For when nothing meets the budget."""
+    options, limit = search.options, search.task.max_bytes
+    search.score(Choice(options.plain if options.plain_fits else options.weights[0], len(options.schedules) - 1))
+    fitting = {one: point for one, (point, _) in search.scored.items() if limit is None or point.weight_bytes <= limit}
+    return min(fitting, key=lambda one: _distance(fitting[one]))
+
+
+def _distance(point: Point) -> float:
+    return point.lpips.mean if point.lpips else 1 - headline_metric(point).mean
+
+
+def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[tuple[Cause, Recipe, int]]:
+    """From the reference to the recipe, adding one thing at a time."""
+    so_far = Recipe(method="none")
+    if compile:
+        yield Cause.COMPILING, so_far, steps
+    if recipe.step_cache:
+        so_far = Recipe(method="none", step_cache=recipe.step_cache)
+        yield Cause.STEP_CACHE, recipe if (recipe.method, recipe.attention) == ("none", "none") else so_far, calls
+    if recipe.attention != "none":
+        so_far = so_far.model_copy(update={"attention": recipe.attention, "ignore": recipe.ignore})
+        yield Cause.ATTENTION, recipe if recipe.method == "none" else so_far, calls
+    if recipe.method != "none":
+        yield Cause.WEIGHTS, recipe, calls
+
+
+def _timed(task: Task, run: ModelRun, samples: Sequence[Sample], name: str, steps: int) -> TimedPoint:
+    point, timings = task.judge.score(run, samples)[0], task.judge.timings(run, samples)
+    seconds = statistics.median(facts.seconds for facts in timings)
+    offloaded = any(facts.offload != "none" for facts in timings)
+    return TimedPoint(name=name, computed_steps=steps, seconds=seconds, offloaded=offloaded, **dict(point))
+
+
+def _with_fewer_steps(search: SpeedSearch, calls: int) -> ModelRun | None:
+    """The reference, asked for as many steps as the step cache computes."""
+    run = search.run(Recipe(method="none"), search.compile)
+    sampling = run.conditions.sampling
+    if calls >= search.options.steps or {"sigmas", "timesteps"} & sampling.arguments.keys():
+        return None
+    fewer = replace(sampling, arguments={**sampling.arguments, "num_inference_steps": calls})
+    return replace(run, conditions=replace(run.conditions, sampling=fewer))
+
+
+def _tried(search: SpeedSearch, reference_seconds: float) -> Iterator[TimedPoint]:
+    """Eager, on the search's samples, with times scaled to the reference's on the confirmation's."""
+    task, samples = search.task, search.task.searched[:TIMED_SAMPLES]
+
+    def seconds(run: ModelRun) -> float:
+        return min(facts.seconds for facts in task.judge.timings(run, samples))
+
+    scale = reference_seconds / seconds(task.judge.reference)
+    for choice, (point, _) in search.scored.items():
+        name = label(choice.recipe) + f", {len(choice.raised)} layers changed" * bool(choice.raised)
+        steps, own = search.options.calls(choice.place), seconds(search.run(search.recipe(choice)))
+        yield TimedPoint(name=name, computed_steps=steps, seconds=scale * own, **dict(point))
+
+
+def _notes(speed: Speed, confirmed: Point, compile: bool, reference: ModelRun) -> Iterator[str]:
+    if speed.slower:
+        dropped = ", ".join(f"{name} ({ratio:.2f}× the speed)" for name, ratio in speed.slower.items())
+        yield f"Dropped, for being no faster on this device: {dropped}."
+    if speed.slower and not compile and reference.conditions.device.type != "cpu":
+        yield "Quantized layers gain most in compiled blocks. If you will serve those, tune with --compile."
+    if (fewer := speed.fewer_steps) and not fewer.failures and _distance(fewer) <= _distance(confirmed):
+        yield f"Simply taking {fewer.computed_steps} steps was at least as close as the step cache. Prefer that."
+    if speed.speedup < 1:
+        yield "The recipe is slower than the reference. The size limit or the starting recipe left nothing faster."

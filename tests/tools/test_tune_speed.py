@@ -1,0 +1,141 @@
+"""Tuning for speed. The pictures are real; the clock is a model of a device, so that no test depends on timing."""
+
+import json
+import math
+from dataclasses import replace
+
+import diffusers
+import pytest
+import torch
+
+import dqc
+from dqc.generation.generator import Generator
+from dqc.planning.speedups import Speedups
+from dqc.tools.tune import sensitivity, speed_options
+from tests.support import pipelines
+from tests.support.cli import dqc_command, python, torchrun
+
+SAMPLING = {"seeds": 2, "steps": 8, "dtype": "float32"}
+FLAGS = "--goal", "speed", "--json", *(f"--{name}={value}" for name, value in SAMPLING.items())
+WEIGHTS_ALONE = SAMPLING | {"goal": "speed", "attention": "none", "step_cache": "none", "steps": 2}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    """A UNet that changes little from step to step, with an outlier that ruins the scales of one layer."""
+    pipe, folder = pipelines.unconditional(), tmp_path_factory.mktemp("unet")
+    pipe.scheduler = diffusers.DDIMScheduler(prediction_type="v_prediction")
+    block = pipe.unet.up_blocks[1].resnets[1]
+    with torch.no_grad():
+        block.norm2.weight[0], block.norm2.bias[0], block.conv2.weight[:, 0] = 0, 0, 20
+        pipe.unet.time_embedding.linear_1.weight.zero_()
+    pipe.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """What a computed step costs with all the weights quantized, and with quantized attention; and a log of calls."""
+    costs, generate = {"weights": 2.0, "attention": 2.0, "steps": []}, Generator.generate
+    monkeypatch.setattr(sensitivity, "CALLS", 3)
+    monkeypatch.setattr(speed_options, "native_methods", lambda device: ["int8"])
+
+    def timed(self, sample, *arguments, **keys):
+        unet, calls = self.pipe.unet, []
+        with unet.conv_in.register_forward_pre_hook(lambda *unused: calls.append(1)):
+            result = generate(self, sample, *arguments, **keys)
+        quantized = sum(hasattr(layer, "spec") for layer in unet.modules()) / 30
+        cost = costs["weights"] ** min(quantized, 1) * costs["attention"] ** bool(Speedups.of(unet).attention)
+        costs["steps"].append(len(calls))
+        return replace(result, seconds=0.5 + len(calls) * cost)
+
+    monkeypatch.setattr(Generator, "generate", timed)
+    return costs
+
+
+def test_it_keeps_only_the_step_cache_where_quantizing_is_slower_and_resumes(model, device, tmp_path, monkeypatch):
+    timed, out = Generator.generate, tmp_path / "fast.yaml"
+
+    def interrupted_once(*arguments, **keys):
+        if len(device["steps"]) == 6 and not device.get("stopped"):
+            device["stopped"] = True
+            raise KeyboardInterrupt
+        return timed(*arguments, **keys)
+
+    monkeypatch.setattr(Generator, "generate", interrupted_once)
+    command = "tune", model, "-m", "int8", "--min-psnr", 30, "-o", out, *FLAGS
+    assert dqc_command(*command).exit_code == 130
+    result = dqc_command(*command)
+    assert result.exit_code == 0, result.stderr
+    assert device["steps"].count(8) == 2 + 2  # The reference: once for each sample of the search and the confirmation.
+
+    found, recipe = json.loads(result.stdout), dqc.Recipe.of(out)
+    speed, calls = found["speed"], round(8 * recipe.step_cache)
+    assert (recipe.method, recipe.attention, found["confirmed"]["psnr"]["mean"] >= 30) == ("none", "none", True)
+    assert speed["speedup"] == pytest.approx(8.5 / (0.5 + calls))
+    assert set(speed["slower"]) == {"int8", "int8 attention", "fp8 attention"}
+    assert speed["fewer_steps"]["computed_steps"] == calls
+    assert calls - 1 in [point["computed_steps"] for point in speed["tried"]] + [1]
+    page = (tmp_path / "fast.report.html").read_text()
+    assert ("Quality against speed" in page, page.count('alt="difference"'), str(model) in page) == (True, 2, False)
+    assert dqc.Tuning.load(tmp_path / "fast.report.json").recipe == recipe
+
+
+def test_it_combines_what_is_faster_on_a_live_pipeline_and_splits_the_gain(model, device):
+    device.update(weights=0.5, attention=0.8)
+    tuning = dqc.tune(pipe := dqc.load(model), goal="speed", min_psnr=10, **SAMPLING)
+    speed = tuning.speed
+    assert (tuning.passed, tuning.recipe.method, tuning.recipe.attention) == (True, "int8", "int8")
+    assert [stage.cause for stage in speed.stages] == ["step_cache", "attention", "weights"]
+    calls = speed.result.computed_steps
+    assert [stage.seconds for stage in speed.stages] == pytest.approx([0.5 + calls * own for own in (1, 0.8, 0.4)])
+    assert speed.result.psnr == tuning.confirmed.psnr
+    assert not Speedups.of(pipe.unet)
+
+
+def test_a_fast_method_that_misses_the_budget_gets_its_worst_layers_promoted(model, device):
+    device.update(weights=0.2)
+    tuning = dqc.tune(model, "int8", min_psnr=35, **WEIGHTS_ALONE)
+    assert (tuning.passed, tuning.recipe.method, tuning.recipe.step_cache) == (True, "int8", None)
+    assert tuning.raised[0].name == "unet.up_blocks.1.resnets.1.conv2"
+    assert tuning.speed.speedup > 1.2
+
+
+def test_a_size_limit_keeps_a_slower_method_and_says_so(model, device):
+    limit = math.floor(0.8 * dqc.plan_of(dqc.load(model)).bytes)
+    tuning = dqc.tune(model, min_psnr=10, max_size=limit, **WEIGHTS_ALONE)
+    assert (tuning.passed, tuning.recipe.method, tuning.confirmed.weight_bytes <= limit) == (True, "int8", True)
+    assert "slower than the reference" in " ".join(tuning.notes)
+
+
+def test_a_scheduler_that_adds_noise_gets_no_step_cache(model):
+    keys = {"goal": "speed", "attention": "none", "steps": 3, "seeds": 2, "scheduler": "DDPMScheduler"}
+    tuning = dqc.tune(model, "none", min_psnr=30, **keys)
+    assert (tuning.passed, tuning.recipe.step_cache, tuning.speed.speedup) == (True, None, 1)
+    assert "adds new noise" in " ".join(tuning.notes)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--min-psnr", 30, "--max-size", "1kB", "-m", "int8"), "Nothing fits in 1"),
+        (("--max-size", "1GB"), "no budget"),
+        (("--min-psnr", 30, "--goal", "sped"), "Did you mean 'speed'"),
+        (("--min-psnr", 30, "--goal", "size"), "starts from a method"),
+    ],
+)
+def test_mistakes_are_refused_before_generating(model, flags, message, tmp_path, monkeypatch):
+    monkeypatch.delattr(Generator, "generate")
+    result = dqc_command("tune", model, *FLAGS, *flags, "-o", tmp_path / "r.yaml")
+    assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="It needs two devices.")
+def test_two_ranks_share_the_work_and_agree(model, tmp_path):
+    flags = "tune", model, "-m", "none", "--attention", "none", "--min-psnr", 30, *FLAGS, "-o", tmp_path / "r.yaml"
+    result = python(*torchrun(2), "-m", "dqc", *flags, GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr[-3000:]
+    found = json.loads(result.stdout)
+    assert (found["environment"]["ranks"], found["confirmed"]["samples"]) == ("2", 2)
+    assert (tmp_path / "r.report.html").read_text().count('alt="difference"') == 2

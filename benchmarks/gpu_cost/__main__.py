@@ -8,16 +8,17 @@ import json
 import multiprocessing
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
+Row = dict[str, Any]
+
 BLOCKS = ("single", "double", "qwen-image", "wan")
 CARDS = (90, 89)
-# Each worker takes about 1.5 GB.
-MOST_WORKERS = 4
+WORKERS = min(os.cpu_count() or 1, 4)
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -27,33 +28,33 @@ def main(arguments: list[str] | None = None) -> None:
     add("--method", nargs="+", action="extend", help="bf16, torchao-fp8, torchao-int8, a dqc method or a recipe file")
     add("--card", nargs="+", action="extend", type=int, choices=CARDS, help="compute capability; default: both")
     add("--traffic-only", action="store_true", help="skip the machine code: no spills and no instructions")
+    add("--workers", type=int, default=WORKERS, help="processes, of about 1 GB each")
     add("--kernels", action="store_true", help="list each launch under its block")
     add("--json", action="store_true", help="print everything as JSON")
     options = parser.parse_args(arguments)
     has_torchao = find_spec("torchao") is not None
     methods = options.method or ["bf16", "fp8", "int8", *(["torchao-fp8"] if has_torchao else [])]
-    if not has_torchao and (not options.method or any(method.startswith("torchao") for method in methods)):
-        (parser.error if options.method else _note)("torchao is not installed, so it cannot be counted.")
+    if not has_torchao and not options.method:
+        print("torchao is not installed, so it is left out.", file=sys.stderr)
     os.environ.pop("TRITON_INTERPRET", None)  # The interpreter compiles nothing.
 
     rows = []
-    for row in _measure_all(options.card or CARDS, options.block or BLOCKS, methods, not options.traffic_only):
+    cases = list(itertools.product(options.block or BLOCKS, methods))
+    for row in _measure_all(options.card or CARDS, cases, not options.traffic_only, options.workers):
         rows.append(row)
         print(*_lines(row, options.kernels), sep="\n", file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:
         print(json.dumps({"torch": version("torch"), "triton": version("triton"), "blocks": rows}, indent=1))
 
 
-def _measure_all(cards: Any, blocks: Any, methods: list[str], machine_code: bool) -> Iterator[dict[str, Any]]:
+def _measure_all(cards: Sequence[int], cases: list[tuple[str, str]], machine_code: bool, workers: int) -> Iterator[Row]:
     """torch remembers the card that it has met, so each card gets processes of its own."""
     from benchmarks.gpu_cost.measure import measure
     from dqc.errors import DqcError
 
-    cases = list(itertools.product(blocks, methods))
-    workers = min(len(os.sched_getaffinity(0)), MOST_WORKERS, len(cases))
     for card in cards:
         # Nothing has touched CUDA or started a thread yet, and a fork saves each worker the imports.
-        with ProcessPoolExecutor(workers, multiprocessing.get_context("fork")) as pool:
+        with ProcessPoolExecutor(min(max(workers, 1), len(cases)), multiprocessing.get_context("fork")) as pool:
             try:
                 for future in [pool.submit(measure, *case, card, machine_code) for case in cases]:
                     yield future.result()
@@ -62,8 +63,8 @@ def _measure_all(cards: Any, blocks: Any, methods: list[str], machine_code: bool
                 sys.exit(f"Error: {error}")
 
 
-def _lines(row: dict[str, Any], with_kernels: bool) -> Iterator[str]:
-    def machine_code(own: dict[str, Any]) -> str:
+def _lines(row: Row, with_kernels: bool) -> Iterator[str]:
+    def machine_code(own: Row) -> str:
         spilled, instructions = own["spilled_bytes"], own["instructions_per_value"]
         text = "" if spilled is None else f"  {spilled:4} B spilled"
         return text if instructions is None else f"{text}  {instructions:5.1f} instructions a value"
@@ -75,10 +76,6 @@ def _lines(row: dict[str, Any], with_kernels: bool) -> Iterator[str]:
     for kernel in row["kernels"] if with_kernels else ():
         traffic = "   matmul  " if kernel["is_matmul"] else f"{kernel['megabytes']:8.1f} MB"
         yield f"    {kernel['name']:40.40}  {traffic}{machine_code(kernel)}"
-
-
-def _note(text: str) -> None:
-    print(text, file=sys.stderr)
 
 
 if __name__ == "__main__":

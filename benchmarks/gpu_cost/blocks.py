@@ -63,9 +63,9 @@ def put_on_card(model: nn.Module, method: str, mode: FakeTensorMode) -> None:
         with mock.patch("dqc.layers.linear.choose", lambda problem, pin: expected(problem)):
             convert.choose_backends(model, (), DEVICE)
         return
-    (peer,) = (peer for peer in installed_peers() if peer.package == package)
-    if peer_method not in peer.methods:
-        raise DqcError(f"There is no {method}. torchao is counted for {' and '.join(peer.methods)}.")
+    peer = next((peer for peer in installed_peers() if peer.package == package), None)
+    if peer is None or peer_method not in peer.methods:
+        raise DqcError(f"{method} cannot be counted. With torchao installed, torchao-fp8 and torchao-int8 can.")
     with mode, mock.patch("torch.cuda.is_available", return_value=True):
         peer.quantize(model, plan, peer_method)
 

@@ -1,4 +1,4 @@
-"""Let Dynamo and Inductor generate code for a card that is not here. All of torch's private names are used here."""
+"""Let Dynamo and Inductor generate code for a card that is not here. It leans on torch's private names."""
 
 from __future__ import annotations
 
@@ -91,6 +91,7 @@ def pretend_card(card: Card) -> Iterator[FakeTensorMode]:
         stack.enter_context(driver_for(card))
         # Padding and constant folding run real kernels, and a cached graph would skip code generation.
         stack.enter_context(config.patch(shape_padding=False, joint_graph_constant_folding=False, fx_graph_cache=False))
+        stack.enter_context(config.patch(compile_threads=1))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         torch.utils._triton.has_triton.cache_clear()
         yield mode
@@ -114,7 +115,7 @@ def _schedule(graph: Any, code: str) -> Iterator[GeneratedKernel | OperatorCall]
     sources = dict(re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", code, re.DOTALL))
     names = re.findall(r"\b(triton_\w+)\.run\(", code[code.index("def call(") :])
     for node in graph.scheduler.nodes:
-        if not node.is_extern() and not isinstance(node.node, ir.NopKernel) and "Nop" not in type(node).__name__:
+        if not node.is_extern() and not isinstance(node.node, ir.NopKernel):
             name = names.pop(0)
             yield GeneratedKernel(name, sources[name], _bytes_moved(graph, node))
         elif node.is_extern() and not isinstance(node.node, ir.MultiOutput):
@@ -156,7 +157,7 @@ def _size(graph: Any, expression: Any) -> int:
 
 
 def _answering(answer: Any) -> Any:
-    return staticmethod(lambda *args, **kwargs: answer).__func__
+    return lambda *args, **kwargs: answer
 
 
 def _flash_attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Any:

@@ -152,6 +152,7 @@ class QuantSwiGLUExperts(nn.Module):
         vars(self).update(vars(original))
 
     def forward(self, x: Tensor, num_tokens_per_expert: Tensor) -> Tensor:
-        ends = num_tokens_per_expert.cumsum(0)
+        # A cumsum. Inductor fails on that of a `torch.full` whose value is a dynamic size, as these counts are.
+        ends = num_tokens_per_expert.expand(self.down_proj.num_experts, -1).tril().sum(1)
         gate, up = self.gate_up_proj(x, ends).chunk(2, dim=-1)
         return self.down_proj(F.silu(gate) * up, ends)

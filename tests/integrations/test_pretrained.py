@@ -1,16 +1,23 @@
+import copy
+import weakref
+
 import diffusers
 import pytest
 import torch
 import transformers
 from diffusers.quantizers import PipelineQuantizationConfig
+from safetensors.torch import save_file
 
 import dqc
 from dqc.integrations import pretrained
 from dqc.planning.convert import quant_layers
 from dqc.tools.demo import TOY_FLUX
+from tests.support.families import FAMILIES, wan_as_its_maker_names_it
+from tests.support.mixtures import text_mixture
 from tests.support.models import flux, paint, run_flux, toy
 
 FLUX = diffusers.FluxTransformer2DModel
+TOKENS = torch.arange(3, 12)[None]
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 BOTH = {"method": "fp8", "components": {"text_encoder_2": "int8"}}
 
@@ -21,6 +28,8 @@ def registered(monkeypatch):
     for base in (diffusers.ModelMixin, transformers.PreTrainedModel):
         for name in ("from_pretrained", "save_pretrained"):
             monkeypatch.setattr(base, name, vars(base)[name])
+    for mixin in (diffusers.loaders.FromOriginalModelMixin, diffusers.loaders.FromSingleFileMixin):
+        monkeypatch.setattr(mixin, "from_single_file", vars(mixin)["from_single_file"])
     dqc.register()
     dqc.register()
     yield
@@ -79,3 +88,51 @@ def test_without_registering_save_pretrained_still_loses_nothing(tmp_path, recip
     assert torch.equal(run_flux(dqc.load(tmp_path)), run_flux(model))
     with pytest.raises(ValueError, match="dqc"):
         FLUX.from_pretrained(tmp_path)
+
+
+def test_transformers_auto_classes_quantize_and_reload(registered, tmp_path):
+    model, auto = text_mixture("qwen3_moe"), transformers.AutoModel.from_pretrained
+    model.save_pretrained(tmp_path / "source")
+    dqc.quantize(model, "int8")
+    model.save_pretrained(tmp_path / "out")
+    for loaded in (auto(tmp_path / "source", quantization_config=dqc.DqcConfig("int8")), auto(tmp_path / "out")):
+        assert torch.equal(loaded(TOKENS)[0], model(TOKENS)[0])
+    changed = auto(tmp_path / "out", rms_norm_eps=0.5, attn_implementation="eager", dtype=torch.bfloat16)
+    assert changed.norm.variance_epsilon == 0.5
+    assert changed(TOKENS, output_attentions=True).attentions[0].dtype == torch.bfloat16
+
+
+def test_without_registering_transformers_refuses_what_it_saved_and_dqc_opens_it(tmp_path):
+    original = text_mixture("qwen3_moe")
+    dqc.quantize(original, "int8")
+    model, watched = copy.deepcopy(original), weakref.ref(original)
+    del original
+    assert watched() is None
+    model.save_pretrained(tmp_path)
+    with pytest.raises(OSError, match="no file named"):
+        transformers.AutoModel.from_pretrained(tmp_path)
+    assert torch.equal(dqc.load(tmp_path)(TOKENS)[0], model(TOKENS)[0])
+
+
+def test_from_single_file_quantizes_a_model_and_refuses_for_a_pipeline(registered, tmp_path):
+    wan, config, file = FAMILIES["Wan 2.1"], dqc.DqcConfig("int8"), str(tmp_path / "wan.safetensors")
+    model = wan.build()
+    model.save_pretrained(tmp_path / "config")
+    save_file(wan_as_its_maker_names_it(model), file)
+    plain = wan.model_class.from_single_file(file, config=str(tmp_path / "config"))
+    assert torch.equal(wan.run(plain), wan.run(model))
+    loaded = wan.model_class.from_single_file(file, config=str(tmp_path / "config"), quantization_config=config)
+    dqc.quantize(model, "int8")
+    assert torch.equal(wan.run(loaded), wan.run(model))
+    with pytest.raises(dqc.DqcError, match="file on this machine"):
+        wan.model_class.from_single_file(model.state_dict(), quantization_config=config)
+    for asked in (config, PipelineQuantizationConfig(quant_mapping={"transformer": config})):
+        with pytest.raises(dqc.DqcError, match=r"dqc\.load"):
+            diffusers.FluxPipeline.from_single_file(file, quantization_config=asked)
+
+
+def test_a_controlnet_built_from_a_quantized_model_saves_as_an_unquantized_one(registered, tmp_path):
+    dqc.quantize(model := flux(1, 1), "fp8")
+    diffusers.FluxControlNetModel.from_transformer(model, 1, 1, 24, 2).save_pretrained(tmp_path)
+    loaded = diffusers.FluxControlNetModel.from_pretrained(tmp_path)
+    assert torch.equal(loaded.transformer_blocks[0].attn.to_q.weight, model.transformer_blocks[0].attn.to_q.weight)

@@ -106,14 +106,15 @@ def test_one_projection_can_stay_unquantized(use_grouped_mm):
     assert 0 < relative_error(run_nucleus(model), unquantized) < 0.01
 
 
-def test_blocks_compile_whole_and_updates_reach_them():
+@pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.slow)])
+def test_blocks_compile_whole_and_updates_reach_them(backend):
     model, other = nucleus(), nucleus()
     other.get_submodule(EXPERTS).gate_up_proj.normal_()
     update = copy.deepcopy(other.state_dict())
     for own in (model, other):
         dqc.quantize(own, "int8")
     expected = [run_nucleus(model, width=width) for width in (4, 6)]
-    stats = dqc.compile_blocks(model, backend="aot_eager", fullgraph=True)
+    stats = dqc.compile_blocks(model, backend=backend, fullgraph=True)
     for width, eager in zip((4, 6), expected, strict=True):
         assert relative_error(run_nucleus(model, width=width), eager) < 1e-3
     dqc.update_weights(model, update)

@@ -54,7 +54,9 @@ class QuantLayer(nn.Module):
     @property
     def fields(self) -> Fields:
         """Views of the stored tensors in their true dtypes."""
-        return {field: getattr(self, field).view(dtype) for field, dtype in self._true_dtypes.items()}
+        # Every call reads them, and `getattr` on a module is slow. DataParallel's replicas hold plain attributes.
+        stored: Any = self._parameters if "weight_codes" in self._parameters else vars(self)
+        return {field: stored[field].view(dtype) for field, dtype in self._true_dtypes.items()}
 
     @property
     def kernel(self) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import logging
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -91,7 +91,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _as_view(value: Any) -> Any:
-    return ExpertView(value) if isinstance(value, torch.nn.Module) else value
+    return ExpertView(cast("GroupedLinear", value)) if isinstance(value, torch.nn.Module) else value
 
 
 def _with_values(value: Any) -> Any:

@@ -79,5 +79,5 @@ def _is_transposed(owner: Any) -> bool:
     if isinstance(declared := getattr(owner, "is_transposed", None), bool):
         return declared
     # The gate and up projections together are twice as wide as the down projection's input.
-    up, down = (getattr(getattr(owner, name, None), "shape", ()) for name in ("gate_up_proj", "down_proj"))
+    up, down = (list(getattr(getattr(owner, name, None), "shape", ())) for name in ("gate_up_proj", "down_proj"))
     return len(up) == len(down) == 3 and (up[1], up[2]) == (down[2], 2 * down[1])

@@ -21,16 +21,6 @@ from dqc.planning.roles import role_of
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
 
-__all__ = [
-    "Decision",
-    "Selection",
-    "chosen_layers",
-    "decide_unseen",
-    "recipes_by_component",
-    "select",
-    "weighted_layers",
-]
-
 
 @dataclass(frozen=True)
 class Decision:

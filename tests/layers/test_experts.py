@@ -79,6 +79,11 @@ def test_only_a_checkpoint_with_quantized_experts_is_version_2(source, tmp_path)
         assert json.loads((out / "config.json").read_text())["quantization_config"]["format_version"] == version
 
 
+def test_an_export_leaves_the_experts_unquantized(source, tmp_path):
+    plan = quantize_files(source, dqc.Recipe.of("fp8"), tmp_path / "out", layout="compressed-tensors")
+    assert [row.method for row in plan if row.role == "experts"] == ["none", "none"]
+
+
 def test_nucleus_at_real_size_halves_and_keeps_its_routers():
     model, recipe = build_on_meta(diffusers.NucleusMoEImageTransformer2DModel, {}, torch.bfloat16), dqc.Recipe.of("fp8")
     selection = select(recipe, {"": recipe}, {"": model})

@@ -69,11 +69,12 @@ class LoadPlan:
             speedups.apply(models[component])
         if layout:
             selection = _for_export(layout, selection, models, source)
+        groups = {name: layout.scale_groups(models[name], own) for name, own in selection.items() if layout}
         selection = with_fitted_decisions(selection, fitted)
         for component, name, spec in chosen_layers(selection):
             convert.install(models[component], name, spec)
         streams = {
-            name: Stream.match(models[name], source.models[name], changes.get(name), fitted.get(name))
+            name: Stream.match(models[name], source.models[name], changes.get(name), fitted.get(name), groups.get(name))
             for name in models
         }
         return cls(source, dtype, selection, streams, recipe, lora, layout)

@@ -6,7 +6,7 @@ of the files. A piece is quantized as it arrives, handed on, and dropped.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,12 +19,12 @@ from dqc.checkpoint.source import StoredModel
 from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of
 from dqc.errors import DqcError
 from dqc.layers import QuantLayer
-from dqc.layers.weight_pieces import WeightSource, quantize_pieces, require_finite
+from dqc.layers.weight_pieces import WeightSource, largest_magnitude, quantize_pieces, require_finite
 from dqc.loading.matching import UNQUANTIZED_DTYPES, match_tensors
 from dqc.planning.convert import quant_layers
 from dqc.quant_methods import WHOLE
 from dqc.quant_methods.scales import E8M0_NAN
-from dqc.quant_methods.weight import field_blocks, fields_of
+from dqc.quant_methods.weight import Fields, field_blocks, fields_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,8 @@ class Stream:
     to_quantize: dict[str, QuantLayer]
     # Those of them that calibration has quantized already.
     fitted: Mapping[str, FittedLayer]
+    # Layer -> all the layers that share its tensor scale, because an export's reader fuses them.
+    scale_groups: Mapping[str, Sequence[str]]
 
     @classmethod
     def match(
@@ -45,9 +47,11 @@ class Stream:
         source: StoredModel,
         changes: ModelChanges | None = None,
         fitted: Mapping[str, FittedLayer] | None = None,
+        scale_groups: Mapping[str, Sequence[str]] | None = None,
     ) -> Stream:
         to_quantize = {} if source.quantization else quant_layers(model)
-        return cls(model, with_loras(match_tensors(model, source), changes), to_quantize, fitted or {})
+        stored = with_loras(match_tensors(model, source), changes)
+        return cls(model, stored, to_quantize, fitted or {}, scale_groups or {})
 
     @property
     def awaits_calibration(self) -> bool:
@@ -66,12 +70,10 @@ class Stream:
         targets = disk_tensors(self.model)
         owners = {layer.weight_name(name): name for name, layer in self.to_quantize.items()}
         for name, stored in self.stored.items():
-            if name not in owners:
-                yield self._copied(name, stored, targets[name].dtype)
-            elif owners[name] in self.fitted:
-                yield self._calibrated(owners[name])
+            if name in owners:
+                yield self._quantized(owners[name], device, round_first)
             else:
-                yield self._quantized(owners[name], stored, device, round_first)
+                yield self._copied(name, stored, targets[name].dtype)
 
     def _copied(self, name: str, stored: ReadableTensor, dtype: torch.dtype) -> Iterator[Piece]:
         for piece in pieces_of(name, stored):
@@ -82,26 +84,39 @@ class Stream:
                 raise DqcError(f"{name} in {stored.path} holds NaN. The file is damaged: copy or download it again.")
             yield piece._replace(values=values)
 
-    def _calibrated(self, name: str) -> Iterator[Piece]:
-        for field, values in self.fitted[name].fields().items():
-            yield Piece(f"{name}.{disk_name(field, self.to_quantize[name].spec)}", 0, values)
+    def bands(self, name: str, device: torch.device, round_first: bool = True) -> Iterator[tuple[int, Fields]]:
+        """A layer in `to_quantize`, as (first row, the fields of some rows)."""
+        spec, fitted = self.to_quantize[name].spec, self.fitted[name].fields() if name in self.fitted else {}
+        assert fitted or not spec.is_calibrated, "calibration comes before streaming"
+        group = self.scale_groups.get(name, ())
+        if fitted and not group:
+            yield 0, fitted
+            return
+        # Calibration chose codes under the layer's own scale, so in a group only its input scale is kept.
+        assert not any((spec.smoothing, spec.low_rank)), "these change the weight that the codes stand for"
+        maxima = [largest_magnitude(self._matrix(member, round_first), spec.weights, device) for member in group]
+        amax = torch.stack(maxima).amax(0) if group else None
+        for row, piece in quantize_pieces(self._matrix(name, round_first), spec.weights, device, amax):
+            yield row, fitted | fields_of(piece)
 
-    def _quantized(self, name: str, stored: ReadableTensor, device: torch.device, round_first: bool) -> Iterator[Piece]:
+    def _quantized(self, name: str, device: torch.device, round_first: bool) -> Iterator[Piece]:
+        spec = self.to_quantize[name].spec
+        for row, fields in self.bands(name, device, round_first):
+            for field, values in fields.items():
+                height, _ = field_blocks(spec)[field]  # How many of the weight's rows share a row of this field.
+                first = 0 if height == WHOLE else row // height
+                yield Piece(f"{name}.{disk_name(field, spec)}", first * values.shape[1], values)
+
+    def _matrix(self, name: str, round_first: bool) -> WeightSource:
         layer = self.to_quantize[name]
-        assert not layer.spec.is_calibrated, "calibration comes before streaming"
-        scheme, rows = layer.spec.weights, stored.shape[0]
-        columns = stored.numel // rows
+        stored = self.stored[layer.weight_name(name)]
         dtype = layer.compute_dtype if round_first and not isinstance(stored, MergedTensor) else stored.dtype
 
         def read(start: int, stop: int) -> Tensor:
             return stored.rows(start, stop).to(dtype)
 
-        matrix = layer.as_matrix(WeightSource(layer.weight_name(name), rows, columns, read))
-        for row, piece in quantize_pieces(matrix, scheme, device):
-            for field, values in fields_of(piece).items():
-                height, _ = field_blocks(layer.spec)[field]  # How many of the weight's rows share a row of this field.
-                first = 0 if height == WHOLE else row // height
-                yield Piece(f"{name}.{disk_name(field, layer.spec)}", first * values.shape[1], values)
+        rows = stored.shape[0]
+        return layer.as_matrix(WeightSource(layer.weight_name(name), rows, stored.numel // rows, read))
 
 
 def _holds_nan_code(name: str, values: Tensor) -> bool:

@@ -52,11 +52,17 @@ def _omni(method: str, config: Mapping[str, Any]) -> Callable[[str], Usage]:
 
 
 def _modelopt(config: Mapping[str, Any], tensors: Tensors, path: Path) -> Callable[[str], Usage]:
-    algorithm = str(config.get("quantization", config).get("quant_algo")).upper()
-    if algorithm not in MODELOPT_ALGORITHMS:
-        raise DqcError(f"{path} has ModelOpt's {algorithm}, and dqc reads only: {', '.join(MODELOPT_ALGORITHMS)}.")
-    usage = Usage(MODELOPT_ALGORITHMS[algorithm], is_swizzled=has_swizzled_scales(tensors))
-    return lambda layer: usage
+    settings, is_swizzled = config.get("quantization", config), has_swizzled_scales(tensors)
+
+    def usage_of(layer: str) -> Usage:
+        algorithm = str(settings.get("quant_algo")).upper()
+        if algorithm == "MIXED_PRECISION":
+            algorithm = str(settings["quantized_layers"][layer]["quant_algo"]).upper()
+        if algorithm not in MODELOPT_ALGORITHMS:
+            raise DqcError(f"{path} has ModelOpt's {algorithm}, and dqc reads only: {', '.join(MODELOPT_ALGORITHMS)}.")
+        return Usage(MODELOPT_ALGORITHMS[algorithm], is_swizzled=is_swizzled)
+
+    return usage_of
 
 
 def _compressed_tensors(config: Mapping[str, Any], path: Path) -> Callable[[str], Usage]:

@@ -26,8 +26,9 @@ def main(arguments: list[str] | None = None) -> int:
     missing = packages.missing()
     for name, needed_by in missing.items():
         print(f"Missing: {name}, for {needed_by}.", file=sys.stderr)
-    if essential := [name for name in missing if packages.is_essential(name)]:
-        print(f"The check cannot start. Install them: pip install {' '.join(essential)}", file=sys.stderr)
+    if essential := [name for name in missing if name in packages.ESSENTIAL]:
+        print(f"The check cannot start without {', '.join(essential)}.", file=sys.stderr)
+        print(f"Install what is missing: pip install {' '.join(missing)}", file=sys.stderr)
         return 2
     results, deadline = Results(options.out, missing), time.monotonic()
     for part in options.only:

@@ -8,8 +8,11 @@ from pathlib import Path
 
 PYPROJECT = Path(__file__).parents[2] / "pyproject.toml"
 FOR_THE_CHECK = ("pytest", "hypothesis", "pytest-xdist", "torchao")
-# Without torchao there is no rival, and without pytest-xdist the tests run one by one. No part uses the others.
-DISPENSABLE = ("torchao", "pytest-xdist", "lpips", "gguf", "chardet", "ruamel-yaml")
+# No part runs without these. Lacking any other costs some rows at most, so the check goes on.
+ESSENTIAL = (
+    *("accelerate", "diffusers", "filelock", "fsspec", "huggingface-hub", "numpy", "pillow", "platformdirs", "psutil"),
+    *("pydantic", "pydantic-core", "safetensors", "torch", "transformers", "xxhash"),
+)
 
 
 def missing() -> dict[str, str]:
@@ -24,11 +27,6 @@ def missing() -> dict[str, str]:
             except PackageNotFoundError:
                 absent[name] = needed_by
     return absent
-
-
-def is_essential(name: str) -> bool:
-    """A library often runs without one of its own dependencies, so lacking those is worth a try."""
-    return name not in DISPENSABLE and name in dict(_direct())
 
 
 def _direct() -> list[tuple[str, str]]:

@@ -27,9 +27,7 @@ def test_it_names_every_missing_package_before_it_imports_any(tmp_path):
     result = python("-S", "-m", "benchmarks.gpu_check", PYTHONPATH=f"{PYPROJECT.parent}:{tmp_path}")
     *_, cure = result.stderr.splitlines()
     assert (result.returncode, "Traceback" in result.stderr) == (2, False)
-    assert {"pip", "install", "pydantic", "diffusers", "torch", "pytest"} <= set(cure.split())
-    assert "Missing: torchao" in result.stderr
-    assert "torchao" not in cure
+    assert {"pip", "install", "pydantic", "diffusers", "torch", "pytest", "torchao"} <= set(cure.split())
 
 
 def test_a_dependencys_own_missing_package_is_named_too(monkeypatch):
@@ -97,7 +95,7 @@ def test_the_other_parts_run_at_toy_size(part, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_script_runs_at_toy_size_without_the_packages_that_no_part_uses(tmp_path, monkeypatch):
-    for name in ("lpips", "gguf", "chardet", "ruamel"):
+    for name in ("av", "lpips", "gguf", "ruamel"):
         (tmp_path / f"{name}.py").write_text("raise ImportError")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)

@@ -27,6 +27,7 @@ _KINDS: tuple[type[Backend], ...] = (
     triton_cuda.TritonFp8,
     torch_cuda.ScaledMm,
     triton_cuda.TritonInt8,
+    triton_cuda.OverlappedInt8,
     triton_cuda.PersistentInt8,
     torch_cuda.IntMm,
     triton_cuda.TritonBlockFp8Mm,

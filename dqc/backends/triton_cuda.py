@@ -160,6 +160,25 @@ class PersistentFp8(PersistentInt8):
     name, element = "persistent_fp8", "e4m3"
 
 
+class OverlappedInt8(PersistentInt8):
+    name = "overlapped_int8"
+
+    def refusal(self, problem: Problem) -> Refusal | None:
+        if refusal := super().refusal(problem):
+            return refusal
+        import triton
+
+        # Gluon is experimental, and changes from one release to the next.
+        if triton.knobs.runtime.interpret or not triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
+            return Refusal(Cause.MACHINE, "needs the Gluon of Triton 3.6 to 3.8, outside the interpreter")
+        return None
+
+    def matmul(self) -> Callable[..., Tensor]:
+        from dqc.kernels.gpu import overlapped_matmul
+
+        return overlapped_matmul.gluon_overlapped_matmul
+
+
 class TritonBlockFp8(_OwnMatmul):
     name = "triton_block_fp8"
 

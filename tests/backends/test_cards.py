@@ -1,12 +1,17 @@
 """Which backends each generation of card is offered, and what its owner is told."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 import dqc
-from dqc.backends import Problem, expected, hardware, native_methods
+from dqc.backends import BACKENDS, Problem, expected, hardware, native_methods
+from dqc.backends.refusals import Cause
 from dqc.loading.file_to_file import quantize_files
 from dqc.planning.convert import choose_backends
+from dqc.quant_methods import QuantSpec
+from dqc.quant_methods.element import ELEMENTS
 from tests.support.models import SPECS
 
 pytest.importorskip("triton")
@@ -39,6 +44,36 @@ def test_each_card_is_offered_its_native_kernels_first(card, capability):
     card(capability)
     names = "int8", "fp8", "mxfp4", "mxfp4-floor-mxfp8", "int8-weight-only"
     assert tuple(map(first_choice, names)) == FIRST_CHOICES[capability]
+
+
+def test_mxfp4_goes_through_torch_only_on_the_cards_for_which_torch_has_it(card):
+    def refusal(name):
+        return BACKENDS["block_scaled_mm"].refusal(Problem(SPECS[name], 3072, 3072, torch.bfloat16, CUDA))
+
+    card((10, 3))
+    assert refusal("mxfp4") is None
+    card((12, 0))
+    assert (refusal("mxfp4").cause, refusal("nvfp4"), refusal("mxfp8")) == (Cause.MACHINE, None, None)
+
+
+@pytest.mark.parametrize(
+    ("capability", "backend"), [((8, 9), "triton_block_fp8"), ((9, 0), "triton_block_fp8_mm"), ((8, 0), EMULATED)]
+)
+def test_block_fp8_is_native_wherever_fp8_is(card, monkeypatch, capability, backend):
+    card(capability)
+    monkeypatch.setattr(torch.version, "cuda", "12.9")
+    assert first_choice("fp8-block") == backend
+
+
+@pytest.mark.parametrize("device", [CUDA, torch.device("cpu")], ids=str)
+def test_only_plain_torch_takes_a_format_that_no_kernel_names(card, monkeypatch, device):
+    card((10, 0))
+    monkeypatch.setitem(ELEMENTS, "novel", replace(ELEMENTS["e2m1"], name="novel"))
+    scheme = replace(SPECS["mxfp4"].activations, element="novel")
+    problem = Problem(QuantSpec("novel", scheme, scheme), 64, 64, torch.bfloat16, device)
+    refusals = {name: backend.refusal(problem) for name, backend in BACKENDS.items()}
+    willing = {name for name, refusal in refusals.items() if refusal is None or refusal.cause != Cause.FORMAT}
+    assert willing == {"dequantized", "cpu_torch", "reference"}
 
 
 def test_without_triton_torchs_kernels_take_over(card, monkeypatch):

@@ -60,3 +60,24 @@ def test_shared_memory_fits(compiled):
 def test_the_quantizer_compiles_for_every_card_even_without_fp8(compiled):
     cards = {record["card"] for record in compiled if record["kernel"] == "_quantize" and record["spec"] == "fp8"}
     assert cards == set(SHARED_MEMORY)
+
+
+@pytest.fixture(scope="module")
+def on_an_h100():
+    result = python("-m", "tests.support.machine_code", TRITON_INTERPRET="0")
+    assert result.returncode == 0, result.stderr[-3000:]
+    return [json.loads(line) for line in result.stdout.splitlines()]
+
+
+@pytest.mark.slow
+def test_no_tiling_spills_and_the_persistent_kernels_use_tma_and_overlap(on_an_h100):
+    matmuls = [record for record in on_an_h100 if "backend" in record]
+    assert [record for record in matmuls if record["spilled"] or record["shared"] > SHARED_MEMORY[90]] == []
+    assert {r["backend"] for r in matmuls if r["tma"]} == {"persistent_int8", "persistent_fp8", "overlapped_int8"}
+    assert {r["overlaps"] for r in matmuls if r["backend"] in ("persistent_fp8", "overlapped_int8")} == {True}
+
+
+@pytest.mark.slow
+def test_the_quantizer_takes_at_most_30_instructions_a_value(on_an_h100):
+    counts = {record["quantizer"]: record["each"] for record in on_an_h100 if "quantizer" in record}
+    assert 0 < max(counts.values()) <= 30, counts

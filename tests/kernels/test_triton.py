@@ -9,6 +9,7 @@ from dqc.backends import BACKENDS, Problem
 from dqc.backends.check import Trial
 from dqc.backends.hardware import cuda_capability
 from dqc.quant_methods import spec_for
+from dqc.quant_methods.rotation import rotate
 from tests.support.models import SPECS, relative_error
 
 pytest.importorskip("triton")
@@ -26,7 +27,12 @@ CASES = [
     *(("triton_mx", name) for name in ("mxfp8", "mxfp4", "mxfp4-floor-mxfp8")),
     *(("triton_unpacking", name) for name in SPECS),
 ]
-PERSISTENT = [("persistent_int8", "int8"), ("persistent_fp8", "fp8"), ("persistent_fp8", "fp8-tensor")]
+PERSISTENT = [
+    *([("overlapped_int8", "int8")] if DEVICE.type == "cuda" else []),
+    ("persistent_int8", "int8"),
+    ("persistent_fp8", "fp8"),
+    ("persistent_fp8", "fp8-tensor"),
+]
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy's, inside the interpreter
 
 
@@ -44,7 +50,7 @@ def test_quantizing_gives_the_twins_bits(scheme, columns):
     for view in (x[:, 3:-2], x.T.contiguous().T[:, :columns]):
         twin, ours = scheme.quantize(view), quantize.quantize(view.to(DEVICE), scheme)
         assert torch.equal(ours.codes.cpu().view(torch.uint8), twin.codes.view(torch.uint8))
-        assert torch.equal(ours.scales.cpu(), twin.scales)
+        assert torch.equal(ours.scales.cpu().view(torch.uint8), twin.scales.view(torch.uint8))
         assert torch.equal(quantize.fake_quantize(view.to(DEVICE), scheme).cpu(), twin.dequantize())
 
 
@@ -52,6 +58,12 @@ def test_quantizing_gives_the_twins_bits(scheme, columns):
 def test_wide_rotations_give_the_twins_bits(method, columns):
     scheme, x = spec_for(method, rotation=256).activations, torch.randn(2, columns)
     assert torch.equal(quantize.fake_quantize(x.to(DEVICE), scheme).cpu(), scheme.fake_quantize(x))
+
+
+@pytest.mark.parametrize("columns", [12, 48, 192, 1280])
+def test_rotating_alone_gives_the_twins_bits(columns):
+    x = torch.randn(2, columns)
+    assert torch.equal(quantize.triton_rotate(x.to(DEVICE), 256).cpu(), rotate(x, 256))
 
 
 @pytest.mark.parametrize("scheme", sorted(SCHEMES, key=repr), ids=repr)
@@ -125,6 +137,7 @@ def test_the_operators_describe_their_results_truly():
     codes, scales = torch.ops.dqc.triton_quantize(x, "e2m1", "e8m0_up", 32, 0)
     calls = {
         "triton_quantize": (x, "int8", "fp32", 0, 256),
+        "triton_rotate": (x[:, :64], 256),
         "triton_fake_quantize": (x.T, "e4m3", "e8m0_up", 32, 0),
         unpacking_matmul.triton_unpacking_matmul.__name__: (x, codes, scales, None, 1, 32),
     }

@@ -4,6 +4,8 @@ A program stays on its multiprocessor and takes tile after tile, so the next til
 epilogue. FP8 sums stay in the tensor cores throughout (fast accumulation), so no step waits for the one before.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -69,6 +71,12 @@ def triton_persistent_matmul(
     inputs: Tensor, row_scales: Tensor, weight: Tensor, channel_scales: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> Tensor:
     """As `triton_scaled_matmul`. Both feature counts must be multiples of ALIGNMENT, and `dtype` 16 bits wide."""
+    return launch_through_tma(_persistent_matmul, TILINGS, inputs, row_scales, weight, channel_scales, bias, dtype)
+
+
+def launch_through_tma(
+    kernel: Any, tilings: tuple[Tiling, ...], inputs: Tensor, row_scales: Tensor, weight: Tensor, *others: Any
+) -> Tensor:
     if (inputs.data_ptr() | weight.data_ptr()) % ALIGNMENT:  # Such as a weight that is a view into a larger buffer.
-        return triton_scaled_matmul(inputs, row_scales, weight, channel_scales, bias, dtype)
-    return launch_scaled(_persistent_matmul, TILINGS, inputs, row_scales, weight, channel_scales, bias, dtype)
+        return triton_scaled_matmul(inputs, row_scales, weight, *others)
+    return launch_scaled(kernel, tilings, inputs, row_scales, weight, *others)

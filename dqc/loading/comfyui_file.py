@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -10,23 +11,22 @@ from torch import Tensor
 
 from dqc.checkpoint import classes
 from dqc.checkpoint.foreign.export_comfyui import flag_tensors, layer_pieces
-from dqc.checkpoint.lazy_tensors import Run, mapped, splice
-from dqc.checkpoint.lora import MergedTensor
+from dqc.checkpoint.layout import disk_tensors
+from dqc.checkpoint.lazy_tensors import Run, splice
 from dqc.checkpoint.maker_names import Rows, maker_tensors
 from dqc.checkpoint.manifest import Provenance
 from dqc.checkpoint.tensor_files import Piece, ReadableTensor, create_file, pieces_of
 from dqc.io import progress
-from dqc.layers.weight_pieces import WeightSource, quantize_pieces, require_finite
+from dqc.layers.weight_pieces import require_finite
 from dqc.loading.stream import Stream
-from dqc.quant_methods.weight import Fields, empty_fields, field_blocks, fields_of, part_of
+from dqc.quant_methods.weight import Fields, empty_fields, field_blocks, part_of
 
 
 class ComfyFile:
     def __init__(self, stream: Stream, device: torch.device) -> None:
         self.stream, self.device = stream, device
         self.specs = {f"{name}.weight": layer.spec for name, layer in stream.to_quantize.items()}
-        self.dtypes = {name: tensor.dtype for name, tensor in stream.model.state_dict().items()}
-        self.dtypes |= {f"{name}.weight": layer.compute_dtype for name, layer in stream.to_quantize.items()}
+        self.targets = disk_tensors(stream.model)
         self.tensors = maker_tensors(classes.build_on_meta(type(stream.model), classes.config_of(stream.model)))
 
     def write(self, path: Path, provenance: Provenance) -> None:
@@ -41,56 +41,33 @@ class ComfyFile:
                     advance(values.nbytes)
 
     def _shapes(self, name: str, parts: Sequence[Rows]) -> Mapping[str, Tensor]:
-        source = self._stacked(parts)
+        shape = self._stacked(parts).shape
         if (spec := self.specs.get(parts[0].name)) is None:
-            return {name: torch.empty(source.shape, dtype=source.dtype, device="meta")}
-        rows, columns = source.shape
-        pieces = layer_pieces(_layer_of(name), spec, (rows, columns), [empty_fields(spec, rows, columns, "meta")])
-        return {piece.name: piece.values for piece in pieces}
+            return {name: self.targets[parts[0].name].new_empty(shape, device="meta")}
+        blank = empty_fields(spec, shape[0], shape[1], "meta")
+        return {piece.name: piece.values for piece in layer_pieces(_layer_of(name), spec, shape, [blank])}
 
     def _pieces(self, name: str, parts: Sequence[Rows]) -> Iterator[Piece]:
         source = self._stacked(parts)
         if spec := self.specs.get(parts[0].name):
-            rows, columns = source.shape
-            yield from layer_pieces(_layer_of(name), spec, (rows, columns), self._quantized_bands(parts))
+            yield from layer_pieces(_layer_of(name), spec, source.shape, self._quantized_bands(parts, source.shape[1]))
             return
         for piece in pieces_of(name, source):
-            require_finite(parts[0].name, piece.values)
-            yield piece
+            require_finite(parts[0].name, values := piece.values.to(self.targets[parts[0].name].dtype))
+            yield piece._replace(values=values)
 
-    def _quantized_bands(self, parts: Sequence[Rows]) -> Iterator[Fields]:
-        first = self.specs[parts[0].name]
-        fitted = {part.name: own.fields() for part in parts if (own := self.stream.fitted.get(_layer_of(part.name)))}
-        input_scales = [fields["input_scale"] for fields in fitted.values() if "input_scale" in fields]
-        shared = {"input_scale": torch.stack(input_scales).amax(0)} if input_scales else {}
-        # Parts that must share a scale are quantized as one matrix, even where calibration has quantized each.
-        share_a_scale = first.weights.has_tensor_scale and not first.gptq
-        for group in [parts] if share_a_scale else [[part] for part in parts]:
-            source, (name, start, stop) = self._stacked(group), group[0]
-            spec, (rows, columns) = self.specs[name], source.shape
-            if name in fitted and not share_a_scale:
-                blocks, span = field_blocks(spec), (range(start, stop), range(columns))
-                yield {field: part_of(values, blocks[field], *span) for field, values in fitted[name].items()} | shared
-            else:
-                pieces = quantize_pieces(WeightSource(name, rows, columns, source.rows), spec.weights, self.device)
-                yield from (fields_of(quantized) | shared for _, quantized in pieces)
+    def _quantized_bands(self, parts: Sequence[Rows], columns: int) -> Iterator[Fields]:
+        for name, start, stop in parts:
+            blocks = field_blocks(self.specs[name])
+            for first, fields in self.stream.bands(_layer_of(name), self.device):
+                if rows := range(max(start - first, 0), min(stop - first, len(fields["weight_codes"]))):
+                    yield {field: part_of(t, blocks[field], rows, range(columns)) for field, t in fields.items()}
 
     def _stacked(self, parts: Sequence[Rows]) -> ReadableTensor:
-        runs = []
-        for name, start, stop in parts:
-            tensor = self._rounded(name)
-            width = tensor.numel // tensor.shape[0]
-            runs.append(Run(tensor, start * width, stop * width))
-        return splice(runs, (sum(part.stop - part.start for part in parts), *tensor.shape[1:]))
-
-    def _rounded(self, name: str) -> ReadableTensor:
-        """To the model's dtype, as `Stream` does it, which quantizes a merged weight straight from FP32."""
-        stored, dtype = self.stream.stored[name], self.dtypes[name]
-        if name not in self.specs:
-            return mapped(stored, lambda values: values.to(dtype), dtype, stored.shape)
-        if isinstance(stored, MergedTensor):
-            return stored
-        return mapped(stored, lambda values: values.to(dtype).float(), torch.float32, stored.shape)
+        row_shape = self.stream.stored[parts[0].name].shape[1:]
+        width = math.prod(row_shape)
+        runs = [Run(self.stream.stored[name], start * width, stop * width) for name, start, stop in parts]
+        return splice(runs, (sum(part.stop - part.start for part in parts), *row_shape))
 
 
 def _layer_of(weight: str) -> str:

@@ -17,6 +17,7 @@ EXPORTS = {
     "modelopt fp8": {"method": "fp8"},
     "modelopt fp8-static": {"method": "fp8", **STATIC},
     "modelopt nvfp4": {"method": "nvfp4"},
+    "modelopt nvfp4-weight-only": {"method": "nvfp4", "activations": "none"},
     "compressed-tensors int8": {"method": "int8"},
     "compressed-tensors fp8-static": {"method": "fp8", "granularity": "tensor", **STATIC},
     # Its decompressor takes a single column of block scales for channel scales, so only wide layers.

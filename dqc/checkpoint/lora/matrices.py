@@ -13,7 +13,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dqc.checkpoint.tensor_files import COPY_PIECE, ReadableTensor
+from dqc.checkpoint.tensor_files import ReadableTensor
+
+# Values in a band. Each step of a formula holds a temporary of this size.
+BAND = 1 << 19
 
 
 class MisfitError(Exception):
@@ -33,7 +36,7 @@ class Matrix(NamedTuple):
         return self.rows(0, self.height)
 
     def bands(self) -> Iterator[Tensor]:
-        step = max(1, COPY_PIECE // self.width)
+        step = max(1, BAND // self.width)
         return (self.rows(start, min(start + step, self.height)) for start in range(0, self.height, step))
 
     def between(self, first: int, end: int) -> Matrix:

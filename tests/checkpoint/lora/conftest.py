@@ -25,4 +25,4 @@ def file(tmp_path):
 @pytest.fixture(autouse=True)
 def _pieces_that_cut_rows(monkeypatch):
     monkeypatch.setattr("dqc.checkpoint.tensor_files.COPY_PIECE", 1001)
-    monkeypatch.setattr("dqc.checkpoint.lora.matrices.COPY_PIECE", 1001)
+    monkeypatch.setattr("dqc.checkpoint.lora.matrices.BAND", 1001)

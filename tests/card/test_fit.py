@@ -1,22 +1,24 @@
 import json
 import math
 import shlex
+import shutil
 from functools import cache
 from itertools import accumulate
 from unittest.mock import patch
 
 import diffusers
+import huggingface_hub
 import pytest
 import torch
 import transformers
 from torch import nn
 
 import dqc
-from dqc.backends import native_methods
+from dqc.backends import Problem, expected
 from dqc.checkpoint.tensor_files import StoredTensor
 from dqc.planning.plan import weight_bytes
 from dqc.planning.structure import models_of
-from dqc.quant_methods import METHODS
+from dqc.quant_methods import METHODS, spec_for
 from dqc.tools.demo import TOY_FLUX
 from dqc.tools.fit import run
 from dqc.tools.fit.cards import CARDS, Card
@@ -169,6 +171,22 @@ def test_it_reads_no_weight_and_its_recipe_and_commands_work(tmp_path, monkeypat
     assert "--force" in dqc_command("fit", TOY_FLUX, *flags).stderr
 
 
+def test_a_hub_model_is_sized_from_its_headers_with_no_weight_downloaded(tmp_path, monkeypatch):
+    snapshot = shutil.copytree(TOY_FLUX, tmp_path / "c0ffee", ignore=shutil.ignore_patterns("*.safetensors"))
+
+    def download(repository, allow_patterns, **options):
+        assert not any(pattern.endswith(".safetensors") for pattern in allow_patterns)
+        return str(snapshot)
+
+    def header(repository, name, **options):
+        return huggingface_hub.parse_local_safetensors_file_metadata(TOY_FLUX / name)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "parse_safetensors_file_metadata", header)
+    monkeypatch.setattr(huggingface_hub, "is_offline_mode", lambda: False)
+    assert fit("owner/model", "4.5MB").options == fit(TOY_FLUX, "4.5MB").options
+
+
 def test_when_nothing_fits_it_says_so_and_writes_nothing(tmp_path):
     result = dqc_command("fit", TOY_FLUX, "--vram", "50kB", *TOY_FLAGS, "-o", tmp_path / "fit.yaml")
     assert (result.exit_code, list(tmp_path.iterdir())) == (1, [])
@@ -213,15 +231,16 @@ def test_cards_are_known_by_their_usual_names_and_this_machines_by_asking():
 @pytest.mark.parametrize("capability", CARDS, ids=str)
 def test_native_means_what_the_backends_say(capability):
     with simulated_card(capability, triton=True):
-        native = set(native_methods(torch.device("cuda")))
+        problems = {name: Problem(spec_for(name), 1024, 1024, torch.bfloat16, torch.device("cuda")) for name in METHODS}
+        native = {name for name, problem in problems.items() if expected(problem).native}
     assert native == {method for method in METHODS if capability >= TRAITS[method].native_from}
 
 
 @pytest.mark.parametrize("method", METHODS)
 def test_each_methods_rank_is_its_measured_signal_to_noise(method):
     x, weight = torch.randn(64, 1024), torch.randn(64, 1024)
-    for activations, expected in zip((None, "none"), TRAITS[method], strict=False):
+    for activations, snr in zip((None, "none"), TRAITS[method], strict=False):
         layer = nn.Linear(1024, 64, bias=False)
         layer.weight.copy_(weight)
         output = quantized(layer, {"method": method, "activations": activations}, backend="reference")(x)
-        assert -20 * math.log10(relative_error(output, x @ weight.T)) == pytest.approx(expected, abs=0.4)
+        assert -20 * math.log10(relative_error(output, x @ weight.T)) == pytest.approx(snr, abs=0.4)

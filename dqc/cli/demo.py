@@ -20,8 +20,10 @@ def demo(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Quantize, compile and compare a toy FLUX that ships with dqc. It needs no network."""
+    """Quantize, speed up and compare a toy FLUX that ships with dqc. It needs no network."""
     with session(as_json, debug) as current:
-        from dqc.tools.demo import REPORT, run_demo
+        from dqc.tools.demo import REPORT, run_demo, sources_of_speed
 
-        conclude(current, run_demo(out, compile, command_line()), out / REPORT)
+        report = run_demo(out, compile, command_line())
+        report.notes.append(sources_of_speed(report))
+        conclude(current, report, out / REPORT)

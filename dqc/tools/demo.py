@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from pathlib import Path
 
 from dqc.backends.hardware import best_device
@@ -26,6 +27,9 @@ TOY_PROMPTS = (
     "a yellow dotted circle at the top right on night",
 )
 CHECKPOINT, REPORT = "int8", "report"
+# As many as FLUX.1 takes. The step cache computes a quarter of them.
+DEMO_STEPS, STEP_CACHE = 28, 0.25
+MIN_PSNR = 35
 DISCLAIMER = (
     "This model is a toy: a real FluxPipeline of 2.6 million parameters, trained on drawn shapes. It shows how dqc "
     "works; its scores and speeds say nothing about FLUX.1."
@@ -33,22 +37,43 @@ DISCLAIMER = (
 
 
 def run_demo(out: Path, compile: bool, command: str | None = None) -> Report:
-    notes = [DISCLAIMER]
+    notes = [
+        DISCLAIMER,
+        f"The step cache computes {STEP_CACHE:.0%} of the {DEMO_STEPS} steps, and predicts the others.",
+    ]
     if compile and best_device().type == "cpu" and not cxx_compiler():
         compile = False
         notes.append("Nothing was compiled, because there is no C++ compiler. Install g++ or clang to see that part.")
     quantize_files(TOY_FLUX, Recipe.of("int8"), out / CHECKPOINT, force=True)
+    # The step cache lies outside the blocks, so its candidates reuse the compiled kernels of the others.
+    candidates = {
+        "int8": out / CHECKPOINT,
+        "step cache": Recipe(method="none", step_cache=STEP_CACHE),
+        "int8 + step cache": Recipe(method="int8", step_cache=STEP_CACHE),
+    }
     return compare(
         TOY_FLUX,
-        # Weight-only blocks share most of int8's compiled kernels, which keeps the demo short.
-        {"int8": out / CHECKPOINT, "mxfp4 weights": Recipe(method="mxfp4", activations="none")},
+        candidates,
         TOY_PROMPTS,
         out=out / REPORT,
-        steps=TOY_STEPS,
+        steps=DEMO_STEPS,
         arguments=TOY_ARGUMENTS,
         compile=compile,
+        min_psnr=MIN_PSNR,
+        probes=2,
         cache=False,
         local_files_only=True,
         command=command,
         notes=notes,
     )
+
+
+def sources_of_speed(report: Report) -> str:
+    """Each factor is measured with those before it in place, so their product is the last candidate's speed-up."""
+    eager, compiled = report.reference.eager, report.reference.compiled
+    compiling = eager.seconds / compiled.seconds if eager and compiled else 1.0
+    _, cached, both = (candidate.speedup or math.nan for candidate in report.candidates)
+    factors = {"compiling": compiling} if compiled else {}
+    factors |= {"the step cache": cached / compiling, "int8": both / cached}
+    listed = ", ".join(f"{cause} {factor:.2f}×" for cause, factor in factors.items())
+    return f"Where the speed comes from: {listed}."

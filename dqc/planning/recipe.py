@@ -192,6 +192,13 @@ class Recipe(Setting):
         except DqcError as error:
             raise DqcError(f"{recipe}: {error}") from None
 
+    @property
+    def label(self) -> str:
+        """Such as "int8 + fp8 attention + step cache"."""
+        attention = self.attention != "none" and f"{self.attention} attention"
+        parts = self.spec and self.spec.label, attention, self.step_cache and "step cache"
+        return " + ".join(part for part in parts if isinstance(part, str)) or "none"
+
     def to_dict(self) -> dict[str, Any]:
         """The keys that depart from their defaults, as `Recipe.of` takes them."""
         return self.model_dump(mode="json", exclude_defaults=True)

@@ -88,16 +88,10 @@ def choose_speedups(recipe: Recipe, models: Mapping[str, nn.Module]) -> dict[str
 
 
 def require_no_speedups(models: Mapping[str, nn.Module], where: str) -> None:
-    for model in models.values():
-        refuse(Speedups.of(model).to_dict(), where)
-
-
-def refuse(settings: Mapping[str, Any], where: str) -> None:
-    """For a layout or a server that has no place for them. `settings` is a recipe's or a checkpoint's keys."""
-    if keys := [key for key in ("attention", "step_cache") if settings.get(key, "none") != "none"]:
+    """For another tool's layout, which has no place for them."""
+    if keys := sorted({key for model in models.values() for key in Speedups.of(model).to_dict()}):
         raise DqcError(
-            f"{where} cannot apply {' or '.join(keys)}, which only a diffusers pipeline that dqc loads does. "
-            f"Remove {'them' if len(keys) > 1 else 'it'}, and use the server's own attention backend or cache."
+            f"{where} cannot hold {' or '.join(keys)}, which only dqc runs. Set that to none, or write --format dqc."
         )
 
 

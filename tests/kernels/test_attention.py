@@ -1,5 +1,8 @@
 """The Triton kernel in the interpreter, whose BF16 products are wrong, so in FP16; and its choice on a card."""
 
+import json
+import re
+
 import pytest
 import torch
 
@@ -8,6 +11,7 @@ from dqc.backends import attention_check
 from dqc.backends.attention_check import AttentionProblem, exact_attention, fault
 from dqc.kernels.attention import reference_attention
 from tests.support.attention import hard_operands
+from tests.support.cli import python
 from tests.support.models import relative_error
 from tests.support.simulated_card import simulated_card
 
@@ -100,3 +104,16 @@ def test_exact_attention_runs_where_it_is_faster_or_alone_and_that_is_said(on_ca
     assert "needs BF16 or FP16" in caplog.text
     label = choice.kernel_label("int8", torch.float16, torch.device("cuda", 0))
     assert label == "exact attention, triton_attention (native)"
+
+
+@pytest.mark.slow
+def test_it_compiles_onto_every_cards_tensor_cores_and_fits_there():
+    result = python("-m", "tests.support.attention_ahead_of_time", TRITON_INTERPRET="0")
+    assert result.returncode == 0, result.stderr[-3000:]
+    records = [json.loads(line) for line in result.stdout.splitlines()]
+    assert {record["card"] for record in records} == {80, 89, 90, 100, 120}
+    assert [record for record in records if record["spilled"] or record["room"] < 0] == []
+    for record in (record for record in records if record["kernel"] == "_attention"):
+        matmuls = " ".join(record["matmuls"])
+        assert re.search(r"s8\.s8|kind::i8", matmuls), record
+        assert re.search(r"e4m3|kind::f8" if record["mode"] == "fp8" else r"f32\.b?f16|kind::f16", matmuls), record

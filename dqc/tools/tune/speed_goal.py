@@ -12,7 +12,7 @@ from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.report.wording import headline_metric
 from dqc.tools.tune.schema import Cause, Point, Speed, Stage, TimedPoint
 from dqc.tools.tune.speed_options import SpeedOptions
-from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch, label
+from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch
 from dqc.tools.tune.task import MARGINS, Outcome, Task
 
 
@@ -30,7 +30,7 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
     reference, calls = task.judge.reference, options.calls(choice.place)
     exact = _timed(task, reference, samples, "reference", options.steps)
     stages = [
-        Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, label(own), steps)))
+        Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, own.label, steps)))
         for cause, own, steps in _stages(recipe, compile, options.steps, calls)
     ]
     fewer = _with_fewer_steps(search, calls)
@@ -39,7 +39,7 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
         stages=stages,
         fewer_steps=fewer and _timed(task, fewer, samples, f"{calls} steps", calls),
         tried=list(_tried(search, exact.seconds)),
-        slower={label(one.recipe): 1 / ratio for one, ratio in search.slower.items()},
+        slower={one.recipe.label: 1 / ratio for one, ratio in search.slower.items()},
     )
     frontier = [point for point, _ in search.scored.values()]
     notes = [*options.notes, *_notes(speed, confirmed, compile, reference)]
@@ -99,7 +99,8 @@ def _tried(search: SpeedSearch, reference_seconds: float) -> Iterator[TimedPoint
 
     scale = reference_seconds / seconds(task.judge.reference)
     for choice, (point, _) in search.scored.items():
-        name = label(choice.recipe) + f", {len(choice.raised)} layers changed" * bool(choice.raised)
+        name = choice.recipe.label if choice.recipe.spec or choice.recipe.attention != "none" else "unquantized"
+        name += f", {len(choice.raised)} layers changed" * bool(choice.raised)
         steps, own = search.options.calls(choice.place), seconds(search.run(search.recipe(choice)))
         yield TimedPoint(name=name, computed_steps=steps, seconds=scale * own, **dict(point))
 

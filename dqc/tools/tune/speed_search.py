@@ -90,7 +90,7 @@ class SpeedSearch:
 
     def run(self, recipe: Recipe, compile: bool = False) -> ModelRun:
         reference = self.task.judge.reference
-        run = reference if _changes_nothing(recipe) else candidate_run(reference, recipe, label(recipe))
+        run = reference if _changes_nothing(recipe) else candidate_run(reference, recipe, recipe.label)
         return replace(run, conditions=replace(run.conditions, compile=True)) if compile else run
 
     def seconds(self, choice: Choice) -> float:
@@ -160,8 +160,3 @@ class SpeedSearch:
 
 def _changes_nothing(recipe: Recipe) -> bool:
     return (recipe.method, recipe.attention, recipe.step_cache) == ("none", "none", None)
-
-
-def label(recipe: Recipe) -> str:
-    parts = [recipe.spec.label if recipe.spec else None, recipe.attention != "none" and f"{recipe.attention} attention"]
-    return " + ".join(filter(None, [*parts, recipe.step_cache and "step cache"])) or "unquantized"

@@ -79,6 +79,8 @@ class _TakeAttention(TorchFunctionMode):
         if func is F.scaled_dot_product_attention and (output := _attend(self.mode, *args, **kwargs)) is not None:
             self.has_quantized = True
             return output
+        if func is Tensor.unflatten and not kwargs:  # Under a mode, torch 2.11 cannot trace the method's super().
+            return torch.unflatten(*args)
         return func(*args, **kwargs)
 
 

@@ -40,16 +40,22 @@ def device(monkeypatch):
     monkeypatch.setattr(sensitivity, "CALLS", 3)
     monkeypatch.setattr(speed_options, "native_methods", lambda device: ["int8"])
 
+    def compile_blocks(pipe, **unused):
+        pipe.unet.is_compiled = True
+        return dqc.CompileStats(0)
+
     def timed(self, sample, *arguments, **keys):
         unet, calls = self.pipe.unet, []
         with unet.conv_in.register_forward_pre_hook(lambda *unused: calls.append(1)):
             result = generate(self, sample, *arguments, **keys)
         quantized = sum(hasattr(layer, "spec") for layer in unet.modules()) / 30
         cost = costs["weights"] ** min(quantized, 1) * costs["attention"] ** bool(Speedups.of(unet).attention)
+        cost *= 0.9 if hasattr(unet, "is_compiled") else 1
         costs["steps"].append(len(calls))
         return replace(result, seconds=0.5 + len(calls) * cost)
 
     monkeypatch.setattr(Generator, "generate", timed)
+    monkeypatch.setattr("dqc.api.compile_blocks", compile_blocks)
     return costs
 
 
@@ -83,12 +89,12 @@ def test_it_keeps_only_the_step_cache_where_quantizing_is_slower_and_resumes(mod
 
 def test_it_combines_what_is_faster_on_a_live_pipeline_and_splits_the_gain(model, device):
     device.update(weights=0.5, attention=0.8)
-    tuning = dqc.tune(pipe := dqc.load(model), goal="speed", min_psnr=10, **SAMPLING)
+    tuning = dqc.tune(pipe := dqc.load(model), goal="speed", min_psnr=10, compile=True, **SAMPLING)
     speed = tuning.speed
     assert (tuning.passed, tuning.recipe.method, tuning.recipe.attention) == (True, "int8", "int8")
-    assert [stage.cause for stage in speed.stages] == ["step_cache", "attention", "weights"]
-    calls = speed.result.computed_steps
-    assert [stage.seconds for stage in speed.stages] == pytest.approx([0.5 + calls * own for own in (1, 0.8, 0.4)])
+    assert [stage.cause for stage in speed.stages] == ["compiling", "step_cache", "attention", "weights"]
+    work = [8, *(speed.result.computed_steps * cost for cost in (1, 0.8, 0.4))]
+    assert [stage.seconds for stage in speed.stages] == pytest.approx([0.5 + 0.9 * own for own in work])
     assert speed.result.psnr == tuning.confirmed.psnr
     assert not Speedups.of(pipe.unet)
 

@@ -9,7 +9,6 @@ from dataclasses import replace
 from dqc.generation.sampling import Sample
 from dqc.planning.recipe import Recipe
 from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.report.wording import headline_metric
 from dqc.tools.tune.schema import Cause, Point, Speed, Stage, TimedPoint
 from dqc.tools.tune.speed_options import SpeedOptions
 from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch
@@ -30,7 +29,7 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
     reference, calls = task.judge.reference, options.calls(choice.place)
     exact = _timed(task, reference, samples, "reference", options.steps)
     stages = [
-        Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, own.label, steps)))
+        Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, _name(own, compile), steps)))
         for cause, own, steps in _stages(recipe, compile, options.steps, calls)
     ]
     fewer = _with_fewer_steps(search, calls)
@@ -55,7 +54,7 @@ def _closest(search: SpeedSearch) -> Choice:
 
 
 def _distance(point: Point) -> float:
-    return point.lpips.mean if point.lpips else 1 - headline_metric(point).mean
+    return point.lpips.mean if point.lpips else 1 - point.ssim.mean
 
 
 def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[tuple[Cause, Recipe, int]]:
@@ -71,6 +70,10 @@ def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[t
         yield Cause.ATTENTION, recipe if recipe.method == "none" else so_far, calls
     if recipe.method != "none":
         yield Cause.WEIGHTS, recipe, calls
+
+
+def _name(recipe: Recipe, compile: bool) -> str:
+    return ("unquantized" if recipe.label == "none" else recipe.label) + ", compiled" * compile
 
 
 def _timed(task: Task, run: ModelRun, samples: Sequence[Sample], name: str, steps: int) -> TimedPoint:
@@ -99,8 +102,7 @@ def _tried(search: SpeedSearch, reference_seconds: float) -> Iterator[TimedPoint
 
     scale = reference_seconds / seconds(task.judge.reference)
     for choice, (point, _) in search.scored.items():
-        name = choice.recipe.label if choice.recipe.spec or choice.recipe.attention != "none" else "unquantized"
-        name += f", {len(choice.raised)} layers changed" * bool(choice.raised)
+        name = _name(choice.recipe, False) + f", {len(choice.raised)} layers changed" * bool(choice.raised)
         steps, own = search.options.calls(choice.place), seconds(search.run(search.recipe(choice)))
         yield TimedPoint(name=name, computed_steps=steps, seconds=scale * own, **dict(point))
 

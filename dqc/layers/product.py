@@ -42,7 +42,7 @@ def multiply(
 
 
 def dense_weight(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int, dtype: torch.dtype) -> Tensor:
-    """The same map as one matrix."""
+    """The same map as one dequantized matrix."""
     weight = rotate_quickly(quantized_of(spec, fields, columns).dequantize(), spec.weights.rotation)
     if spec.smoothing:
         weight = weight * fields["mul_scale"]

@@ -25,7 +25,7 @@ def matmuls():
             BACKENDS[backend].linear(
                 x, SPECS[name].activations, SPECS[name].weights.empty(256, 3072, "cpu"), x[0, :256]
             )
-        for launch in launches[1:]:
+        for launch in (own for own in launches if "ROWS" in own.constants):
             # How many groups of matrix instructions each wait lets run on.
             left_running = re.findall(r"WARPGROUP.DEPBAR.LE gsb0, 0x(\d)", launch.sass)
             facts = {"spilled": launch.spilled_bytes, "shared": launch.shared_bytes, "overlaps": "1" in left_running}

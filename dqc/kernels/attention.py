@@ -69,7 +69,8 @@ def padded_width(width: int) -> int:
 
 
 def rotation_group(width: int) -> int:
-    return min(padded_width(width), WIDEST_GROUP)
+    """A wider head leaves the kernel fewer registers for the matrix."""
+    return padded_width(width) if width <= WIDEST_GROUP else WIDEST_GROUP // 2
 
 
 def logit_scale(scale: float, width: int) -> float:

@@ -84,5 +84,5 @@ def _padded_shape(source: Tensor) -> tuple[int, int]:
 def _launch(kernel, source: Tensor, *tensors, **constants) -> None:
     (batch, heads, tokens, width), card = source.shape, card_of(source.device).capability
     grid, padded = (batch * heads * triton.cdiv(tokens, TOKENS),), attention.padded_width(width)
-    sizes = {"WIDTH": width, "PADDED": padded, "TOKENS": TOKENS, "CARD": card, "num_warps": max(padded // 16, 4)}
+    sizes = {"WIDTH": width, "PADDED": padded, "TOKENS": TOKENS, "CARD": card, "num_warps": 4 if padded < 128 else 8}
     launch(kernel, grid, *tensors, heads, tokens, *source.stride()[:3], **sizes, **constants)

@@ -10,7 +10,7 @@ from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal, format_refusal
 from dqc.backends.sharing import once
 from dqc.kernels.cpu import int8_rows, library
-from dqc.kernels.cpu.matmul import BLOCK_MULTIPLE, KNOWN_ELEMENTS, cpu_float_matmul, cpu_int8_matmul
+from dqc.kernels.cpu.matmul import BLOCK_MULTIPLE, KNOWN_ELEMENTS, cpu_float_matmul, cpu_int8_linear, cpu_int8_matmul
 from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.scheme import narrow_to
 
@@ -33,10 +33,12 @@ class _CpuInt8(Backend):
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
         inputs = once(self.quantize, x, activations, weight)
-        sums = self.sums(inputs.codes, weight.codes)
-        if torch.compiler.is_compiling() or not (int8_rows.covers(activations) and int8_rows.covers(weight.scheme)):
-            return rescale(sums, inputs.scales, weight.scales, bias, x.dtype)
-        return narrow_to(int8_rows.rescale_in_place(sums, inputs.scales, weight.scales, bias), x.dtype)
+        if torch.compiler.is_compiling() or not (activations.block_rows == 1 and int8_rows.covers(weight.scheme)):
+            return rescale(self.sums(inputs.codes, weight.codes), inputs.scales, weight.scales, bias, x.dtype)
+        return narrow_to(self.rescaled_sums(inputs, weight, bias), x.dtype)
+
+    def rescaled_sums(self, inputs: Quantized, weight: Quantized, bias: Tensor | None) -> Tensor:
+        return int8_rows.rescale_in_place(self.sums(inputs.codes, weight.codes), inputs.scales, weight.scales, bias)
 
 
 class CpuVnni(_CpuInt8):
@@ -66,6 +68,9 @@ class CpuInt16(_CpuInt8):
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
         return cpu_int8_matmul(inputs, codes)
 
+    def rescaled_sums(self, inputs: Quantized, weight: Quantized, bias: Tensor | None) -> Tensor:
+        return cpu_int8_linear(inputs.codes, inputs.scales, weight.codes, weight.scales, bias)
+
 
 class CpuFloat(Backend):
     """INT8, FP8 or FP4 weights, dequantized to FP32 inside the matmul."""
@@ -86,7 +91,9 @@ class CpuFloat(Backend):
         return cpu_float_matmul(inputs, weight.codes, weight.scheme.element, weight.single_scales, *blocks)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        inputs = x.float() if activations is None else once(self.fake_quantize_to_fp32, x, activations, weight)
+        inputs = (
+            int8_rows.as_fp32(x) if activations is None else once(self.fake_quantize_to_fp32, x, activations, weight)
+        )
         result = self.product(inputs, weight)
         return narrow_to(result if bias is None else result.add_(bias), x.dtype)
 

@@ -239,7 +239,7 @@ def narrow_to(values: Tensor, dtype: torch.dtype) -> Tensor:
     """Cast FP32 to `dtype`. Finite values saturate in FP16, so that rounding alone makes no infinity."""
     if dtype == torch.float16:
         values = torch.where(values.isinf(), values, values.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max))
-    return values.to(dtype)
+    return values if values.dtype == dtype else values.to(dtype)
 
 
 def _count(length: int, block: int) -> int:

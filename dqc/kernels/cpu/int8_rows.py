@@ -21,22 +21,29 @@ def _is_built() -> bool:
     return library.obstacle() is None
 
 
+def as_fp32(x: Tensor) -> Tensor:
+    """In a small model, even a cast that does nothing shows in the time."""
+    return x if x.dtype == torch.float32 else x.float()
+
+
 def _empty(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape, dtype=torch.int8), x.new_empty(x.shape[0], 1, dtype=torch.float32)
+    (rows, columns), device = x.shape, x.device
+    codes = torch.empty(rows, columns, dtype=torch.int8, device=device)
+    return codes, torch.empty(rows, 1, dtype=torch.float32, device=device)
 
 
 @operator(_empty)
 def quantize_int8_rows(x: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
     """The codes and scales of `Scheme.quantize`, for a scheme that this file `covers`."""
-    name, x = ("quantize_bf16_rows", x) if x.dtype == torch.bfloat16 else ("quantize_fp32_rows", x.float())
-    codes, scales = _empty(x, rotation)
-    library.call(name, x.contiguous(), *x.shape, group_for(rotation, x.shape[1]), codes, scales)
+    name, x = ("quantize_bf16_rows", x) if x.dtype == torch.bfloat16 else ("quantize_fp32_rows", as_fp32(x))
+    (rows, columns), (codes, scales) = x.shape, _empty(x, rotation)
+    library.call(name, x.contiguous(), rows, columns, group_for(rotation, columns), codes, scales)
     return codes, scales
 
 
 @operator(lambda x, group: x.new_empty(x.shape))
 def rotate_groups(x: Tensor, group: int) -> Tensor:
-    result = x.new_empty(x.shape)
+    result = torch.empty(*x.shape, dtype=x.dtype, device=x.device)
     library.call("rotate_groups", x.contiguous(), x.numel(), group, result)
     return result
 

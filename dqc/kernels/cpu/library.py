@@ -9,6 +9,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 
@@ -38,19 +39,26 @@ def obstacle(part: str = "matmul") -> str | None:
 
 def call(name: str, *arguments: Tensor | ctypes.Structure | int | None, part: str = "matmul") -> None:
     """Tensors must be contiguous. Every kernel takes the number of threads last."""
-    library = _library(part)
-    if isinstance(library, str):
-        raise RunError(f"dqc's CPU kernels are not available: each {library}.")
-    if getattr(library, name)(*map(_as_c, arguments), ctypes.c_int64(torch.get_num_threads())):
+    words = [
+        value if type(value) is int else value.data_ptr() if isinstance(value, Tensor) else _word(value)
+        for value in arguments
+    ]
+    if _function(name, part, len(words) + 1)(*words, torch.get_num_threads()):
         raise MemoryError(f"{name} found no memory for its scratch space")
 
 
-def _as_c(value: Tensor | ctypes.Structure | int | None) -> object:
-    if value is None:
-        return None
-    if isinstance(value, Tensor):
-        return ctypes.c_void_p(value.data_ptr())
-    return ctypes.c_int64(value) if isinstance(value, int) else ctypes.byref(value)
+def _word(value: ctypes.Structure | int | None) -> int:
+    return ctypes.addressof(value) if isinstance(value, ctypes.Structure) else int(value or 0)
+
+
+def _function(name: str, part: str, count: int) -> Callable[..., int]:
+    library = _library(part)
+    if isinstance(library, str):
+        raise RunError(f"dqc's CPU kernels are not available: each {library}.")
+    function = getattr(library, name)
+    if function.argtypes is None:  # On x86-64, pointers and 64-bit integers are passed alike.
+        function.argtypes = [ctypes.c_int64] * count
+    return function
 
 
 @cache

@@ -1,4 +1,4 @@
-// Inputs × a quantized weight. The weight is widened one cache-sized tile at a time, so no dense copy exists.
+// Inputs × a quantized weight. The weight is dequantized one cache-sized tile at a time, so no whole copy exists.
 // Vectors run across tokens and weights are broadcast, which lets a tile stay in the weight's own layout.
 #include <omp.h>
 
@@ -67,13 +67,51 @@ __attribute__((noinline)) void accumulate(const Lane* panel, const Lane* tile, i
   }
 }
 
+// Eight lanes, as bits that a shuffle can move.
+inline __m256 eight_lanes(const void* lanes) { return _mm256_loadu_ps(static_cast<const float*>(lanes)); }
+inline __m256 eight_lanes(const int8_t* codes) {
+  return __m256(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
+}
+
+// An 8×8 block of lanes. The strides count each side's own elements.
+template <class Input, class Lane>
+inline void transpose(const Input* from, int64_t from_stride, Lane* to, int64_t to_stride) {
+  __m256 rows[8], mixed[8];
+  for (int i = 0; i < 8; ++i) rows[i] = eight_lanes(from + i * from_stride);
+  for (int i = 0; i < 8; i += 2)
+    mixed[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), mixed[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
+  for (int i = 0; i < 4; ++i) {
+    const __m256 a = mixed[i / 2 * 4 + i % 2], b = mixed[i / 2 * 4 + i % 2 + 2];
+    rows[2 * i] = _mm256_shuffle_ps(a, b, 0x44), rows[2 * i + 1] = _mm256_shuffle_ps(a, b, 0xEE);
+  }
+  for (int i = 0; i < 4; ++i) {
+    _mm256_storeu_ps(reinterpret_cast<float*>(to + i * to_stride), _mm256_permute2f128_ps(rows[i], rows[i + 4], 0x20));
+    _mm256_storeu_ps(reinterpret_cast<float*>(to + (i + 4) * to_stride), _mm256_permute2f128_ps(rows[i], rows[i + 4], 0x31));
+  }
+}
+
 template <class Input>
 void pack_panel(const Input* x, int64_t rows, int64_t columns, int64_t depth, decltype(lane_at(x, 0, 0))* panel) {
+  constexpr int64_t per_lane = std::is_same_v<Input, float> ? 1 : 2;
   if (rows < PANEL_ROWS) std::fill_n(panel, depth * PANEL_ROWS, 0);
-  for (int64_t first = 0; first < depth; first += GROUP)
-    for (int64_t m = 0; m < std::min(rows, PANEL_ROWS); ++m)
-      for (int64_t k = first; k < std::min(first + GROUP, depth); ++k)
-        panel[k * PANEL_ROWS + m] = lane_at(x + m * columns, k, columns);
+  const int64_t height = std::min(rows, PANEL_ROWS), whole_rows = height / 8 * 8, whole_depth = columns / per_lane / 8 * 8;
+  for (int64_t k = 0; k < whole_depth; k += 8)
+    for (int64_t m = 0; m < whole_rows; m += 8)
+      transpose(x + m * columns + k * per_lane, columns, panel + k * PANEL_ROWS + m, PANEL_ROWS);
+  for (int64_t m = 0; m < height; ++m)
+    for (int64_t k = m < whole_rows ? whole_depth : 0; k < depth; ++k)
+      panel[k * PANEL_ROWS + m] = lane_at(x + m * columns, k, columns);
+}
+
+// From sums[panel][step][PANEL_ROWS] to rows of the output.
+template <class Lane>
+void unpack_sums(const Lane* sums, int64_t height, int64_t channels, int64_t step, Lane* out, int64_t out_stride) {
+  const auto at = [&](int64_t m, int64_t n) { return sums + (m - m % PANEL_ROWS) * step + n * PANEL_ROWS + m % PANEL_ROWS; };
+  const int64_t whole_rows = height / 8 * 8, whole_channels = channels / 8 * 8;
+  for (int64_t m = 0; m < whole_rows; m += 8)
+    for (int64_t n = 0; n < whole_channels; n += 8) transpose(at(m, n), PANEL_ROWS, out + m * out_stride + n, out_stride);
+  for (int64_t m = 0; m < height; ++m)
+    for (int64_t n = m < whole_rows ? whole_channels : 0; n < channels; ++n) out[m * out_stride + n] = *at(m, n);
 }
 
 // Each output is one thread's sum in a fixed order, so the result does not depend on the number of threads.
@@ -110,9 +148,7 @@ int tiled_matmul(const Input* x, int64_t rows, const Weight& weight, decltype(la
             accumulate(packed + m * depth + k * PANEL_ROWS, tile + n * TILE_DEPTH, std::min(TILE_DEPTH, depth - k),
                        sums + m * step + n * PANEL_ROWS);
       }
-      for (int64_t m = 0; m < height; ++m)
-        for (int64_t n = 0; n < channels; ++n)
-          out[(top + m) * weight.rows + first + n] = sums[(m - m % PANEL_ROWS) * step + n * PANEL_ROWS + m % PANEL_ROWS];
+      unpack_sums(sums, height, channels, step, out + top * weight.rows + first, weight.rows);
     }
   }
   return 0;
@@ -155,4 +191,14 @@ extern "C" int float_matmul(const float* x, int64_t rows, const Weight* weight, 
 
 extern "C" int int8_matmul(const int8_t* x, int64_t rows, const Weight* weight, int32_t* out, int64_t threads) {
   return tiled_matmul(x, rows, *weight, out, threads);
+}
+
+extern "C" int rescale_in_place(char*, int64_t, int64_t, const float*, const float*, const float*, int64_t);
+
+// `int8_matmul` and then `rescale_in_place`, since each call from Python costs as much as a small layer's work.
+extern "C" int int8_linear(const int8_t* x, const float* row_scales, const int8_t* codes, const float* channel_scales,
+                           const float* bias, int64_t rows, int64_t channels, int64_t columns, char* out, int64_t threads) {
+  const Weight weight{reinterpret_cast<const uint8_t*>(codes), nullptr, {}, {}, channels, columns};
+  return tiled_matmul(x, rows, weight, reinterpret_cast<int32_t*>(out), threads) ||
+         rescale_in_place(out, rows, channels, row_scales, channel_scales, bias, threads);
 }

@@ -24,7 +24,7 @@ class _Weight(ctypes.Structure):
 
 
 def _float_result(inputs: Tensor, codes: Tensor, *unused: object) -> Tensor:
-    return inputs.new_empty(inputs.shape[0], codes.shape[0])
+    return torch.empty(inputs.shape[0], codes.shape[0], dtype=inputs.dtype, device=inputs.device)
 
 
 def _int_result(inputs: Tensor, codes: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def cpu_float_matmul(
     sizes = codes.shape[0], inputs.shape[1], block_rows, block_columns
     result = _float_result(inputs, codes)
     library.call(
-        "float_matmul", inputs, len(inputs), _Weight(codes.data_ptr(), scales.data_ptr(), *formats, *sizes), result
+        "float_matmul", inputs, inputs.shape[0], _Weight(codes.data_ptr(), scales.data_ptr(), *formats, *sizes), result
     )
     return result
 
@@ -52,4 +52,17 @@ def cpu_int8_matmul(inputs: Tensor, codes: Tensor) -> Tensor:
     inputs, codes = inputs.contiguous(), codes.contiguous()
     result = _int_result(inputs, codes)
     library.call("int8_matmul", inputs, len(inputs), _Weight(codes.data_ptr(), None, 0, 0, *codes.shape), result)
+    return result
+
+
+def cpu_int8_linear(
+    inputs: Tensor, row_scales: Tensor, codes: Tensor, channel_scales: Tensor, bias: Tensor | None
+) -> Tensor:
+    """`cpu_int8_matmul` and `int8_rows.rescale_in_place` in one call. It is for eager mode."""
+    (rows, columns), channels = inputs.shape, codes.shape[0]
+    if bias is None or bias.dtype != torch.float32:
+        bias = torch.zeros_like(channel_scales) if bias is None else bias.float()
+    operands = inputs, row_scales, codes.contiguous(), channel_scales.contiguous(), bias.contiguous()
+    result = torch.empty(rows, channels, dtype=torch.float32, device=inputs.device)
+    library.call("int8_linear", *operands, rows, channels, columns, result)
     return result

@@ -63,6 +63,7 @@ class TritonDecoding(Decoding):
 BACKENDS = (
     Decoding(vllm_cutlass.VllmCutlass()),
     TritonDecoding(triton_cuda.TritonInt8()),
+    TritonDecoding(triton_cuda.OverlappedInt8()),
     TritonDecoding(triton_cuda.PersistentInt8()),
     Decoding(torch_cuda.IntMm()),
     TritonDecoding(triton_cuda.TritonUnpacking()),

@@ -45,10 +45,6 @@ class PrecisionLevel:
     def bytes(self) -> int:
         return sum(row.bytes for row in self.rows)
 
-    @property
-    def effect(self) -> float:
-        return self.sensitivity
-
 
 @dataclass(frozen=True)
 class Move:
@@ -81,10 +77,6 @@ class Move:
     @property
     def worth(self) -> float:
         return (self.before.sensitivity - self.after.sensitivity) / max(self.after.price - self.before.price, 1)
-
-    @property
-    def higher(self) -> PrecisionLevel:
-        return self.after
 
 
 def tunable_rows(plan: Plan, recipe: Recipe) -> list[LayerPlan]:

@@ -47,7 +47,7 @@ class Ranking:
         planned: dict[tuple[str, Setting | None], LayerPlan] = {(name, None): row for name, row in rows.items()}
         planned |= {(name, UNQUANTIZED): _unquantized(row) for name, row in rows.items()}
         for batch in _batches({n: (o.setting for o in options[n] if (n, o.setting) not in planned) for n in rows}):
-            plan = self._plan(self._overridden(batch))
+            plan = uncalibrated_plan(self.reference, self._overridden(batch))
             planned |= {(row.full_name, batch[row.full_name]): row for row in plan if row.full_name in batch}
 
         groups: dict[str, list[str]] = {}
@@ -70,7 +70,11 @@ class Ranking:
         untouched = Recipe(method="none", ignore=self.base.ignore)
 
         def rows_under(name: str, setting: Setting) -> tuple[LayerPlan, ...]:
-            return tuple(row for row in self._plan(with_components(untouched, {name: setting})) if row.spec)
+            return tuple(
+                row
+                for row in uncalibrated_plan(self.reference, with_components(untouched, {name: setting}))
+                if row.spec
+            )
 
         recipes = [with_components(untouched, {name: text_encoders.PROBED}) for name in names]
         for name, found in zip(names, self._probe(text_encoders.TextEncoderProbe, recipes), strict=True):
@@ -90,12 +94,13 @@ class Ranking:
     def _overridden(self, settings: Settings) -> Recipe:
         return with_overrides(self.base, {exact_pattern(name): own for name, own in settings.items() if own})
 
-    def _plan(self, recipe: Recipe) -> Plan:
-        candidate, conditions = self.reference.candidate, self.reference.conditions
-        if isinstance(candidate, LiveCandidate):
-            return candidate.with_recipe(candidate.name, recipe).plan(conditions)
-        # Without calibrating, so the bytes are the most that the layers can take.
-        return LoadPlan.of(candidate.source, recipe, conditions.dtypes).plan
+
+def uncalibrated_plan(reference: ModelRun, recipe: Recipe) -> Plan:
+    """Its bytes are the most that the layers can take. Only a live pipeline has to be quantized for it."""
+    candidate = reference.candidate.with_recipe("planned", recipe)
+    if isinstance(candidate, LiveCandidate):
+        return candidate.plan(reference.conditions)
+    return LoadPlan.of(candidate.source, recipe, reference.conditions.dtypes).plan
 
 
 def candidate_run(reference: ModelRun, recipe: Recipe, name: str) -> ModelRun:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,11 +11,11 @@ from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
 from dqc.planning import structure
 from dqc.planning.recipe import Recipe
-from dqc.tools.compare import judging
-from dqc.tools.compare.model_run import Job, ModelRun
+from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.compare.scoring import Scorer
 from dqc.tools.ranks import Ranks
-from dqc.tools.report.schema import Gates, PairScore
+from dqc.tools.report.schema import Gates
+from dqc.tools.tune.judge import Judge, Scored
 from dqc.tools.tune.levels import Move, PrecisionLevel, best_moves, tunable_rows
 from dqc.tools.tune.patterns import short_overrides, with_components, with_overrides
 from dqc.tools.tune.ranking import Ranking, candidate_run
@@ -46,16 +45,13 @@ class Search:
     # For each group of layers, by the name of its first: its level in the base recipe, and its cheapest.
     base_levels: dict[str, PrecisionLevel] = field(default_factory=dict)
     lowest_levels: dict[str, PrecisionLevel] = field(default_factory=dict)
-    scored: dict[int, tuple[Point, list[PairScore]]] = field(default_factory=dict)
+    scored: dict[int, Scored] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
+        self._judge = Judge(self.reference, self.gates, self.scorer, self.ranks)
         self._base_run = candidate_run(self.reference, self.base, "the base recipe")
         if not tunable_rows(self._base_run.plan, self.base):
             raise DqcError("The recipe's top level quantizes no layer of a denoiser, so there is nothing to tune.")
-
-    @property
-    def ladders(self) -> dict[str, list[PrecisionLevel]]:
-        return {name: [level] for name, level in self.base_levels.items()}
 
     def rank_layers(self, max_bytes: float, fused: bool) -> None:
         ranking = Ranking(self.reference, self.base, self._base_run, self.ranks, self.samples)
@@ -99,45 +95,15 @@ class Search:
             self.scored[length] = self.score(length, self.samples)
         return self.scored[length][0]
 
-    def score(self, length: int, samples: Sequence[Sample]) -> tuple[Point, list[PairScore]]:
+    def score(self, length: int, samples: Sequence[Sample]) -> Scored:
         changes = self.changes(length)
         promoted = sum(len(change.after.rows) for change in changes if change.after.price >= change.before.price)
         name = f"with {sum(len(change.after.rows) for change in changes)} layers changed"
-        return self._score(candidate_run(self.reference, self.recipe(length), name), promoted, samples)
+        return self._judge.score(candidate_run(self.reference, self.recipe(length), name), samples, promoted)
 
     def score_base(self, samples: Sequence[Sample]) -> Point:
-        return self._score(self._base_run, 0, samples)[0]
-
-    def _score(self, run: ModelRun, promoted: int, samples: Sequence[Sample]) -> tuple[Point, list[PairScore]]:
-        own = self.ranks.share(samples)
-        self.reference.run(own)
-        run.run(own)
-        scores = {}
-        for sample in own:
-            expected, actual = (one.record(Job.EAGER, sample).output() for one in (self.reference, run))
-            if fault := expected.fault():
-                raise DqcError(f"The unquantized model's own output is {fault}. Check --dtype, and the sampling flags.")
-            scores[sample.index] = self.scorer.score(run.candidate.name, expected, actual)
-        merged = {index: score for share in self.ranks.everyones(scores) for index, score in share.items()}
-        pairs = [merged[sample.index] for sample in samples]
-        summary = judging.summarize_scores(pairs, [sample.prompt for sample in samples])
-        failures = [*judging.faults(pairs), *judging.missed(self.gates, summary)]
-        return Point(
-            weight_bytes=run.plan.bytes,
-            raised_layers=promoted,
-            samples=len(samples),
-            failures=failures,
-            **dict(summary),
-        ), pairs
+        return self._judge.score(self._base_run, samples)[0]
 
     def _meets(self, length: int, margin: float) -> bool:
-        if self.point(length).failures:
-            return False
-        limits = {"lpips": self.gates.max_lpips, "ssim": self.gates.min_ssim, "psnr": self.gates.min_psnr}
-        for metric, limit in limits.items():
-            values = [getattr(pair, metric) for pair in self.scored[length][1]]
-            if limit is not None and len(values) > 1:
-                standard_error = statistics.stdev(values) / math.sqrt(len(values))
-                if abs(limit - statistics.fmean(values)) < margin * standard_error:
-                    return False
-        return True
+        self.point(length)
+        return self._judge.meets(self.scored[length], margin)

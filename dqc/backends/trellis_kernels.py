@@ -22,6 +22,10 @@ from dqc.quant_methods.viterbi import search_in_torch, trellis_search
 
 logger = logging.getLogger(__name__)
 
+_DEVICES = ("cpu", "cuda")
+# Whether Triton can run depends on the device alone.
+_ANY_SPEC = spec_for("int8")
+
 
 class Kernels(Protocol):
     def search(self, targets: Tensor, seams: Tensor | None, levels: Tensor, bits: int) -> Tensor: ...
@@ -30,17 +34,18 @@ class Kernels(Protocol):
 
 
 class _Scratch(threading.local):
-    """One buffer for each thread and stream, within which layers run strictly one after another."""
+    """One buffer for each thread and device. Layers can share it only while one stream runs them in order."""
 
     def __init__(self) -> None:
-        self.buffers: dict[object, Tensor] = {}
+        self._buffers: dict[torch.device, Tensor] = {}
+        self._streams: dict[torch.device, object] = {}
 
     def take(self, rows: int, columns: int, device: torch.device) -> Tensor:
-        key = device if device.type == "cpu" else torch.accelerator.current_stream(device)
-        if key not in self.buffers or len(self.buffers[key]) < rows * columns:
-            self.buffers.pop(key, None)  # First, so that two are never held at once.
-            self.buffers[key] = torch.empty(rows * columns, dtype=torch.int8, device=device)
-        return self.buffers[key][: rows * columns].view(rows, columns)
+        stream, size = None if device.type == "cpu" else torch.accelerator.current_stream(device), rows * columns
+        if device not in self._buffers or self._streams[device] != stream or len(self._buffers[device]) < size:
+            self._buffers.pop(device, None)  # First, so that two are never held at once.
+            self._buffers[device], self._streams[device] = torch.empty(size, dtype=torch.int8, device=device), stream
+        return self._buffers[device][:size].view(rows, columns)
 
 
 _scratch = _Scratch()
@@ -56,9 +61,6 @@ def decode_for_one_matmul(code: TrellisCode, weight: Quantized) -> Tensor:
     out = _scratch.take(weight.rows, weight.columns, device)
     kernels.decode_into(out, weight.codes, weight.scales, code.levels(device), code.bits)
     return out
-
-
-_DEVICES = ("cpu", "cuda")
 
 
 @trellis_decode.register_kernel(_DEVICES)
@@ -84,9 +86,6 @@ def _kernels(device: torch.device, bits: int) -> Kernels | str:
         return library.obstacle(cpu_trellis.PART) or _checked(cpu_trellis.__name__, device, bits)
     refusal = triton_refusal(Problem(_ANY_SPEC, 1, 1, torch.bfloat16, device), (8, 0))
     return refusal or _checked("dqc.kernels.gpu.trellis", device, bits)
-
-
-_ANY_SPEC = spec_for("int8")
 
 
 @cache

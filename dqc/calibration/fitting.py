@@ -1,4 +1,7 @@
-"""Fit one layer. Each technique is tried on top of those kept so far, and kept if it helps on held-out inputs."""
+"""Fit one layer with SVDQuant's low-rank branch, SmoothQuant, GPTQ and a static scale.
+
+Each technique is tried on top of those kept so far, and kept if it helps on held-out inputs.
+"""
 
 from __future__ import annotations
 
@@ -42,12 +45,13 @@ def fit_layer(weight: Tensor, wanted: QuantSpec, seen: Observation, must_be_stat
     for is_wanted, technique, limit in (
         (0 < 2 * wanted.low_rank < min(weight.shape), lambda fit: fitter.low_rank(fit, wanted.low_rank), CLEAR_GAIN),
         (wanted.smoothing, fitter.smoothed, CLEAR_GAIN),
-        (wanted.gptq, fitter.compensated, CLEAR_GAIN),
+        (wanted.gptq, fitter.with_gptq, CLEAR_GAIN),
         (wanted.static_activations, fitter.static, math.inf if must_be_static else STATIC_ALLOWANCE),
     ):
-        if is_wanted and (error := fitter.error(tried := technique(best), seen.held_out.rows)) < limit * max(
-            least, 1e-300
-        ):
+        if not is_wanted:
+            continue
+        error = fitter.error(tried := technique(best), seen.held_out.rows)
+        if error < limit * max(least, 1e-300):
             best, least = tried, error
     return best, "calibrated" if least != plain else "calibration gained nothing"
 
@@ -95,7 +99,7 @@ class _Fitter:
         assert rows is not None
         return min(fits, key=lambda tried: self.error(tried, rows))
 
-    def compensated(self, fit: Fit) -> Fit:
+    def with_gptq(self, fit: Fit) -> Fit:
         group, hessian = fit.spec.weights.rotation, self.seen.hessian
         if fit.spec.smoothing:
             hessian = hessian * fit.fields["mul_scale"] * fit.fields["mul_scale"].T

@@ -63,7 +63,7 @@ def activation_methods(method: str) -> list[str]:
 
 
 def spec_with_wide_steps(spec: QuantSpec, steps: tuple[int, ...], activations: str) -> QuantSpec:
-    """Only MXFP4 activations can widen to another format. All others stay unquantized on those steps."""
+    """On those steps MXFP4 activations can take a wider format. All others are left unquantized."""
     is_mxfp4 = spec.activations and spec.activations.element == "e2m1" and spec.activations.scale.startswith("e8m0")
     wide = replace(METHODS[activations], rotation=spec.weights.rotation) if activations != "none" and is_mxfp4 else None
     return replace(spec, wide_steps=steps, wide_activations=wide)

@@ -1,4 +1,4 @@
-"""The grouped regular-Hadamard rotation, which spreads an outlier over its neighbours.
+"""The Hadamard rotation (as in QuaRot), in groups of columns. It spreads an outlier over its neighbours.
 
 The matrix is a Kronecker power of the 4×4 with −1 on its antidiagonal, scaled to be orthogonal. It is its own inverse,
 so rotating both the input and the weight leaves their product as it was.

@@ -87,7 +87,7 @@ def test_codes_are_never_taken_for_weights(keys):
         ({"recipe": "mxfp4", "wide_steps": [0]}, "wide_steps"),
         ({"recipe": "fp8", "components": {"vae": "fp8"}}, "each component"),
         ({"recipe": "fp8", "backend": "cutlass"}, "vllm_cutlass"),
-        ({"quant_method": "dqc", "format_version": 2}, "Upgrade dqc"),
+        ({"quant_method": "dqc", "format_version": 3}, "Upgrade dqc"),
     ],
 )
 def test_what_cannot_work_is_refused_as_the_config_is_built(keys, message):

@@ -37,7 +37,7 @@ def parts_of(layer: Any, prefix: str, specs: list[QuantSpec], own_width: int, is
     width, rank = layer.input_size, layer.tp_rank
     columns = range(width) if own_width == width else range(rank * own_width, (rank + 1) * own_width)
     gathers = False
-    if is_stored:  # A dense weight's share is quantized by itself, so any split suits it.
+    if is_stored:  # An unquantized weight's share is quantized by itself, so any split suits it.
         group = group_for(specs[0].weights.rotation, width)
         specs = [spec.rotated(group) for spec in specs]
         unit = math.lcm(group or 1, *(_column_unit(spec) for spec in specs))

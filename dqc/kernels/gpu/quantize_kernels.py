@@ -49,7 +49,9 @@ def _block_scale(
     bits = tl.max(numbers.magnitude_bits(blocks), axis=1)
     if OUTER != "none":
         maxima = bits.to(tl.float32, bitcast=True)
-        relative = tl.minimum(numbers.divide(maxima, outer, CARD), TOP) + maxima * 0.0
+        # Under a static scale, the quotient could overflow.
+        bounded = tl.minimum(maxima, outer * (2 * TOP)) if OUTER == "static" else maxima
+        relative = tl.minimum(numbers.divide(bounded, outer, CARD), TOP) + maxima * 0.0
         bits = numbers.magnitude_bits(relative)
     if SCALE == "e4m3":
         scale = tl.maximum(numbers.divide(relative, TOP / 448.0, CARD), 2.0**-9, tl.PropagateNan.ALL)

@@ -13,6 +13,7 @@ from dqc.checkpoint.classes import default_dtype
 from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from tests.support.exports import EXPORTS, export
+from tests.support.families import FAMILIES
 from tests.support.manual import run_page
 from tests.support.models import CALIBRATION, EVERY_TECHNIQUE, relative_error
 
@@ -110,6 +111,8 @@ def test_stock_omni_takes_every_tensor_of_an_export(case, tmp_path, monkeypatch)
     export(case, tmp_path / "out")
     model, stored = omni_flux(tmp_path / "out", None, torch.bfloat16), load_file(tmp_path / "out" / WEIGHTS)
     expected = {name for name, p in model.named_parameters() if not getattr(p, "is_checkpoint_optional", False)}
+    if "weight-only" in case:  # vLLM registers these for older checkpoints' sake, and then drops them.
+        expected = {name for name in expected if not name.endswith("input_scale")}
     assert expected <= model.load_weights(stored.items())
     block, prefix = model.single_transformer_blocks[2], "single_transformer_blocks.2"
     assert stored[f"{prefix}.proj_out.weight"].itemsize == 1
@@ -118,6 +121,19 @@ def test_stock_omni_takes_every_tensor_of_an_export(case, tmp_path, monkeypatch)
             assert torch.equal(parameter.data.float().flatten(), stored[name].float().flatten())
     fused = torch.cat([stored[f"{prefix}.attn.to_{part}.weight"].float() for part in "qkv"])
     assert torch.equal(block.attn.to_qkv.weight.data.float(), fused)
+    if "nvfp4" in case:  # vLLM keeps the largest of the three, and does not requantize.
+        assert block.attn.to_qkv.weight_scale_2.unique().numel() == 1
+
+
+@pytest.mark.parametrize("recipe", [{"method": "fp8"}, {"method": "nvfp4", "activations": "none"}], ids=str)
+def test_omnis_wan_pipeline_accepts_a_modelopt_config_on_its_second_reading(recipe, tmp_path):
+    from vllm_omni.diffusion.data import TransformerConfig
+    from vllm_omni.quantization.factory import resolve_quant_config_from_disk
+
+    FAMILIES["Wan 2.1"].build().save_pretrained(tmp_path / "wan")
+    quantize_files(tmp_path / "wan", dqc.Recipe.of(recipe), tmp_path / "transformer", layout="modelopt")
+    active = TransformerConfig.from_dict(config := stored_config(tmp_path)).quant_config
+    assert resolve_quant_config_from_disk(active, config["quantization_config"]) is active
 
 
 def test_the_manuals_example_runs(tmp_path, monkeypatch):

@@ -25,7 +25,7 @@ SAME = 70
 def lora(tmp_path_factory):
     folder, generator = tmp_path_factory.mktemp("lora"), torch.Generator().manual_seed(0)
     tensors = {
-        f"base_model.model.transformer.single_transformer_blocks.{block}.proj_mlp.lora_{side}.weight": 0.1
+        f"base_model.model.transformer.single_transformer_blocks.{block}.proj_mlp.lora_{side}.weight": 0.15
         * torch.randn(shape, generator=generator)
         for block in range(4)
         for side, shape in (("A", (8, 128)), ("B", (512, 8)))
@@ -65,6 +65,8 @@ def test_a_checkpoint_with_quantized_text_encoders(tmp_path, unquantized):
 
 
 def test_a_trellis_checkpoint_with_quantized_attention_on_two_workers(tmp_path, unquantized):
-    model = checkpoint(tmp_path, method="w4a8", attention="int8", rotation=64)
+    # These layers of the toy are one trellis ring wide, which two ranks cannot share.
+    narrow = dict.fromkeys(["*.to_out.0", "*.to_add_out"], {"method": "int8", "rotation": 64})
+    model = checkpoint(tmp_path, method="w4a8", attention="int8", rotation=64, overrides=narrow)
     with served(tmp_path, model, EAGER, "--tensor-parallel-size", 2) as server:
         assert 38 < psnr(unquantized.plain, server.picture()) < SAME

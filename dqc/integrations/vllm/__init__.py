@@ -1,5 +1,7 @@
 """The quantization method `dqc` for vLLM and vLLM-Omni. See docs/vllm.md."""
 
+import logging
+
 
 def register() -> None:
     """vLLM calls this in each of its processes, through the entry point `vllm.general_plugins`."""
@@ -15,5 +17,8 @@ def register_with_omni() -> None:
     """vLLM-Omni calls this in each of its processes, through the entry point `vllm_omni.general_plugins`."""
     from dqc.integrations.vllm.omni import extend_loader
 
+    # The server raises the root logger to ERROR, which would hide every warning of dqc's.
+    ours = logging.getLogger("dqc")
+    ours.setLevel(ours.level or logging.WARNING)
     register()
     extend_loader()

@@ -22,7 +22,7 @@ from dqc.checkpoint.model_files import SHARD_BYTES
 from dqc.checkpoint.tensor_files import Piece
 from dqc.kernels.cpu import library
 from dqc.loading.file_to_file import quantize_files
-from dqc.loading.stream import COPY_PIECE
+from dqc.checkpoint.tensor_files import COPY_PIECE
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload
 from dqc.tools.memory import PeakMemory
 

@@ -62,7 +62,9 @@ def build_on_meta(model_class: Any, config: dict[str, Any], dtype: torch.dtype =
             if library_of(model_class) == "diffusers":
                 model = model_class.from_config(config)
             else:
-                model = model_class._from_config(model_class.config_class.from_dict(config), dtype=dtype)
+                config_class = model_class.config_class
+                decoded = config_class._decode_special_floats(config)  # Such as {"__float__": "Infinity"}.
+                model = model_class._from_config(config_class.from_dict(decoded), dtype=dtype)
     except Exception as error:  # A model's constructor may raise anything at a bad config.
         raise DqcError(
             f"{model_class.__name__} cannot be built from its config.json ({first_line(error)}). Restore that file, "

@@ -28,9 +28,12 @@ def inspect(
     with session(as_json, debug) as current:
         from dqc.checkpoint import manifest
         from dqc.checkpoint.location import HubOptions
-        from dqc.checkpoint.single_file import open_source
+        from dqc.checkpoint.single_file import is_single_file, open_source
+        from dqc.errors import DqcError
         from dqc.loading.load_plan import LoadPlan
 
+        if verify and is_single_file(model):
+            raise DqcError("A single file carries no checksums. Leave --verify out, or name a checkpoint's folder.")
         source = open_source(
             model, HubOptions(revision, variant, subfolder, None, offline, config=config), headers_only=not verify
         )

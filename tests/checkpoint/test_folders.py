@@ -124,6 +124,10 @@ def test_a_modular_pipeline_opens_wherever_its_components_are(tmp_path):
         assert type(other) is type(pipe)
         assert torch.equal(picture(other), picture(pipe))
     assert all("/" not in (tmp_path / name / "modular_model_index.json").read_text() for name in ("written", "again"))
+    sampling = {"prompts": ["a red circle", "a blue square"], "steps": 2, "arguments": TOY_ARGUMENTS}
+    calibrated = {"method": "int8", "smoothing": True, "calibration": sampling}
+    report = dqc.compare(folder, [tmp_path / "written", calibrated], **sampling)
+    assert all(30 < candidate.psnr.mean < 70 for candidate in report.candidates)
     entry = ["diffusers", "AutoencoderKL", {"subfolder": "../written/vae"}]
     edit(folder / "modular_model_index.json", lambda index: index | {"vae": entry})
     with pytest.raises(dqc.DqcError, match="outside it"):

@@ -81,6 +81,7 @@ def test_the_main_job_on_a_trained_model_from_the_hub(tmp_path):
     model, checkpoint = "google/ddpm-cifar10-32", tmp_path / "int8"
     assert dqc_command("quantize", model, "-m", "int8", "-o", checkpoint).exit_code == 0
     assert "files are as they were written" in dqc_command("inspect", checkpoint, "--verify").stdout
+    assert "no checksums" in dqc_command("inspect", tmp_path / "one.safetensors", "--verify").stderr
     flags = "--scheduler", "DDIMScheduler", "--steps", 4, "--seeds", 1, "--probes", 0, "-o", tmp_path / "report"
     assert dqc_command("compare", model, checkpoint, "int8", "mxfp4", *flags).exit_code == 0
     report = Report.load(tmp_path / "report")

@@ -39,7 +39,8 @@ test-vllm: .venv-vllm/.installed
 # Each release's Dynamo traces differently, so these compile on the oldest torch that dqc supports.
 test-oldest: .venv-oldest/.installed
 	OMP_NUM_THREADS=1 $(OLDEST_BIN)/pytest $(PARALLEL) tests/compile/test_regional.py tests/layers/test_steps.py \
-		tests/backends/test_torch_cuda.py \
+		tests/backends/test_torch_cuda.py tests/kernels/test_fusion.py \
+		tests/benchmarks/test_gpu_cost.py::test_a_flux_single_block_moves_at_most_530_mb \
 		tests/compile/test_serving.py::test_threads_that_mix_batch_sizes_always_find_their_graph_and_leak_no_setting $(ARGS)
 
 .venv/.installed: pyproject.toml

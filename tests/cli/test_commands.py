@@ -128,10 +128,12 @@ def test_two_ranks_give_the_scores_of_one_process(tmp_path):
 def test_the_demo_quantizes_compiles_and_compares_with_no_network(tmp_path, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *arguments: pytest.fail("the demo used the network"))
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # tests/compile runs Inductor.
-    monkeypatch.setattr("dqc.tools.demo.TOY_STEPS", 2)
+    monkeypatch.setattr("dqc.tools.demo.DEMO_STEPS", 3)
+    monkeypatch.setattr("dqc.tools.demo.MIN_PSNR", 20)
     result = dqc_command("demo", "-o", tmp_path / "demo")
     assert result.exit_code == 0, result.stderr
     assert "is a toy" in result.stdout
+    assert "Where the speed comes from: compiling" in result.stdout
     assert str(tmp_path / "demo" / "report" / "report.html") in result.stdout
     report = Report.load(tmp_path / "demo" / "report")
     for model in (report.reference, *report.candidates):

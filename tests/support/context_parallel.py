@@ -14,7 +14,7 @@ torch.set_grad_enabled(False)
 torch._C._get_accelerator, torch.accelerator.device_count = lambda: torch.device("cpu"), lambda: 1
 distributed.init_process_group("gloo")
 model, result = flux(), {}
-dqc.quantize(model, {"method": "int8", "overrides": {"*.ff.*": "mxfp8"}})
+dqc.quantize(model, {"method": "int8", "attention": "int8", "overrides": {"*.ff.*": "mxfp8"}})
 expected = run_flux(model, 20, 8)
 model.set_attention_backend("native")
 model.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))

@@ -20,6 +20,9 @@ CASES += [
     for is_stored in (False, True)
 ]
 CASES += [("row", 768, CALIBRATED[0], True), ("row", 512, {"method": "fp8", "granularity": "block"}, True)]
+# A trellis code is cut between its rings: evenly, after an exchange of inputs, and with a short ring at the end.
+CASES += [("qkv", 512, "w4a8", True), ("row", 512, "w3a8", True), ("row", 512, "w4a8", False)]
+CASES += [("row", 768, "w5a8", True), ("row", 320, "w6a8", True)]
 
 
 def share(kind, outputs):

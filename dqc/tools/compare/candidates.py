@@ -109,8 +109,7 @@ def _name_of(given: Any) -> str:
         return type(given).__name__
     if isinstance(given, nn.Module):
         raise DqcError("A lone model makes no pictures. Put it in a pipeline, and pass that as the candidate.")
-    recipe = Recipe.of(given)
-    return recipe.spec.label if recipe.spec else recipe.method
+    return Recipe.of(given).label
 
 
 def _resolve(given: Any, reference: AnyCandidate, name: str) -> AnyCandidate:

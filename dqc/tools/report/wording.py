@@ -105,7 +105,7 @@ def summary_table(report: Report) -> Table:
         "Flicker": lambda c: f"{c.flicker.mean:.4f}" if c.flicker else ABSENT,
         "Weights": lambda c: _size(c, report.reference),
         "Speed": lambda c: f"{c.speedup:.2f}×{_offload_mark(c, report.reference)}" if c.speedup else ABSENT,
-        "Compiling × quantizing": _gains,
+        "Compiling × recipe": _gains,
     }
     cells = {title: [cell(candidate) for candidate in report.candidates] for title, cell in columns.items()}
     shown = {title: column for title, column in cells.items() if set(column) != {ABSENT}}

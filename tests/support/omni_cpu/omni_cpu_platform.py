@@ -22,6 +22,19 @@ ANSWERS = {
 }
 
 
+def send_outputs_without_a_stream():
+    """A worker in a process of its own copies its pictures out on an accelerator's side stream."""
+    from vllm_omni.diffusion.worker import diffusion_worker as omni
+
+    def send(worker):
+        for output, name, _ in iter(worker._async_output_queue.get, None):
+            omni.pack_diffusion_output_shm(output)
+            ready = omni.AsyncDiffusionOutput(omni.AsyncOutputKind.OUTPUT_READY, async_output_id=name, output=output)
+            worker._enqueue_result(ready)
+
+    omni.WorkerProc._async_output_loop = send
+
+
 class Platform(OmniPlatform, CpuPlatform):
     _omni_enum = OmniPlatformEnum.OOT
     dist_backend = "gloo"
@@ -37,6 +50,7 @@ class Platform(OmniPlatform, CpuPlatform):
 
     @classmethod
     def init_diffusion_worker_vllm_config(cls, vllm_config):
+        send_outputs_without_a_stream()
         place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
         if not torch.distributed.is_initialized():
             torch.distributed.init_process_group("gloo", f"file://{os.environ['OMNI_ON_CPU_RENDEZVOUS']}", **place)

@@ -14,7 +14,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 import torch
 from matplotlib.figure import Figure
@@ -55,10 +55,15 @@ class Result:
         )
 
 
+def weight_of(model: nn.Module, layer: str) -> Tensor:
+    """Arithmetic dequantizes a quantized layer's view."""
+    return cast(Tensor, model.get_submodule(layer).weight) + 0
+
+
 def results(text: TextWorkload) -> Iterator[Result]:
     def result(family: str, name: str, model: nn.Module, size: int) -> Result:
-        originals = {key: text.model.get_submodule(key).weight for key in text.linears}
-        each = [decibels(weight, model.get_submodule(key).weight + 0) for key, weight in originals.items()]
+        originals = {key: weight_of(text.model, key) for key in text.linears}
+        each = [decibels(weight, weight_of(model, key)) for key, weight in originals.items()]
         bits = 8 * size / sum(weight.numel() for weight in originals.values())
         return Result(family, name, bits, fmean(each), min(each), text.score(model))
 
@@ -142,7 +147,7 @@ def plot(found: list[Result], path: Path) -> None:
         axes.plot([r.bits for r in own], [r.output for r in own], style, color=colour, label=family)
         is_above = colour == "C0"
         for r in own:
-            place = {"xytext": (-5, 3) if is_above else (5, -9), "ha": "right" if is_above else "left"}
+            place: dict[str, Any] = {"xytext": (-5, 3) if is_above else (5, -9), "ha": "right" if is_above else "left"}
             axes.annotate(
                 r.name.removesuffix(" weight-only"),
                 (r.bits, r.output),

@@ -16,13 +16,12 @@ import torch
 from diffusers import FluxTransformer2DModel
 
 import dqc
-from dqc.checkpoint import classes, model_files
+from dqc.checkpoint import classes
 from dqc.checkpoint.layout import disk_tensors
-from dqc.checkpoint.model_files import SHARD_BYTES
-from dqc.checkpoint.tensor_files import Piece
+from dqc.checkpoint.model_files import ModelWriter
+from dqc.checkpoint.tensor_files import COPY_PIECE, Piece
 from dqc.kernels.cpu import library
 from dqc.loading.file_to_file import quantize_files
-from dqc.checkpoint.tensor_files import COPY_PIECE
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload
 from dqc.tools.memory import PeakMemory
 
@@ -38,7 +37,7 @@ def write_source(folder: Path, dual: int, single: int) -> None:
         for name, tensor in disk_tensors(model).items()
         for start in range(0, tensor.numel(), COPY_PIECE)
     )
-    model_files.write_model(folder, "source", model, pieces, SHARD_BYTES)
+    ModelWriter(folder / "source").write(model, pieces)
     for path in (folder / "source").iterdir():  # Both sizes then start from the disk, not from the page cache.
         with path.open("rb") as file:
             os.fsync(file.fileno())

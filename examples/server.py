@@ -115,7 +115,7 @@ def create_app(pipe: Any, size: str, arguments: dict[str, Any], name: str = "dqc
 
     @app.get("/health/generate")
     def health_by_generating() -> dict[str, Any]:
-        paint("a red circle", 0, num_inference_steps=2, **parse_size(size))
+        paint("a red circle", 0, "png", num_inference_steps=2, **parse_size(size))
         return {"status": "ok"}
 
     return app

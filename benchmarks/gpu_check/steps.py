@@ -58,7 +58,8 @@ class StepTimer:
 
     def ours(self, recipe: dict[str, Any], targets: Targets) -> Iterator[Row]:
         name = "dqc " + ", attention ".join(recipe.values())
-        model, row = self._copy(), {"contender": name}
+        model = self._copy()
+        row: Row = {"contender": name}
         with noting_failure(row):
             self._plan = dqc.quantize(model, recipe)
             self._measure(row, model)
@@ -98,7 +99,7 @@ class StepTimer:
 
     def _measure(self, row: Row, model: nn.Module, compiled: bool = False) -> None:
         if compiled:  # A CPU takes longer to compile a toy than a GPU's host takes for the real thing.
-            dqc.compile_blocks(model, **({"backend": "eager"} if self.toy else {}))
+            dqc.compile_blocks(model, backend="eager" if self.toy else "inductor")
         forward, start = self.workload.forward(model, torch.bfloat16), time.perf_counter()
         if (error := tensor_error(self.expected, forward().cpu())) is None:
             raise FloatingPointError("the output holds NaN or Inf")

@@ -9,6 +9,7 @@ import logging
 import threading
 from collections import defaultdict
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -84,4 +85,5 @@ def _race(problem: AttentionProblem) -> Race:
     """All lengths are raced at once, so that a new resolution never stalls a server."""
     key = hardware.describe(problem.device), torch.__version__, repr(problem)
     with _racing:
-        return Race(*Cache.named("backends").remember(key, lambda: list(race(problem))))
+        fields: list[Any] = Cache.named("backends").remember(key, lambda: list(race(problem)))
+    return Race(*fields)

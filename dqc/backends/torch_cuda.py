@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -33,7 +35,7 @@ class ScaledMm(Backend):
         channels, depth = right.shape
         if channels % 16 or depth % 16 or not right.is_contiguous():
             left, right = pad(left, 1, 16), pad(right, 16, 16)
-        options = {"use_fast_accum": True} if self.fast_accumulation else {}
+        options: dict[str, Any] = {"use_fast_accum": True} if self.fast_accumulation else {}
         if dtype not in self.row_scaled:
             one = x.new_ones((), dtype=torch.float32)
             sums = torch._scaled_mm(left, right.t(), one, one, out_dtype=torch.float32, **options)

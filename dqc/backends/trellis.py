@@ -54,9 +54,9 @@ class TritonDecoding(Decoding):
         code = weight.scheme.trellis
         assert code is not None
         inputs = activations and once(self.int8_backend.quantize, x, activations, weight)
-        operands = (inputs.codes, inputs.scales) if inputs else (x, None)
+        codes, scales = (inputs.codes, inputs.scales) if inputs else (x, None)
         levels = code.levels(x.device)
-        return triton_trellis_matmul(*operands, weight.codes, weight.scales, levels, bias, code.bits, x.dtype)
+        return triton_trellis_matmul(codes, scales, weight.codes, weight.scales, levels, bias, code.bits, x.dtype)
 
 
 # In the order that they are expected to win.

@@ -35,7 +35,7 @@ def model_card(provenance: Provenance, layout: str = "dqc") -> str:
     usage = 'import dqc\n\nmodel = dqc.load("PATH", device="cuda")  # This folder, or its hub id.\n'
     if layout == "comfyui":
         usage = 'import dqc\n\nmodel = dqc.load("FILE.safetensors", config="BASE_MODEL", device="cuda")\n'
-    blocks += ["## Loading", _OTHER_READERS.get(layout), _fenced(usage, "python")]
+    blocks += ["## Loading", _OTHER_READERS.get(layout, ""), _fenced(usage, "python")]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 

@@ -43,8 +43,8 @@ def provenance_of_live(pipe_or_module: Any) -> Provenance:
     for name in sorted(models, key=structure.is_denoiser, reverse=True):
         if noted := getattr(models[name], _ATTRIBUTE, None):
             return Provenance.model_validate(noted)
-    name = getattr(getattr(pipe_or_module, "config", None), "_name_or_path", None)
-    return Provenance(base_model=public_name(str(name)) if name else None)
+    origin = getattr(getattr(pipe_or_module, "config", None), "_name_or_path", None)
+    return Provenance(base_model=public_name(str(origin)) if origin else None)
 
 
 def note_provenance(model: nn.Module, provenance: Provenance) -> None:

@@ -62,7 +62,7 @@ def fit(
         source = {"revision": revision, "variant": variant, "subfolder": subfolder, "config": config}
         given = {name: value for name, value in source.items() if value} | {"dtype": result.dtype}
         usages = [_usage(model, given, option, written if option is best else None) for option in result.options]
-        document = result.model_dump(mode="json") | {"out": written and str(written)}
+        document: dict[str, Any] = result.model_dump(mode="json") | {"out": written and str(written)}
         document["options"] = [option | usage for option, usage in zip(document["options"], usages, strict=True)]
         current.show(document, lambda console: _print(console, result, usages[0], written))
         if not best.fits:

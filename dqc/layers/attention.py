@@ -41,7 +41,7 @@ def set_attention(module: nn.Module, mode: str) -> None:
         del module.attention_mode
         module.__class__ = module._original_class  # type: ignore[assignment]
     if mode != "none":
-        module.__class__ = _quantized_class(type(module))
+        module.__class__ = _quantized_class(type(module))  # type: ignore[arg-type]
         module.attention_mode = mode  # type: ignore[assignment]
 
 
@@ -67,7 +67,7 @@ def _quantized_class(original: Any) -> Any:
 
 
 def _blank(original: type[nn.Module]) -> nn.Module:
-    return object.__new__(_quantized_class(original))
+    return object.__new__(_quantized_class(original))  # type: ignore[arg-type]
 
 
 class _TakeAttention(TorchFunctionMode):

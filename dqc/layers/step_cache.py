@@ -173,6 +173,6 @@ def _length(step: Step) -> float:
 def _innermost_forward(model: nn.Module) -> tuple[dict[str, Any], str]:
     """accelerate's and diffusers' hooks keep the forward that they wrap, and put it back when they are removed."""
     own = types.MethodType(type(model).forward, model)
-    holders = [vars(model), *map(vars, getattr(getattr(model, "_diffusers_hook", None), "_fn_refs", ()))]
+    holders: list[Any] = [vars(model), *map(vars, getattr(getattr(model, "_diffusers_hook", None), "_fn_refs", ()))]
     held = ((holder, key) for holder in holders for key, value in holder.items() if "forward" in key and value == own)
     return next(held, (vars(model), "forward"))

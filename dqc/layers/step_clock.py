@@ -156,7 +156,7 @@ def _watch(pipeline_class: Any) -> None:
             if request._last:  # A traceback would keep it alive.
                 request._last.state.clear()
 
-    if inspect.isfunction(call) and call.__code__ is not call_as_request.__code__:
+    if inspect.isfunction(call) and call.__code__ is not call_as_request.__code__:  # type: ignore[attr-defined]
         pipeline_class.__call__ = call_as_request
     for subclass in pipeline_class.__subclasses__():
         _watch(subclass)

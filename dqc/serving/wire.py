@@ -99,7 +99,7 @@ def _meet(group: Any, peer: Peer) -> _Link | None:
     store = distributed.PrefixStore(f"dqc/link/{ends[0]}-{ends[1]}", group.get_group_store())
     pair = distributed.ProcessGroupGloo(store, ends.index(group.rank()), 2, limit)
     fatal_watchdogs = torch.tensor([int(os.environ.get(WATCHDOG_VARIABLE) not in HARMLESS_WATCHDOG)])
-    _wait(peer, pair.allreduce([fatal_watchdogs]))
+    _wait(peer, pair.allreduce([fatal_watchdogs]))  # type: ignore[attr-defined]
     if not fatal_watchdogs:
         return None
     logger.warning(

@@ -71,7 +71,7 @@ def _method(problem: Problem) -> MethodHealth:
         kernel=chosen.name,
         native=chosen.native,
         checks=checks,
-        refusals=refusals,
+        refusals={name: str(refusal) for name, refusal in refusals.items()},
         why_not_native=None if chosen.native else _why_not_native(problem, checks, refusals),
     )
 

@@ -66,7 +66,7 @@ def test_a_checkpoint_with_quantized_text_encoders(tmp_path, unquantized):
 
 def test_a_trellis_checkpoint_with_quantized_attention_on_two_workers(tmp_path, unquantized):
     # These layers of the toy are one trellis ring wide, which two ranks cannot share.
-    narrow = dict.fromkeys(["*.to_out.0", "*.to_add_out"], {"method": "int8", "rotation": 64})
+    narrow = {glob: {"method": "int8", "rotation": 64} for glob in ("*.to_out.0", "*.to_add_out")}
     model = checkpoint(tmp_path, method="w4a8", attention="int8", rotation=64, overrides=narrow)
     with served(tmp_path, model, EAGER, "--tensor-parallel-size", 2) as server:
         assert 38 < psnr(unquantized.plain, server.picture()) < SAME

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from dqc.backends import scale_tiles
 from dqc.checkpoint.lazy_tensors import Computed, reshaped
 from dqc.checkpoint.tensor_files import ReadableTensor
 
@@ -22,10 +22,7 @@ def swizzled_shape(rows: int, columns: int) -> tuple[int, int]:
 
 def swizzle(scales: Tensor) -> Tensor:
     """One-byte scales [rows, columns] -> `swizzled_shape(rows, columns)`."""
-    rows, columns = swizzled_shape(*scales.shape)
-    padded = F.pad(scales.view(torch.uint8), (0, columns - scales.shape[1], 0, rows - scales.shape[0]))
-    tiles = padded.view(rows // TILE_ROWS, 4, 32, columns // TILE_COLUMNS, TILE_COLUMNS)
-    return tiles.transpose(1, 3).reshape(rows, columns).view(scales.dtype)
+    return scale_tiles.swizzle(scales).view(scales.dtype).view(swizzled_shape(*scales.shape))
 
 
 def unswizzle(swizzled: Tensor) -> Tensor:

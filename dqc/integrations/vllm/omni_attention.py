@@ -32,8 +32,8 @@ class DqcAttentionImpl(SDPAImpl):
         if mask is not None:
             is_of_keys = mask.shape == (len(key), key.shape[1])
             mask = mask.bool()[:, None, None] if is_of_keys else mask.view((1, 1, *mask.shape)[-4:])
-        by_head = (tensor.transpose(1, 2) for tensor in (query, key, value))
-        return quantized_attention(*by_head, mask, self.causal, self.softmax_scale, self.mode)
+        query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+        return quantized_attention(query, key, value, mask, self.causal, self.softmax_scale, self.mode)
 
 
 class DqcAttentionBackend(SDPABackend):

@@ -40,8 +40,8 @@ def as_the_server_takes_them(tensors: NamedTensors, source: Any, pipeline: nn.Mo
     with verifying(stored.files):
         for name, tensor in tensors:
             if name not in held_back:
-                layer, _, field = name.rpartition(".")
-                yield f"{layer}.{SMOOTHING_ALIAS}" if field == "mul_scale" else name, tensor
+                owner, _, field = name.rpartition(".")
+                yield f"{owner}.{SMOOTHING_ALIAS}" if field == "mul_scale" else name, tensor
         for name, layer in others.items():
             yield source.prefix + layer.weight_name(name), _dequantized(name, layer, stored)
     if others:

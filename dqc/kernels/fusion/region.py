@@ -111,7 +111,7 @@ class Region:
             case aten.exp.default | aten.sigmoid.default:
                 return True
             case aten.pow.Tensor_Scalar:
-                return node.args[1] == 2
+                return bool(node.args[1] == 2)
             case aten.tanh.default:
                 return all(map(is_tanh_plus_one, node.users))
         is_finite = all(isinstance(argument, fx.Node) or math.isfinite(argument) for argument in node.args)  # type: ignore[arg-type]

@@ -60,7 +60,7 @@ class Translation:
             values = self._result(first.args[0])
             mean = self._mean(values)
             return mean if node.args[1] == 1 else self._mean(self._square(self._apply("sub", values, mean)))
-        unary = {
+        unary: dict[Any, Any] = {
             aten.mean.dim: self._mean,
             aten.pow.Tensor_Scalar: self._square,
             aten.exp.default: self._exp,

@@ -81,8 +81,8 @@ def _padded_shape(source: Tensor) -> tuple[int, int]:
     return triton.cdiv(source.shape[2], TOKENS) * TOKENS, attention.padded_width(source.shape[3])
 
 
-def _launch(kernel, source: Tensor, *tensors, **constants) -> None:
+def _launch(kernel, source: Tensor, codes: Tensor, *others, **constants) -> None:
     (batch, heads, tokens, width), card = source.shape, card_of(source.device).capability
     grid, padded = (batch * heads * triton.cdiv(tokens, TOKENS),), attention.padded_width(width)
     sizes = {"WIDTH": width, "PADDED": padded, "TOKENS": TOKENS, "CARD": card, "num_warps": 4 if padded < 128 else 8}
-    launch(kernel, grid, *tensors, heads, tokens, *source.stride()[:3], **sizes, **constants)
+    launch(kernel, grid, codes, *others, heads, tokens, *source.stride()[:3], **sizes, **constants)

@@ -119,7 +119,7 @@ def _resolve(given: Any, reference: AnyCandidate, name: str) -> AnyCandidate:
         return reference.with_recipe(name, Recipe.of(given))
     path, at, component = str(given).rpartition("@")
     if not (at and component.isidentifier()) or Path(given).expanduser().exists():
-        path, component = given, ""
+        path, component = str(given), ""
     if not is_single_file(path):
         checkpoint = Source.open(path)
     elif isinstance(reference, LiveCandidate):

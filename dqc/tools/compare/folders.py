@@ -124,7 +124,8 @@ class _Folder:
     def unlike(self, reference: _Folder) -> Iterator[str]:
         def differs(name: str) -> bool:
             files = [folder.rest[name] for folder in (self, reference) if name in folder.rest]
-            return len(files) < 2 or not all(map(Path.is_file, files)) or not filecmp.cmp(*files, shallow=False)
+            is_pair = len(files) == 2 and all(map(Path.is_file, files))
+            return not (is_pair and filecmp.cmp(files[0], files[1], shallow=False))
 
         names = (
             name for name in self.rest | reference.rest if not (_is_hidden(name) or name.lower().endswith(SIDECARS))

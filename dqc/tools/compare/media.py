@@ -95,6 +95,6 @@ def _opaque(rgba: np.ndarray) -> np.ndarray:
     """Over a checkerboard, where a change of transparency shows whatever the colour."""
     if (rgba[..., 3] == 255).all():
         return rgba[..., :3]
-    rows, columns = np.indices(rgba.shape[:2]) // CHECKER_SIDE
-    alpha, board = rgba[..., 3:] / 255, 255 * ((rows + columns) % 2)[..., None]
+    squares = (np.indices(rgba.shape[:2]) // CHECKER_SIDE).sum(axis=0)
+    alpha, board = rgba[..., 3:] / 255, 255 * (squares % 2)[..., None]
     return (rgba[..., :3] * alpha + board * (1 - alpha)).round().astype(np.uint8)

@@ -63,7 +63,8 @@ def require_quantized_layers_to_run(pipe: Any) -> None:
 
 
 def _watch_first_call(name: str, model: nn.Module, layers: list[Any]) -> None:
-    hooks, called = ExitStack(), []
+    hooks = ExitStack()
+    called: list[Any] = []
 
     def check(*unused: object) -> None:
         hooks.close()

@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
@@ -42,7 +43,7 @@ class Judge:
         pairs = [merged[sample.index] for sample in samples]
         summary = judging.summarize_scores(pairs, [sample.prompt for sample in samples])
         failures = [*judging.faults(pairs), *judging.missed(self.gates, summary)]
-        facts = {"weight_bytes": run.plan.bytes, "raised_layers": promoted, "samples": len(samples)}
+        facts: dict[str, Any] = {"weight_bytes": run.plan.bytes, "raised_layers": promoted, "samples": len(samples)}
         return Point(failures=failures, **facts, **dict(summary)), pairs
 
     def meets(self, scored: Scored, margin: float) -> bool:

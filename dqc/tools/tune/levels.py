@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dqc.planning import structure
 from dqc.planning.plan import LayerPlan, Plan
@@ -88,7 +88,7 @@ def options_for(row: LayerPlan, base: Recipe) -> list[Option]:
     """The base recipe's own setting comes first. Of the 8-bit methods only INT8 is offered, as the closest by far."""
     assert row.spec is not None
     has_activations, follows_base = row.spec.activations is not None, row.method == base.method
-    keys = base.to_dict() if follows_base else {"method": row.method}
+    keys: dict[str, Any] = base.to_dict() if follows_base else {"method": row.method}
     own = Setting(**{key: keys[key] for key in keys.keys() & Setting.model_fields.keys() - {"static_activations"}})
     if row.spec.weights.trellis:
         return [*_trellis_options(own, has_activations, may_demote=follows_base), Option(UNQUANTIZED, {})]

@@ -83,7 +83,7 @@ def tune(
     """
     command, start = command or python_call(tune, locals()), time.perf_counter()
     gates, base = Gates.checked(max_lpips, min_ssim, min_psnr), None if recipe is None else Recipe.of(recipe)
-    fixed = Recipe(method="none", attention=attention, step_cache=step_cache)
+    fixed = Recipe.of({"method": "none", "attention": attention, "step_cache": step_cache})
     max_bytes = None if max_size is None else parse_bytes(str(max_size))
     aim = _checked_goal(goal, base, gates, max_bytes, compile)
     with ExitStack() as stack:

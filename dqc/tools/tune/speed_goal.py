@@ -36,7 +36,7 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
     speed = Speed(
         reference=exact,
         stages=stages,
-        fewer_steps=fewer and _timed(task, fewer, samples, f"{calls} steps", calls),
+        fewer_steps=_timed(task, fewer, samples, f"{calls} steps", calls) if fewer else None,
         tried=list(_tried(search, exact.seconds)),
         slower={one.recipe.label: 1 / ratio for one, ratio in search.slower.items()},
     )

@@ -49,7 +49,7 @@ class SpeedOptions:
             schedules, notes = [None], [f"No step cache was tried: {why_not}"]
         else:
             schedules = [*(_share(count, steps) for count in range(2, steps)), None]
-        plain = Recipe(method="none", attention=keys.get("attention"), ignore=keys.get("ignore"))
+        plain = Recipe.of({"method": "none", "attention": keys.get("attention"), "ignore": keys.get("ignore")})
         limit = float("inf") if max_bytes is None else max_bytes
         plain_fits = reference.plan.bytes <= limit
         sized = _sized_weights(reference, Recipe.of(keys), any_method, limit, plain_fits)

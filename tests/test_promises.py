@@ -11,12 +11,14 @@ from safetensors.torch import load_file
 
 import dqc
 from dqc.checkpoint import manifest
+from dqc.checkpoint.layout import QuantizationConfig
 from dqc.cli.main import app
 from dqc.loading.file_to_file import quantize_files
+from tests.support.mixtures import run_nucleus
 from tests.support.models import RECIPES, flux, relative_error, run_flux
 
 FIXTURES = Path(__file__).with_name("fixtures")
-VERSION_1 = FIXTURES / "version-1"
+VERSION_1, VERSION_2 = FIXTURES / "version-1", FIXTURES / "version-2"
 
 
 def surface():
@@ -47,11 +49,27 @@ def test_checkpoints_of_version_1_compute_what_they_did(name):
         assert relative_error(run_flux(model), expected[name]) < 0.2 * relative_error(expected[name], expected["dense"])
 
 
-def test_the_recipe_and_the_reports_of_version_1_open_whole():
-    stored = json.loads((VERSION_1 / "recipe.report.json").read_text())
-    assert dqc.Tuning.load(VERSION_1 / "recipe.report.json").to_dict().items() >= stored.items()
-    assert dqc.Recipe.of(VERSION_1 / "recipe.yaml").to_dict() == stored["recipe"]
-    assert dqc.Report.load(VERSION_1).to_dict().items() >= json.loads((VERSION_1 / "report.json").read_text()).items()
+@pytest.mark.parametrize(("name", "run"), [("speedups", run_flux), ("experts", run_nucleus)])
+def test_checkpoints_of_version_2_compute_what_they_did(name, run):
+    folder = VERSION_2 / "checkpoints" / name
+    assert manifest.verify(folder) == 2
+    model, stored = dqc.load(folder, dtype="float32"), load_file(VERSION_2 / "outputs.safetensors")
+    with dqc.denoising_step(0, 4), torch.no_grad():
+        assert relative_error(run(model), stored[name]) < 0.2 * relative_error(stored[name], stored[f"{name}.dense"])
+    assert QuantizationConfig.of(model).speedups.to_dict().items() <= stored_config(folder).items()
+    assert bool(QuantizationConfig.of(model).speedups) == (name == "speedups")
+
+
+def stored_config(folder):
+    return json.loads((folder / "config.json").read_text())["quantization_config"]
+
+
+@pytest.mark.parametrize("folder", [VERSION_1, VERSION_2], ids=lambda folder: folder.name)
+def test_stored_recipes_and_reports_open_whole(folder):
+    stored = json.loads((folder / "recipe.report.json").read_text())
+    assert dqc.Tuning.load(folder / "recipe.report.json").to_dict().items() >= stored.items()
+    assert dqc.Recipe.of(folder / "recipe.yaml").to_dict() == stored["recipe"]
+    assert dqc.Report.load(folder).to_dict().items() >= json.loads((folder / "report.json").read_text()).items()
 
 
 def test_checkpoints_are_byte_identical_on_any_number_of_threads(tmp_path):

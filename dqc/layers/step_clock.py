@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import torch
@@ -38,6 +40,8 @@ class Request:
 
     pipe: Any
     arguments: Mapping[str, Any]
+    # How many timesteps it runs, if the pipeline does not say.
+    assumed_count: int | None = None
     scheduler: Any = None
     # Of the scheduler: all its timesteps, and the places of those that this loop runs.
     times: list[float] = field(default_factory=list)
@@ -91,7 +95,7 @@ class Request:
 
     def _count(self) -> int | None:
         """How many timesteps the pipeline runs. Most say so, for their callbacks; older and modular ones do not."""
-        return getattr(self.pipe, "_num_timesteps", None)
+        return getattr(self.pipe, "_num_timesteps", None) or self.assumed_count
 
 
 class _ThisThread(threading.local):
@@ -109,7 +113,22 @@ def step_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) 
     """The step that this call of a denoiser belongs to, or None if nothing says."""
     if _thread.declared or not _thread.request:
         return _thread.declared
-    return _thread.request.step_of(model, kwargs.get("timestep", args[1] if len(args) > 1 else None))
+    return _thread.request.step_of(model, _timestep(args, kwargs))
+
+
+def step_of_own_pipeline(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Step | None:
+    """A pipeline class that is not diffusers' opens no request, so only the call stack shows it. It keeps no state."""
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        caller = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+        if (timesteps := getattr(getattr(caller, "scheduler", None), "timesteps", None)) is not None:
+            return Request(caller, {}, assumed_count=len(timesteps)).step_of(model, _timestep(args, kwargs))
+        frame = frame.f_back
+    return None
+
+
+def _timestep(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    return kwargs.get("timestep", args[1] if len(args) > 1 else None)
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from dqc.layers.base import QuantLayer
-from dqc.layers.step_clock import denoising_step, step_of, watch_pipelines
+from dqc.layers.step_clock import denoising_step, step_of, step_of_own_pipeline, watch_pipelines
 
 __all__ = ["current", "denoising_step", "follow_steps", "forced", "kinds_in"]
 
@@ -68,7 +68,7 @@ class _ChooseWidth:
 def _choose_width(wide_steps: tuple[int, ...], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if current.forced is not None:
         current.wide = current.forced
-    elif step := step_of(model, args, kwargs):
+    elif step := step_of(model, args, kwargs) or step_of_own_pipeline(model, args, kwargs):
         current.wide = step.index in wide_steps or step.index - step.total in wide_steps
     else:
         warn_of_unknown_step(type(model).__name__, "wide_steps", "wide")

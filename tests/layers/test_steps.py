@@ -44,6 +44,22 @@ def test_a_model_that_no_scheduler_drives_says_so(caplog):
     assert "dqc.denoising_step" in caplog.text
 
 
+def test_a_class_of_ones_own_with_a_scheduler_is_followed():
+    class Painter:
+        scheduler, model = diffusers.FlowMatchEulerDiscreteScheduler(), with_recipe(POLICY)
+
+        def __call__(self, count):
+            self.scheduler.set_timesteps(count)
+            for time in self.scheduler.timesteps:
+                output = run_flux(self.model)
+                self.scheduler.step(output, time, output)
+
+    seen = widths_seen(Painter.model)
+    Painter()(5)
+    Painter()(4)
+    assert seen == [True, False, False, True, True, True, False, True, True]
+
+
 def test_any_pipeline_is_followed_after_a_reload_and_a_new_scheduler(tmp_path):
     dqc.save(toy(POLICY), tmp_path / "out")
     pipe = dqc.load(tmp_path / "out")

@@ -124,10 +124,11 @@ def test_within_a_size_the_trained_model_gains_and_fused_layers_stay_alike(with_
 
 
 @pytest.mark.slow
-def test_from_a_trellis_method_it_uses_every_width_and_quantizes_text_encoders(with_lpips):
+def test_from_a_trellis_method_it_uses_every_width_and_quantizes_text_encoders(with_lpips, monkeypatch):
+    monkeypatch.setattr(sensitivity, "CALLS", 32)  # Demoting a layer on too few probes can cost more than it gains.
     base = {"method": "w4a8", "components": {"text_encoder": "none"}}
     limit = dqc.plan_of(toy(base)).bytes
-    tuning = dqc.tune(TOY_FLUX, base, TOY_PROMPTS[:4], max_size=limit, **QUICK)
+    tuning = dqc.tune(TOY_FLUX, base, TOY_PROMPTS, seeds=2, max_size=limit, **QUICK)
     assert tuning.passed
     assert 0.995 * limit < tuning.confirmed.weight_bytes <= limit == tuning.base.weight_bytes
     assert tuning.confirmed.psnr.mean > tuning.base.psnr.mean + 1

@@ -3,6 +3,8 @@
 With few rows the weight's bytes are all that costs, so writing its INT8 values out would multiply the time.
 """
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -49,16 +51,8 @@ def _trellis_matmul(
     numbers.store_result(out, result, bias, m, n, rows, channels)
 
 
-def _empty(
-    inputs: Tensor,
-    row_scales: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    levels: Tensor,
-    bias: Tensor | None,
-    bits: int,
-    dtype: torch.dtype,
-) -> Tensor:
+def _empty(inputs: Tensor, row_scales: Tensor | None, codes: Tensor, *others: Any) -> Tensor:
+    *_, dtype = others
     return inputs.new_empty(inputs.shape[0], codes.shape[0], dtype=dtype)
 
 
@@ -74,7 +68,7 @@ def triton_trellis_matmul(
     dtype: torch.dtype,
 ) -> Tensor:
     """`inputs` are INT8 codes with `row_scales`, or else BF16 or FP16. `trellis.covers` must hold for the weight."""
-    out = _empty(inputs, row_scales, codes, scales, levels, bias, bits, dtype)
+    out = _empty(inputs, row_scales, codes, dtype)
     operands = inputs, None if row_scales is None else row_scales.expand(len(inputs), 1), codes, scales, levels, bias
     dense = (None if tensor is None else tensor.contiguous() for tensor in operands)
     constants = {"BITS": bits, "MULTIPLIER": MULTIPLIERS[bits], "RUNS": RUNS_PER_STEP}

@@ -135,27 +135,23 @@ def encoding_speeds(text: TextWorkload) -> Iterator[str]:
 def plot(found: list[Result], path: Path) -> None:
     figure = Figure(figsize=(7, 4.6), layout="constrained")
     axes = figure.subplots()
+    # Marker, colour, and where the labels go so that those of near neighbours stay apart.
     styles = {
-        TRELLIS: ("o-", "C0"),
-        COMFY: ("s--", "C1"),
-        GGUF: ("^--", "C2"),
-        FLOATS: ("D", "C3"),
-        "dqc int8": ("P", "C0"),
+        TRELLIS: ("o-", "C0", (-6, 3)),
+        COMFY: ("s--", "C1", (14, 0)),
+        GGUF: ("^--", "C2", (3, -14)),
+        FLOATS: ("D", "C3", (12, -6)),
+        "dqc int8": ("P", "C0", (8, -3)),
     }
-    for family in dict.fromkeys([*RECIPES, COMFY, GGUF]):
-        own, (style, colour) = [r for r in found if r.family == family], styles.get(family, ("*", "C0"))
+    for family in (*RECIPES, COMFY, GGUF):
+        own, (style, colour, offset) = (
+            [r for r in found if r.family == family],
+            styles.get(family, ("*", "C0", (-6, 3))),
+        )
         axes.plot([r.bits for r in own], [r.output for r in own], style, color=colour, label=family)
-        is_above = colour == "C0"
         for r in own:
-            place: dict[str, Any] = {"xytext": (-5, 3) if is_above else (5, -9), "ha": "right" if is_above else "left"}
-            axes.annotate(
-                r.name.removesuffix(" weight-only"),
-                (r.bits, r.output),
-                textcoords="offset points",
-                color=colour,
-                size=8,
-                **place,
-            )
+            text, side = r.name.removesuffix(" weight-only"), "right" if offset[0] < 0 else "left"
+            axes.annotate(text, (r.bits, r.output), offset, textcoords="offset points", ha=side, color=colour, size=8)
     axes.set(xlabel="Bits a weight, with scales", ylabel="Signal-to-noise of the output (dB)", xlim=(2.5, 9))
     axes.set_title("The flan-t5-base encoder, with every linear layer quantized", size=10)
     axes.grid(alpha=0.3)

@@ -9,7 +9,6 @@ from torch import nn
 
 import dqc
 from dqc.checkpoint.classes import build_on_meta
-from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.source import Source
 from dqc.generation.calls import Recording
 from dqc.layers import QuantExperts
@@ -17,6 +16,7 @@ from dqc.loading.file_to_file import quantize_files
 from dqc.planning import convert
 from dqc.planning.recipe import METHOD_NAMES
 from dqc.planning.selection import chosen_layers, select
+from dqc.tools.compare.candidates import Candidate
 from dqc.tools.compare.layer_errors import LayerProbe
 from dqc.tools.tune.sensitivity import measure
 from tests.support.mixtures import EXPERTS, TEXT_MIXTURES, nucleus, nucleus_inputs, run_nucleus, text_mixture
@@ -160,7 +160,7 @@ def test_compare_and_tune_measure_the_experts(source):
     model = dqc.load(source, ONLY_EXPERTS | {"overrides": {"*.down_proj": "mxfp4"}})
     with (probe := LayerProbe(model)).listening():
         run_nucleus(model)
-    coarse, fine = probe.errors(Source.open(source, HubOptions()))
+    coarse, fine = probe.errors(Candidate("reference", Source.open(source), None))
     assert 0 < fine.relative_l2 < 0.02 < coarse.relative_l2 < 0.3
     with Recording() as recording:
         sensitivities = measure("", dqc.load(source), model, [recording.add((), nucleus_inputs())] * 4, 0)

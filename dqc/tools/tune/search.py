@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
@@ -40,7 +39,6 @@ class Search:
     scorer: Scorer
     ranks: Ranks
     samples: Sequence[Sample]
-    work: Path
     path: list[Move] = field(default_factory=list)
     # For each group of layers, by the name of its first: its level in the base recipe, and its cheapest.
     base_levels: dict[str, PrecisionLevel] = field(default_factory=dict)

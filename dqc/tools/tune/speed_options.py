@@ -11,13 +11,12 @@ from dqc.errors import DqcError
 from dqc.io.sizes import format_bytes
 from dqc.layers.step_cache import obstacle
 from dqc.layers.step_schedule import StepSchedule, computed_steps
-from dqc.loading.load_plan import LoadPlan
 from dqc.planning import structure
-from dqc.planning.plan import Plan
 from dqc.planning.recipe import Recipe
 from dqc.quant_methods import METHODS
 from dqc.tools.compare.live import LiveCandidate
 from dqc.tools.compare.model_run import ModelRun
+from dqc.tools.tune.ranking import uncalibrated_plan
 
 # For a pipeline that does not say how many steps it takes. A share fits any number, so this sets only the grain.
 USUAL_STEPS = 50
@@ -80,13 +79,13 @@ def _sized_weights(
 
     def sized(recipe: Recipe) -> tuple[Recipe, int]:
         """The text encoders run once a picture, so they are quantized only to make room."""
-        size = _plan(reference, recipe).bytes
+        size = uncalibrated_plan(reference, recipe).bytes
         names = (part.name for part in reference.plan.components if part.name.startswith("text_encoder"))
         encoder = Recipe(method=recipe.method, activations="none")
         if size <= limit or not (encoders := dict.fromkeys(set(names) - recipe.components.keys(), encoder)):
             return recipe, size
         smaller = recipe.model_copy(update={"components": dict(sorted((recipe.components | encoders).items()))})
-        return smaller, _plan(reference, smaller).bytes
+        return smaller, uncalibrated_plan(reference, smaller).bytes
 
     if not any_method:
         return [sized(base)] if base.method != "none" else []
@@ -100,17 +99,9 @@ def _sized_weights(
     return [pair for pair in slow if pair[1] <= limit][:MOST_SLOW_METHODS] or slow
 
 
-def _plan(reference: ModelRun, recipe: Recipe) -> Plan:
-    """Without calibrating, where the model is on disk."""
-    candidate = reference.candidate.with_recipe("planned", recipe)
-    if isinstance(candidate, LiveCandidate):
-        return candidate.plan(reference.conditions)
-    return LoadPlan.of(candidate.source, recipe, reference.conditions.dtypes).plan
-
-
 def _takes_attention(reference: ModelRun, plain: Recipe) -> bool:
     try:
-        _plan(reference, plain.model_copy(update={"attention": "int8"}))
+        uncalibrated_plan(reference, plain.model_copy(update={"attention": "int8"}))
     except DqcError:  # It has none, or hooks are in the way.
         return False
     return True

@@ -31,9 +31,7 @@ class Task:
     def ranked(self, base: Recipe) -> Search:
         """A search over the layers of `base`, with those already ranked."""
         judge = self.judge
-        search = Search(
-            judge.reference, base, judge.gates, judge.scorer, judge.ranks, self.searched, judge.reference.folder
-        )
+        search = Search(judge.reference, base, judge.gates, judge.scorer, judge.ranks, self.searched)
         search.rank_layers(math.inf if self.max_bytes is None else self.max_bytes, self.fused)
         return search
 

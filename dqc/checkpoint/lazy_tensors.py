@@ -38,7 +38,9 @@ class Computed(ReadableTensor):
 
     def read(self, start: int, stop: int) -> Tensor:
         columns = self.numel // self.shape[0]
-        return self.compute(start // columns, -(-stop // columns)).reshape(-1)[start % columns :][: stop - start]
+        rows = self.compute(start // columns, -(-stop // columns))
+        # A strided view can flatten to another, and readers take the storage's order for the elements'.
+        return rows.reshape(-1)[start % columns :][: stop - start].contiguous()
 
 
 def runs_of(tensor: ReadableTensor, start: int, stop: int) -> list[Run]:

@@ -87,7 +87,7 @@ class HeldTensor(ReadableTensor):
         return cls(path, values.dtype, tuple(values.shape), values)
 
     def read(self, start: int, stop: int) -> Tensor:
-        return self.values.reshape(-1)[start:stop]
+        return self.values.reshape(-1)[start:stop].contiguous()
 
 
 @dataclass(frozen=True)

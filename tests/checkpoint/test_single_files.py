@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dqc
@@ -230,6 +230,7 @@ STEPS = {
 
 
 @given(st.lists(st.sampled_from(sorted(STEPS)), max_size=5), st.floats(0, 1))
+@example(["strided", "drop a row", "strided"], 0.4)
 def test_a_traced_converter_gives_what_it_gives_on_real_tensors(tmp_path, steps, place):
     def convert(state):
         tensor = state["a"]

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 
@@ -19,6 +20,14 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 for _name in ("DQC_BACKEND", "DQC_LPIPS_WEIGHTS"):
     os.environ.pop(_name, None)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _cheap_garbage_collection():
+    """dqc collects between models, and each pass would walk the millions of objects that the imports made."""
+    gc.set_threshold(20_000)
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -88,7 +88,7 @@ def test_checkpoints(folder, checkpoints, data):
         path.write_text(json.dumps(document))
     else:
         raw = bytearray(path.read_bytes())
-        raw[data.draw(st.integers(0, 600))] = data.draw(st.sampled_from(b"\x00\xff019,U"))
+        raw[data.draw(st.integers(0, min(600, len(raw) - 1)))] = data.draw(st.sampled_from(b"\x00\xff019,U"))
         path.write_bytes(raw)
     with suppress(dqc.DqcError):
         assert dqc.plan_of(dqc.load(copy, backend="reference")).bytes

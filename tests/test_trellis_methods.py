@@ -15,6 +15,7 @@ from dqc.backends import BACKENDS, Problem
 from dqc.backends.check import Trial
 from dqc.backends.trellis_kernels import decode_for_one_matmul
 from dqc.quant_methods import spec_for
+from dqc.quant_methods.viterbi import search_in_torch
 from tests.support.loras import write_lora
 from tests.support.models import flux, paint, quantized, relative_error, run_flux, structured_inputs, toy
 from tests.support.simulated_card import simulated_card
@@ -105,7 +106,10 @@ def test_gptq_lowers_the_error_on_new_inputs():
 
 
 @pytest.mark.parametrize(("triton", "backend"), [(False, "trellis_int_mm"), (True, "trellis_triton_int8")])
-def test_a_card_encodes_the_same_bytes_and_keeps_no_decoded_copy(triton, backend):
+def test_a_card_encodes_the_same_bytes_and_keeps_no_decoded_copy(triton, backend, monkeypatch):
+    # The interpreter takes minutes over the backend's check and a whole search. The kernels' own tests cover those.
+    monkeypatch.setattr("dqc.backends.check.Trial.fault", lambda trial, backend: None)
+    monkeypatch.setattr("dqc.kernels.gpu.trellis.search", search_in_torch)
     original, x = nn.Linear(32, 4), torch.randn(20, 32)
     here = quantized(copy.deepcopy(original), "w4a8")
     with simulated_card(capability=(8, 9), triton=triton):

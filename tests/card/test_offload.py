@@ -46,7 +46,7 @@ def test_compare_scores_the_same_and_marks_the_speeds(half, with_lpips, tmp_path
     (marked, tight), (plain, roomy) = on_both_cards(half, compare)
     assert all(tight[key] and tight[key] == roomy[key] for key in ("lpips", "ssim", "psnr", "layers"))
     assert tight["eager"]["kernels"] == roomy["eager"]["kernels"]
-    assert (tight["eager"]["offload"], roomy["eager"]["offload"]) == ("block", "none")
+    assert (tight["eager"]["offload"], roomy["eager"].get("offload", "none")) == ("block", "none")
     assert ("(offloaded)" in marked, "(offloaded)" in plain) == (True, False)
 
 

@@ -4,6 +4,7 @@ Each run is a fork, which saves importing torch. It prints the number of points,
 """
 
 import errno
+import gc
 import hashlib
 import json
 import os
@@ -106,6 +107,7 @@ assert dqc_command(*arguments("int8")).exit_code == 0
 new = outcome()
 assert dqc_command(*arguments("fp8")).exit_code == 0
 old = outcome()
+gc.freeze()  # Or each fork's collections would walk, and so copy, all that the imports made.
 shutil.copytree(PLACE, EARLIER)
 events = run_with(None, None)[1]
 # The last renames, which replace the output, are tried one by one.

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import dqc
 from dqc.checkpoint.source import Source
-from dqc.generation.calls import Call
+from dqc.generation.calls import Recording
 from dqc.generation.generator import Generator
 from dqc.loading.load_plan import LoadPlan
 from dqc.planning.recipe import Setting
@@ -39,9 +39,15 @@ def planted(tmp_path_factory):
     return folder
 
 
-def test_one_backward_pass_predicts_each_layers_own_effect(tmp_path):
+@pytest.fixture
+def recording():
+    with Recording() as recording:
+        yield recording
+
+
+def test_one_backward_pass_predicts_each_layers_own_effect(recording):
     dense, calls = flux(1, 1), []
-    with dense.register_forward_pre_hook(lambda _, a, k: calls.append(Call.record(tmp_path, a, k)), with_kwargs=True):
+    with dense.register_forward_pre_hook(lambda _, a, k: calls.append(recording.add(a, k)), with_kwargs=True):
         expected = run_flux(dense)
     dqc.quantize(twin := copy.deepcopy(dense), "fp8")
     for name, effect in sensitivity.measure("", copy.deepcopy(dense), twin, calls * 100, 0).items():

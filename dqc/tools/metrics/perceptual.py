@@ -6,6 +6,7 @@ import warnings
 from pathlib import Path
 
 import torch
+from diffusers.models.modeling_utils import no_init_weights
 from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional as F
@@ -47,9 +48,9 @@ class Lpips:
             raise unfit
         if network not in (None, self.network):
             raise DqcError(f"{backbone} holds {self.network}, not {network}. Name other weights, or that network.")
-        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+        with warnings.catch_warnings(action="ignore"), no_init_weights():
             self._model = lpips.LPIPS(net=self.network, pnet_rand=True, verbose=False)
-        # lpips calls torchvision's `features.3.weight` `slice2.3.weight`. Every random value must be replaced.
+        # lpips calls torchvision's `features.3.weight` `slice2.3.weight`. Every value must be replaced.
         try:
             state = {name: weights["features." + name.partition(".")[2]] for name in self._model.net.state_dict()}
             self._model.net.load_state_dict(state)

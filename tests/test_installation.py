@@ -3,6 +3,8 @@ import sys
 import zipfile
 from pathlib import Path
 
+import pytest
+
 import dqc
 from tests.support.cli import python
 
@@ -18,6 +20,7 @@ app(["demo"])
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_the_demo_with_no_triton_vllm_or_compiler(tmp_path):
     checkout = Path(dqc.__file__).parents[1]
     subprocess.run(

@@ -15,6 +15,7 @@ from tests.support.cli import TOY_FLAGS, dqc_command, python
 
 
 @pytest.mark.parametrize(("command", "points"), [("quantize", 8), ("compare", 3), ("tune", 2)])
+@pytest.mark.slow
 def test_a_fault_at_any_point_harms_nothing_and_a_rerun_finishes(command, points, tmp_path):
     result = python(
         "-m", "tests.support.faults", command, tmp_path, points, HF_HUB_OFFLINE="1", TORCH_HOME=str(tmp_path)

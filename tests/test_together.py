@@ -180,6 +180,7 @@ def test_step_caches_skip_compiled_blocks_as_they_skip_eager_ones(enable_cache):
     assert torch.equal(*pictures)
 
 
+@pytest.mark.slow
 def test_context_parallelism_on_two_gloo_ranks():
     result = python(*torchrun(2), "-m", "tests.support.context_parallel", GLOO_SOCKET_IFNAME="lo")
     assert result.returncode == 0, result.stderr[-3000:]

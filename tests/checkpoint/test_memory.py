@@ -39,6 +39,7 @@ def sparse_file(path, state):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it needs sparse files")
+@pytest.mark.slow
 def test_a_large_source_never_sits_in_memory(tmp_path):
     model = build_on_meta(diffusers.FluxTransformer2DModel, {"num_layers": 1, "num_single_layers": 1}, torch.bfloat16)
     source = tmp_path / "source"

@@ -99,6 +99,7 @@ def test_a_dry_run_on_the_hub_downloads_no_weights(tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_scores_of_one_process(tmp_path):
     arguments = (
         "-m",

@@ -119,6 +119,7 @@ print(json.dumps({"sum": total, "restored": stats.from_cache, "misses": counters
 """
 
 
+@pytest.mark.slow
 def test_four_replicas_share_a_cache_that_starts_a_new_machine_warm_and_survives_damage(tmp_path):
     (tmp_path / "replica.py").write_text(REPLICA)
 

@@ -162,6 +162,7 @@ def test_the_sensitivity_at_one_width_predicts_that_at_the_others():
         assert predicted == pytest.approx(measured(setting), rel=0.3), setting
 
 
+@pytest.mark.slow
 def test_two_ranks_find_what_one_does(planted, tmp_path):
     flags = "tune", planted, "-m", "int8", "--min-psnr", 40, *FLAGS
     result = python(*torchrun(2), "-m", "dqc", *flags, "-o", tmp_path / "two.yaml", GLOO_SOCKET_IFNAME="lo")

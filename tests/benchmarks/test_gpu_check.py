@@ -95,8 +95,8 @@ def test_the_other_parts_run_at_toy_size(part, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_script_runs_at_toy_size_without_the_packages_that_no_part_uses(tmp_path, monkeypatch):
-    for name in ("av", "lpips", "gguf", "ruamel"):
-        (tmp_path / f"{name}.py").write_text("raise ImportError")
+    absent = dict.fromkeys(("av", "lpips", "gguf", "ruamel"))
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.modules.update({absent})")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)
     status = gpu_check.main(["--toy", "--out", str(tmp_path), "--only", "int8", "tests", "--minutes", "40"])

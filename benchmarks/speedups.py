@@ -122,7 +122,7 @@ def _tuned(model: Any, **options: Any) -> Iterator[str]:
 
 
 def tune_toy(count: int) -> Iterator[str]:
-    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=45, arguments=TOY_ARGUMENTS)
+    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=45, arguments=TOY_ARGUMENTS, compile=True)
 
 
 def tune_unet(count: int) -> Iterator[str]:

@@ -54,7 +54,7 @@ def test_quantizing_gives_the_twins_bits(scheme, columns):
         assert torch.equal(quantize.fake_quantize(view.to(DEVICE), scheme).cpu(), twin.dequantize())
 
 
-@pytest.mark.parametrize(("method", "columns"), [("int8", 256), ("mxfp8", 192)])
+@pytest.mark.parametrize(("method", "columns"), [("int8", 256), ("mxfp8", 192), ("mxfp4", 768), ("nvfp4", 768)])
 def test_wide_rotations_give_the_twins_bits(method, columns):
     scheme, x = spec_for(method, rotation=256).activations, torch.randn(2, columns)
     assert torch.equal(quantize.fake_quantize(x.to(DEVICE), scheme).cpu(), scheme.fake_quantize(x))

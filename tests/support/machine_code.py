@@ -7,7 +7,8 @@ import torch
 
 from benchmarks.ahead_of_time import compiling_for
 from dqc.backends import BACKENDS
-from tests.support.models import SPECS
+from dqc.quant_methods import spec_for
+from tests.support import models
 
 MATMULS = {
     "int8": ("triton_int8", "persistent_int8", "overlapped_int8"),
@@ -15,7 +16,8 @@ MATMULS = {
     "fp8-block": ("triton_block_fp8",),
 }
 QUANTIZERS = [(name, 3072) for name in ("fp8", "int8", "fp8-tensor", "fp8-block", "mxfp8", "mxfp4", "nvfp4")]
-QUANTIZERS += [(name, 15360) for name in ("fp8", "int8")]
+QUANTIZERS += [("mxfp4-rotated", 3072), ("fp8", 15360), ("int8", 15360)]
+SPECS = models.SPECS | {"mxfp4-rotated": spec_for("mxfp4", rotation=256)}
 
 
 def matmuls():

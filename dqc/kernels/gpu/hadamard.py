@@ -26,9 +26,9 @@ def rotate(values, GROUP: tl.constexpr):
 @triton.jit
 def _mix_slowest(flat, SIZE: tl.constexpr):
     """Rotate along the first axis of `flat`, seen as [SIZE, -1]. SIZE is 4 or 16."""
-    first, second = _halves(flat)
-    a, b = _halves(first)
-    c, d = _halves(second)
+    first, second = halves(flat)
+    a, b = halves(first)
+    c, d = halves(second)
     if SIZE == 16:
         a, b, c, d = _mix_slowest(a, 4), _mix_slowest(b, 4), _mix_slowest(c, 4), _mix_slowest(d, 4)
     half = ((a + b) + (c + d)) * 0.5
@@ -36,7 +36,7 @@ def _mix_slowest(flat, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _halves(flat):
+def halves(flat):
     return tl.split(tl.reshape(flat, (2, flat.numel // 2)).T)
 
 

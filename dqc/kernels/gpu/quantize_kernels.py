@@ -34,6 +34,18 @@ def amax_bits(pieces):
 
 
 @triton.jit
+def _block_amax_bits(blocks, GROUP: tl.constexpr):
+    """Of [blocks, width]. A rotation leaves neighbours in different threads; splitting puts 16 in one again."""
+    if GROUP > 16 and blocks.shape[1] >= 16:
+        largest = tl.abs(tl.ravel(tl.reshape(blocks, (blocks.numel // 16, 16)).T))
+        for _ in tl.static_range(4):
+            first, second = hadamard.halves(largest)
+            largest = tl.maximum(first, second, tl.PropagateNan.ALL)
+        blocks = tl.reshape(largest, (blocks.shape[0], blocks.shape[1] // 16))
+    return tl.max(numbers.magnitude_bits(blocks), axis=1)
+
+
+@triton.jit
 def _store_run(out, values, index, length):
     """`values` is run number `index` of this program's row, in a contiguous matrix whose rows have this length."""
     column = index * values.numel + tl.arange(0, values.numel)
@@ -42,11 +54,11 @@ def _store_run(out, values, index, length):
 
 @triton.jit
 def _block_scale(
-    blocks, outer, ELEMENT: tl.constexpr, SCALE: tl.constexpr, OUTER: tl.constexpr,
+    blocks, outer, GROUP: tl.constexpr, ELEMENT: tl.constexpr, SCALE: tl.constexpr, OUTER: tl.constexpr,
     TOP: tl.constexpr, SMALLEST: tl.constexpr, CEILING: tl.constexpr, CARD: tl.constexpr,
 ):  # fmt: skip
     """For [blocks, width], as `Scheme._scales`: what is stored, and the whole multiplier as [blocks, 1]."""
-    bits = tl.max(numbers.magnitude_bits(blocks), axis=1)
+    bits = _block_amax_bits(blocks, GROUP)
     if OUTER != "none":
         maxima = bits.to(tl.float32, bitcast=True)
         # Under a static scale, the quotient could overflow.
@@ -104,7 +116,7 @@ def _quantize(
         index, values, scale = tl.program_id(1) * PIECES + piece, pieces[piece], outer
         if BLOCK > 0:
             values = tl.reshape(values, (WIDTH // BLOCK, BLOCK))
-            stored, scale = _block_scale(values, outer, ELEMENT, SCALE, OUTER, TOP, SMALLEST, CEILING, CARD)
+            stored, scale = _block_scale(values, outer, GROUP, ELEMENT, SCALE, OUTER, TOP, SMALLEST, CEILING, CARD)
             if block_scales is not None:
                 pointer = block_scales.to(tl.pointer_type(stored.dtype))
                 _store_run(pointer, stored, index, blocks_across)

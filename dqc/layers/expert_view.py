@@ -55,6 +55,14 @@ class ExpertView:
         weight = self.layer.weight if self.experts is None else self.layer.weight[self.experts]
         return weight.mT if self.is_swapped else weight
 
+    def __getattr__(self, name: str) -> Any:
+        """A tensor's other methods, such as `float`, work on the dequantized values."""
+        if name.startswith("_") or not hasattr(Tensor, name):
+            raise AttributeError(name)
+        if not torch.compiler.is_compiling():
+            _warn_once(name)
+        return getattr(self.values(), name)
+
     def apply_to(self, x: Tensor) -> Tensor:
         """[..., in] -> [..., out] for one expert; [experts, tokens, in] -> [experts, tokens, out] for several."""
         everyone = torch.arange(self.layer.num_experts, device=x.device)

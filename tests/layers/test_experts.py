@@ -11,7 +11,7 @@ import dqc
 from dqc.checkpoint.classes import build_on_meta
 from dqc.checkpoint.source import Source
 from dqc.generation.calls import Recording
-from dqc.layers import QuantExperts
+from dqc.layers import QuantExperts, QuantLayer
 from dqc.loading.file_to_file import quantize_files
 from dqc.planning import convert
 from dqc.planning.recipe import METHOD_NAMES
@@ -194,7 +194,8 @@ def test_any_other_use_gets_the_dequantized_weight_and_a_warning(monkeypatch):
     layer, rows = quantized(Experts(torch.randn(2, 8, 32), False), "int8").stack, torch.randn(3, 8)
     assert torch.equal(rows @ layer[1], rows @ layer.dequantize()[1])
     assert torch.equal(torch.einsum("eoi->i", layer), torch.einsum("eoi->i", layer.dequantize()))
-    assert len(warned) == 2
+    assert torch.equal(layer[1].double(), layer.dequantize()[1].double())
+    assert len(warned) == 3
 
 
 @pytest.mark.parametrize("kind", TEXT_MIXTURES)
@@ -209,6 +210,18 @@ def test_transformers_mixtures_agree_in_memory_while_loading_and_reloaded(kind, 
     dqc.save(model, tmp_path / "out")
     for loaded in (dqc.load(tmp_path / "source", recipe), dqc.load(tmp_path / "out")):
         torch.testing.assert_close(loaded(TOKENS)[0], model(TOKENS)[0])
+
+
+@pytest.mark.parametrize("kind", TEXT_MIXTURES)
+def test_a_weight_only_mixture_computes_what_its_dequantized_weights_do(kind):
+    """Against the unquantized model, a token that goes to another expert would hide a small fault."""
+    model, dense = text_mixture(kind), text_mixture(kind)
+    stacks = [name for name, weight in model.named_parameters() if weight.ndim == 3]
+    dqc.quantize(model, {"method": "int8", "activations": "none", "include": stacks})
+    for name, layer in model.named_modules():
+        if isinstance(layer, QuantLayer):
+            dense.get_parameter(layer.weight_name(name)).copy_(layer.dequantize())
+    assert relative_error(model(TOKENS)[0], dense(TOKENS)[0]) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])

@@ -41,7 +41,8 @@ def fast_bf16(device: torch.device, dtype: torch.dtype) -> AbstractContextManage
 class WidenedProducts(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func not in PRODUCTS or "out" in kwargs or not _is_bf16(args[0] if args else next(iter(kwargs.values()))):
+        # Mixed dtypes are left to torch, which refuses them here as it would on any other device.
+        if func not in PRODUCTS or "out" in kwargs or not all(map(_is_bf16, [*args, *kwargs.values()][:2])):
             return func(*args, **kwargs)
         return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()}).bfloat16()
 

@@ -10,6 +10,7 @@ from dqc.checkpoint import classes
 from dqc.checkpoint.components import is_modular, self_contained
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
+from dqc.loading.casts import cast_between_components
 from dqc.loading.dtypes import Dtypes, dtype_of
 
 
@@ -44,6 +45,8 @@ def build_pipeline(source: Source, models: dict[str, nn.Module], dtypes: Dtypes)
         raise DqcError(
             f"{pipeline_class.__name__} did not take its {dropped[0]}. Load it yourself, and call dqc.quantize."
         )
+    if isinstance(dtypes, dict):
+        cast_between_components(pipe)
     return pipe
 
 

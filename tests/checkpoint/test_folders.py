@@ -17,7 +17,7 @@ from dqc.loading.load_plan import LoadPlan
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX
 from tests.support import pipelines
 from tests.support.cli import dqc_command
-from tests.support.models import toy
+from tests.support.models import paint, relative_error, toy
 from tests.support.single_files import assert_holds, scaled_fp8, write
 
 WEIGHTS, EXACT = "diffusion_pytorch_model.safetensors", {"rtol": 0, "atol": 0}
@@ -142,6 +142,15 @@ def test_each_component_gets_its_dtype(tmp_path):
     assert pipe("a", height=16, width=16, num_frames=1, num_inference_steps=1, output_type="pt")[0].isfinite().all()
     pipe = toy(dtype="transformer=fp32")
     assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("wide", ["vae", "transformer", "text_encoder", "text_encoder_2"])
+def test_a_pipeline_that_casts_nothing_itself_runs_with_any_component_in_fp32(wide):
+    pipe, plain = toy(dtype={wide: "float32", "default": "bfloat16"}), toy()
+    start = {"latents": torch.randn(1, 64, pipe.transformer.config.in_channels).bfloat16()}
+    assert relative_error(paint(pipe, **start), picture := paint(plain, **start)) < 0.03
+    editing = diffusers.FluxImg2ImgPipeline(**pipe.components)
+    assert relative_error(paint(editing, image=picture, strength=0.3, steps=4), picture) < 0.3
 
 
 def test_dtypes_as_text():

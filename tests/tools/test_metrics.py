@@ -112,6 +112,8 @@ def test_widened_products_give_bf16s_results():
     model = flux().bfloat16()
     with WidenedProducts():
         widened, output = layer(x), run_flux(model)
+        with pytest.raises(RuntimeError, match="dtype"):
+            torch.nn.Linear(256, 4)(x)
     assert (widened == layer(x)).float().mean() > 0.99
     assert output.dtype == torch.bfloat16
     assert relative_error(output, run_flux(model)) < 0.01

@@ -21,6 +21,7 @@ from dqc.errors import DqcError
 from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sampling
 from dqc.io.cache import Cache
+from dqc.loading.casts import cast_between_components
 from dqc.loading.dtypes import dtype_of
 from dqc.loading.in_place import quantize_in_place
 from dqc.planning import structure
@@ -120,6 +121,8 @@ class LiveCandidate:
         for name, dtype in wanted.items() if is_moved else ():
             # Only where it differs, since a cast would also round the parts that a model keeps in FP32.
             getattr(pipe, name).to(conditions.device, *[dtype] * (dtype != self.dtypes[name]))
+        if wanted != self.dtypes:
+            cast_between_components(pipe)
         if self.replacement:
             name, checkpoint = self.replacement
             setattr(pipe, name, checkpoint.open(replace(conditions, dtype=wanted[name], other_dtypes={})))

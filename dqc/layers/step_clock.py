@@ -144,11 +144,11 @@ def denoising_step(index: int, total: int) -> Iterator[None]:
     _thread.finished = step if index < total - 1 else None
 
 
-@functools.cache
 def watch_pipelines() -> None:
     """Make every diffusers pipeline open a request when it is called. Nothing else about the call changes.
 
-    It is done to the classes, because a denoiser can be put into any pipeline without dqc seeing that.
+    It is done to the classes, because a denoiser can be put into any pipeline without dqc seeing that. And it is done
+    anew for each model, because other libraries swap a class's `__call__` and later put back the one that they found.
     """
     from diffusers import DiffusionPipeline, ModularPipeline
 

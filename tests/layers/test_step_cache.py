@@ -172,6 +172,15 @@ def test_a_loop_of_ones_own_predicts_every_output_and_forgets_an_abandoned_run()
     assert model.calls == 2 + 3
 
 
+def test_a_call_that_another_library_put_back_is_watched_again(monkeypatch):
+    toy({"method": "none", "step_cache": 0.5})
+    monkeypatch.setattr(diffusers.FluxPipeline, "__call__", inspect.unwrap(diffusers.FluxPipeline.__call__))
+    pipe, calls = toy({"method": "none", "step_cache": 0.5}), []
+    pipe.transformer.proj_out.register_forward_hook(lambda *unused: calls.append(1))
+    paint(pipe, steps=4)
+    assert len(calls) == 2
+
+
 def test_no_state_survives_a_request_or_an_error(pipe):
     def fail(pipe, step, timestep, tensors):
         assert live_predictors() == 1

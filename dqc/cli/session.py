@@ -80,13 +80,21 @@ def _progress_bar(description: str, total: float) -> Iterator[progress.Advance]:
 
 
 class _Warnings(logging.Handler):
+    """Each is shown once, since `compare` and `tune` load the same files many times."""
+
+    def __init__(self) -> None:
+        super().__init__(logging.WARNING)
+        self._shown: set[str] = set()
+
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"Warning: {record.getMessage()}", file=sys.stderr)
+        if (message := record.getMessage()) not in self._shown:
+            self._shown.add(message)
+            print(f"Warning: {message}", file=sys.stderr)
 
 
 @contextmanager
 def _logging(debug: bool) -> Iterator[None]:
-    ours, handler = logging.getLogger("dqc"), _Warnings(logging.WARNING)
+    ours, handler = logging.getLogger("dqc"), _Warnings()
     ours.addHandler(handler)
     try:
         with warnings.catch_warnings(action="default" if debug else "ignore"):

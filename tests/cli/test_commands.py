@@ -1,4 +1,5 @@
 import json
+import logging
 import socket
 from functools import partial
 
@@ -6,6 +7,7 @@ import pytest
 import torch
 
 import dqc
+from dqc.cli.session import session
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.report.schema import Report
 from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
@@ -124,6 +126,13 @@ def test_two_ranks_give_the_scores_of_one_process(tmp_path):
     assert reports[1].environment["ranks"] == "2"
     assert (shared.samples, shared.trajectory, shared.layers) == (alone.samples, alone.trajectory, alone.layers)
     assert all((tmp_path / "report" / sample.image).is_file() for sample in shared.samples)
+
+
+def test_a_warning_is_shown_once_however_often_it_is_given(capsys):
+    with session(as_json=False, debug=True):
+        for message in ("a LoRA", "another", "a LoRA"):
+            logging.getLogger("dqc.checkpoint").warning(message)
+    assert capsys.readouterr().err == "Warning: a LoRA\nWarning: another\n"
 
 
 def test_the_demo_quantizes_compiles_and_compares_with_no_network(tmp_path, monkeypatch):

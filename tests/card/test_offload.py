@@ -50,6 +50,14 @@ def test_compare_scores_the_same_and_marks_the_speeds(half, with_lpips, tmp_path
     assert ("(offloaded)" in marked, "(offloaded)" in plain) == (True, False)
 
 
+def test_a_time_that_was_taken_under_offload_is_not_reused_without_it(card, tmp_path, monkeypatch):
+    monkeypatch.setenv("DQC_CACHE", str(tmp_path))
+    recipe = {"method": "fp8", "include": SOME_LAYERS}
+    for offload in ("model", "none"):
+        report = dqc.compare(TOY_FLUX, [recipe], TOY_PROMPTS[:1], device="cuda", offload=offload, **SMALL)
+        assert report.reference.eager.offload == offload
+
+
 @pytest.mark.slow
 def test_tune_ranks_and_scores_the_same(half, monkeypatch):
     monkeypatch.setattr(sensitivity, "CALLS", 1)

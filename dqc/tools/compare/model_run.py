@@ -91,7 +91,7 @@ class ModelRun:
 
     def run(self, samples: Sequence[Sample]) -> None:
         jobs = [(job, sample) for sample in samples for job in self.jobs(sample)]
-        pending = [(job, sample) for job, sample in jobs if not self.record(job, sample).is_whole()]
+        pending = [(job, sample) for job, sample in jobs if not self._is_done(self.record(job, sample))]
         self.reused = len(jobs) - len(pending)
         if pending:
             conditions = self.conditions
@@ -99,6 +99,10 @@ class ModelRun:
             gc.collect()  # Hooks and compiled blocks form cycles, and the next model needs the room.
             if self.conditions.device.type == "cuda":
                 torch.cuda.empty_cache()
+
+    def _is_done(self, record: Record) -> bool:
+        """Offloading changes no picture, but a time taken under another kind than the one asked for is no answer."""
+        return record.is_whole() and self.conditions.offload in (Offload.AUTO, record.facts().offload)
 
     def _load_and_run(self, pending: list[tuple[Job, Sample]], offload: Offload) -> None:
         conditions = self.conditions

@@ -17,6 +17,8 @@ from matplotlib.ticker import MaxNLocator
 from dqc.tools.report import wording
 from dqc.tools.report.schema import Report
 
+PLOT_INCHES, LEGEND_ROW_INCHES = (5.4, 3.3), 0.17
+
 
 @dataclass(frozen=True)
 class Plot:
@@ -37,7 +39,7 @@ def plots(report: Report) -> Iterator[Plot]:
 
 
 def new_axes(x_label: str, y_label: str) -> Any:
-    axes = Figure(figsize=(5.4, 3.5), layout="constrained").subplots()
+    axes = Figure(figsize=PLOT_INCHES, layout="constrained").subplots()
     axes.set(xlabel=x_label, ylabel=y_label)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
@@ -45,7 +47,9 @@ def new_axes(x_label: str, y_label: str) -> Any:
 
 
 def finish(axes: Any, title: str, caption: str) -> Plot:
-    for text in axes.legend(fontsize=8, frameon=False).get_texts():
+    legend = axes.figure.legend(loc="outside lower center", ncols=2, fontsize=8, frameon=False)
+    axes.figure.set_figheight(PLOT_INCHES[1] + LEGEND_ROW_INCHES * math.ceil(len(legend.get_texts()) / 2))
+    for text in legend.get_texts():
         text.set_parse_math(False)  # A name with dollar signs is not a formula.
     file = io.BytesIO()
     # Text stays text, for the browser to draw: its fonts have the scripts that matplotlib's lack, and warns of.

@@ -112,8 +112,9 @@ def test_a_card_encodes_the_same_bytes_and_keeps_no_decoded_copy(triton, backend
     monkeypatch.setattr("dqc.kernels.gpu.trellis.search", search_in_torch)
     original, x = nn.Linear(32, 4), torch.randn(20, 32)
     here = quantized(copy.deepcopy(original), "w4a8")
+    expected = here(x)
     with simulated_card(capability=(8, 9), triton=triton):
         there = quantized(copy.deepcopy(original).to("cuda"), "w4a8", backend=backend)
-        torch.testing.assert_close(there(x.to("cuda")).cpu(), here(x), rtol=0.02, atol=0.02)
+        torch.testing.assert_close(there(x.to("cuda")).cpu(), expected, rtol=0.02, atol=0.02)
         assert there.state_dict().keys() == {"weight_codes", "weight_scale", "bias"}
         assert all(torch.equal(tensor.cpu(), here.state_dict()[name]) for name, tensor in there.state_dict().items())

@@ -59,7 +59,8 @@ problems = {method: Problem(spec_for(method), 250, 515, torch.float32, torch.dev
 trial = Trial.of(problems["int8"])
 assert choose(problems["int8"]).name != "cpu_vnni"
 assert trial.fault(BACKENDS["cpu_int16"]) is None
-assert not any(Trial.of(problem).fault(BACKENDS["cpu_float"]) for problem in problems.values())
+for method, problem in problems.items():
+    assert Trial.of(problem).fault(BACKENDS["trellis_cpu_float" if METHODS[method].trellis else "cpu_float"]) is None
 print(trial.fault(BACKENDS["cpu_vnni"]))
 """
 

@@ -1,4 +1,5 @@
 import gc
+from statistics import fmean
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from dqc.calibration import replay
 from dqc.calibration.observation import Observation
 from dqc.generation.generator import Generator
 from dqc.loading.file_to_file import quantize_files
-from dqc.tools.demo import TOY_FLUX
+from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from tests.support.loras import write_lora
 from tests.support.models import CALIBRATION, EVERY_TECHNIQUE, paint, relative_error, toy
 
@@ -17,13 +18,24 @@ RECIPE = SOME | EVERY_TECHNIQUE | {"static_activations": True, "calibration": CA
 UNSEEN = "a cyan dotted triangle at the bottom right on night"
 
 
+def denoiser_errors(*pipes):
+    """On the unquantized model's own calls. A whole picture's error depends too much on where its first step leads."""
+    dense, calls = toy(), []
+    with dense.transformer.register_forward_hook(
+        lambda m, a, keys, out: calls.append((keys, out[0])), with_kwargs=True
+    ):
+        paint(dense, [UNSEEN, *TOY_PROMPTS[4:]], steps=3)
+    return [fmean(relative_error(pipe.transformer(**keys)[0], out) for keys, out in calls) for pipe in pipes]
+
+
 def test_every_technique_survives_files_lora_and_compile(tmp_path):
     live = toy()
     scheduler, plan = live.scheduler, dqc.quantize(live, RECIPE)
     assert live.scheduler is scheduler
     assert all(any(word in row.label for row in plan) for word in ("smoothed", "rank-8", "gptq", "static"))
-    expected, dense = paint(live, UNSEEN), paint(toy(), UNSEEN)
-    assert relative_error(expected, dense) < 0.8 * relative_error(paint(toy(SOME), UNSEEN), dense)
+    calibrated, plain = denoiser_errors(live, toy(SOME))
+    assert calibrated < 0.9 * plain
+    expected = paint(live, UNSEEN)
 
     dqc.save(live, tmp_path / "saved")
     assert quantize_files(TOY_FLUX, dqc.Recipe.of(RECIPE), tmp_path / "streamed").bytes == plan.bytes

@@ -3,6 +3,7 @@ import json
 import random
 import shutil
 from collections import Counter
+from importlib import import_module
 
 import diffusers
 import pytest
@@ -48,6 +49,15 @@ def test_an_fp32_unet_agrees_in_every_dtype(tmp_path, dtype):
         assert torch.equal(model(x, 5).sample, live(x, 5).sample)
 
 
+@pytest.fixture
+def _unregistered(monkeypatch):
+    """Another test may have called `dqc.register`, which lasts for the process."""
+    for library in ("diffusers", "transformers"):
+        known = import_module(f"{library}.quantizers.auto").AUTO_QUANTIZATION_CONFIG_MAPPING
+        monkeypatch.delitem(known, "dqc", raising=False)
+
+
+@pytest.mark.usefixtures("_unregistered")
 def test_a_pipeline_with_quantized_text_encoders_is_self_contained(tmp_path):
     recipe = {"method": "fp8", "components": {"text_encoder": "mxfp8", "text_encoder_2": "int8"}}
     live = diffusers.FluxPipeline.from_pretrained(TOY_FLUX, dtype=torch.bfloat16)
@@ -62,6 +72,7 @@ def test_a_pipeline_with_quantized_text_encoders_is_self_contained(tmp_path):
         transformers.T5EncoderModel.from_pretrained(tmp_path / "streamed" / "text_encoder_2")
 
 
+@pytest.mark.usefixtures("_unregistered")
 def test_plain_diffusers_refuses_a_checkpoint(tmp_path):
     write(TOY_FLUX, "int8", tmp_path / "out")
     with pytest.raises(ValueError, match="dqc"):

@@ -12,6 +12,7 @@ from dqc.backends import BACKENDS, Problem, choose
 from dqc.layers import steps
 from dqc.layers.base import QuantLayer
 from dqc.layers.product import multiply
+from dqc.layers.shortcut import Shortcut
 from dqc.quant_methods import Fields, QuantSpec
 
 
@@ -24,6 +25,7 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
     # For the step policy's wide steps.
     wide_backend: str | None = None
     _prepared_for: tuple[torch.device, torch.dtype] | None = None
+    _shortcut: Shortcut | None = None
 
     def __init__(self, dense: nn.Linear, spec: QuantSpec, fields: Fields) -> None:
         super().__init__(dense, spec, fields)
@@ -39,9 +41,11 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
     def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
         """Choose the backend for where the layer will run."""
         if device.type != "meta" and self._prepared_for != (device, dtype):
-            self.backend = choose(self.problem(device, dtype), self.pin).name
+            backend = choose(problem := self.problem(device, dtype), self.pin)
+            self.backend = backend.name
             if self.spec.wide_steps:
                 self.wide_backend = choose(self.problem(device, dtype, wide=True), self.pin).name
+            self._shortcut = None if self.pin else Shortcut.of(self.spec, problem, backend)
             self._prepared_for = device, dtype
 
     def forward(self, input: Tensor) -> Tensor:
@@ -57,11 +61,12 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
         *batch, features = input.shape
         if features != self.in_features:
             raise RuntimeError(f"The input has {features} features, but this layer takes {self.in_features}.")
+        needs_grad = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
+        shortcut = None if kind != "cpu" or needs_grad or torch.compiler.is_compiling() else self._shortcut
+        if shortcut and shortcut.takes(input):
+            return shortcut.multiply(input, self._parameters["weight_codes"], self._parameters["weight_scale"], bias)
         rows = input if len(batch) == 1 else input.contiguous().view(-1, features)
-        if torch.is_grad_enabled() and (rows.requires_grad or (bias is not None and bias.requires_grad)):
-            result = _StraightThrough.apply(rows, self, bias)
-        else:
-            result = self._multiply(rows, bias)
+        result = _StraightThrough.apply(rows, self, bias) if needs_grad else self._multiply(rows, bias)
         return result if len(batch) == 1 else result.view(*batch, self.out_features)
 
     def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,7 +7,7 @@ from dqc.backends import BACKENDS, Problem
 from dqc.backends.check import Trial
 from dqc.backends.hardware import cpu_has_int8_dot
 from tests.support.cli import python
-from tests.support.models import SPECS
+from tests.support.models import SPECS, quantized
 
 CPU = torch.device("cpu")
 
@@ -44,6 +44,14 @@ def test_backends_equal_an_fp64_product_of_the_quantized_values(spec, rows, chan
 
 def test_int8_sums_that_would_overflow_are_left_to_floats():
     assert not any(backend.native for backend in willing(Problem(SPECS["int8"], 4, 140_000, torch.float32, CPU)))
+
+
+@pytest.mark.parametrize("recipe", ["int8", "fp8", "w4a8", {"method": "int8", "activations": "none"}], ids=str)
+@pytest.mark.parametrize("rows", [1, 2000])
+def test_a_cpu_input_to_weights_that_are_elsewhere_is_an_error_and_no_crash(recipe, rows):
+    layer = quantized(torch.nn.Linear(256, 256), recipe).to("meta")
+    with pytest.raises(RuntimeError, match="device"):
+        layer(torch.randn(rows, 256))
 
 
 WITHOUT_VNNI = """

@@ -28,21 +28,30 @@ inline float from_bits(int32_t bits) {
   return value;
 }
 
-// The sums of quant_methods/rotation.py, in its order. `group` divides `count`.
+template <int64_t STRIDE>
+inline void rotation_pass(float* values, int64_t count) {
+  typedef float Run __attribute__((vector_size(4 * std::min<int64_t>(STRIDE, 8)), aligned(4), may_alias));
+  constexpr int64_t RUNS = 4 * STRIDE / sizeof(Run);
+  for (int64_t first = 0; first < count; first += 4 * STRIDE)
+    for (Run *at = reinterpret_cast<Run*>(values + first), *stop = at + RUNS; at < stop; ++at) {
+      const Run a = at[0], b = at[RUNS], c = at[2 * RUNS], d = at[3 * RUNS];
+      const Run half = ((a + b) + (c + d)) * 0.5f;
+      at[0] = half - d, at[RUNS] = half - c, at[2 * RUNS] = half - b, at[3 * RUNS] = half - a;
+    }
+}
+
+// The sums of quant_methods/rotation.py, in its order. `group` divides `count`, and is at most 256.
 inline void rotate(float* values, int64_t count, int64_t group) {
-  for (int64_t k = 0; k < count; k += 4) {
-    const __m128 four = _mm_loadu_ps(values + k), pairs = four + _mm_permute_ps(four, 0b10110001);
-    _mm_storeu_ps(values + k, (pairs + _mm_permute_ps(pairs, 0b01001110)) * 0.5f - _mm_permute_ps(four, 0b00011011));
+  int64_t k = 0;
+  for (; k + 8 <= count; k += 8) {
+    const __m256 fours = _mm256_loadu_ps(values + k), pairs = fours + _mm256_permute_ps(fours, 0b10110001);
+    const __m256 half = (pairs + _mm256_permute_ps(pairs, 0b01001110)) * 0.5f;
+    _mm256_storeu_ps(values + k, half - _mm256_permute_ps(fours, 0b00011011));
   }
-  for (int64_t stride = 4; stride < group; stride *= 4)
-    for (int64_t first = 0; first < count; first += 4 * stride)
-      for (float* at = values + first; at < values + first + stride; at += 4) {
-        const __m128 a = _mm_loadu_ps(at), b = _mm_loadu_ps(at + stride);
-        const __m128 c = _mm_loadu_ps(at + 2 * stride), d = _mm_loadu_ps(at + 3 * stride);
-        const __m128 half = ((a + b) + (c + d)) * 0.5f;
-        _mm_storeu_ps(at, half - d), _mm_storeu_ps(at + stride, half - c);
-        _mm_storeu_ps(at + 2 * stride, half - b), _mm_storeu_ps(at + 3 * stride, half - a);
-      }
+  rotation_pass<1>(values + k, count - k);
+  if (group > 4) rotation_pass<4>(values, count);
+  if (group > 16) rotation_pass<16>(values, count);
+  if (group > 64) rotation_pass<64>(values, count);
 }
 
 // Returns the row's scale.

@@ -26,7 +26,10 @@ INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-m
 # Nothing is fused unless a kernel asks, so that each rounds as its torch twin does.
 FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-trapping-math")
 # Each part is built when it is first needed.
-PARTS = {"matmul": ("int8_rows.cpp", "matmul.cpp"), "trellis": ("trellis_search.cpp", "trellis_decode.cpp")}
+PARTS = {
+    "matmul": ("int8_rows.cpp", "matmul.cpp", "shortcut.cpp"),
+    "trellis": ("trellis_search.cpp", "trellis_decode.cpp"),
+}
 # Of libraries that other versions of dqc built.
 KEPT_BYTES = 20 * 10**6
 
@@ -40,11 +43,20 @@ def obstacle(part: str = "matmul") -> str | None:
 def call(name: str, *arguments: Tensor | ctypes.Structure | int | None, part: str = "matmul") -> None:
     """Tensors must be contiguous. Every kernel takes the number of threads last."""
     words = [
-        value if type(value) is int else value.data_ptr() if isinstance(value, Tensor) else _word(value)
+        value if type(value) is int else address(value) if isinstance(value, Tensor) else _word(value)
         for value in arguments
     ]
     if _function(name, part, len(words) + 1)(*words, torch.get_num_threads()):
         raise MemoryError(f"{name} found no memory for its scratch space")
+
+
+def address(tensor: Tensor) -> int:
+    """Reading another device's memory would kill the process."""
+    if not tensor.is_cpu:
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but the input is on the CPU and a weight on {tensor.device}."
+        )
+    return tensor.data_ptr()
 
 
 def _word(value: ctypes.Structure | int | None) -> int:

@@ -40,9 +40,8 @@ def cpu_float_matmul(
     formats = KNOWN_ELEMENTS.index(element), scales.dtype != torch.float32
     sizes = codes.shape[0], inputs.shape[1], block_rows, block_columns
     result = _float_result(inputs, codes)
-    library.call(
-        "float_matmul", inputs, inputs.shape[0], _Weight(codes.data_ptr(), scales.data_ptr(), *formats, *sizes), result
-    )
+    weight = _Weight(library.address(codes), library.address(scales), *formats, *sizes)
+    library.call("float_matmul", inputs, inputs.shape[0], weight, result)
     return result
 
 
@@ -51,7 +50,7 @@ def cpu_int8_matmul(inputs: Tensor, codes: Tensor) -> Tensor:
     """INT8 [rows, in] × INT8 [out, in] -> exact INT32 [rows, out], with or without VNNI."""
     inputs, codes = inputs.contiguous(), codes.contiguous()
     result = _int_result(inputs, codes)
-    library.call("int8_matmul", inputs, len(inputs), _Weight(codes.data_ptr(), None, 0, 0, *codes.shape), result)
+    library.call("int8_matmul", inputs, len(inputs), _Weight(library.address(codes), None, 0, 0, *codes.shape), result)
     return result
 
 

@@ -53,9 +53,7 @@ def call(name: str, *arguments: Tensor | ctypes.Structure | int | None, part: st
 def address(tensor: Tensor) -> int:
     """Reading another device's memory would kill the process."""
     if not tensor.is_cpu:
-        raise RuntimeError(
-            f"Expected all tensors to be on the same device, but the input is on the CPU and a weight on {tensor.device}."
-        )
+        raise RuntimeError(f"The input is on the CPU, but a weight is on {tensor.device}. Move both to one device.")
     return tensor.data_ptr()
 
 

@@ -16,14 +16,18 @@ def _cpu_has(*features: str) -> bool:
     return any(torch.cpu.get_capabilities().get(feature) for feature in features)
 
 
+def _is_onednn_capped() -> bool:
+    """Below both VNNI and BF16."""
+    return os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE")
+
+
 def cpu_has_int8_dot() -> bool:
     """Without VNNI, x86 sums INT8 products in 16 bits, and oneDNN saturates silently."""
-    capped = os.environ.get("ONEDNN_MAX_CPU_ISA", "").upper() in ("SSE41", "AVX", "AVX2", "AVX512_CORE")
-    return _cpu_has("avx512_vnni", "avx_vnni", "amx_int8") and not capped
+    return _cpu_has("avx512_vnni", "avx_vnni", "amx_int8") and not _is_onednn_capped()
 
 
 def cpu_has_bf16() -> bool:
-    return _cpu_has("avx512_bf16", "amx_bf16", "bf16")
+    return _cpu_has("avx512_bf16", "amx_bf16", "bf16") and not _is_onednn_capped()
 
 
 def cuda_capability(device: torch.device) -> tuple[int, int]:

@@ -9,6 +9,9 @@ from typing import Any
 from dqc.errors import DqcError
 
 MAX_STEP = 10_000
+# Where the gaps are long, the last steps are predicted too, which shortens every gap. That tail is at most these shares
+# of a gap and of the run. With 5 to 11 of 28 steps computed, it gains 1 to 6 dB on the toy and on a UNet.
+TAIL_OF_GAP, TAIL_OF_RUN = 0.4, 0.1
 # The share of the steps that are computed, or those steps, counted from the end if negative.
 StepSchedule = float | tuple[int, ...]
 
@@ -31,10 +34,11 @@ def parse_schedule(given: Any) -> StepSchedule | None:
 
 
 def computed_steps(schedule: StepSchedule, total: int) -> frozenset[int]:
-    """A share is spread evenly, from the first step to the last. No other spacing that was tried did better."""
+    """A share is spread evenly from the first step. No uneven spacing that was tried did better."""
     if isinstance(schedule, float):
         count = max(int(schedule * total + 0.5), 2)
-        return frozenset(round(number * (total - 1) / (count - 1)) for number in range(count))
+        last = total - 1 - int(min(TAIL_OF_GAP * (total - 1) / (count - 1), TAIL_OF_RUN * total))
+        return frozenset(round(number * last / (count - 1)) for number in range(count))
     if outside := [step for step in schedule if not -total <= step < total]:
         raise DqcError(
             f"step_cache lists step {outside[0]}, but this run has {total} steps, from 0. Run the number of steps "

@@ -52,11 +52,22 @@ def pipe():
 
 
 @given(st.floats(0.001, 0.999), st.integers(1, 200))
-def test_a_share_is_spread_evenly_from_the_first_step_to_the_last(share, total):
+def test_a_share_is_spread_evenly_from_the_first_step_to_near_the_last(share, total):
     steps = sorted(computed_steps(share, total))
-    assert (steps[0], steps[-1]) == (0, total - 1)
+    assert steps[0] == 0
+    assert 0 <= total - 1 - steps[-1] <= (0 if share >= 0.5 else total // 10)
     assert abs(len(steps) - max(share * total, min(total, 2))) <= 0.5
     assert len({after - before for before, after in itertools.pairwise(steps)}) <= 2
+
+
+def test_long_gaps_are_shortened_by_predicting_the_last_steps_too():
+    assert sorted(computed_steps(5 / 28, 28)) == [0, 6, 12, 19, 25]
+    pipe = toy(dtype="float32")
+    expected, errors = paint(pipe, steps=28), []
+    for schedule in (5 / 28, [0, 7, 14, 20, 27]):
+        dqc.quantize(pipe, {"method": "none", "step_cache": schedule})
+        errors.append(relative_error(paint(pipe, steps=28), expected))
+    assert errors[0] < 0.8 * errors[1]
 
 
 def test_on_a_trained_model_it_beats_fewer_steps_and_the_corrector_helps(exact, pipe, monkeypatch):

@@ -6,8 +6,6 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dqc.quant_methods import METHODS
-
 
 class Traits(NamedTuple):
     # Signal-to-noise of a matmul on Gaussian values, in dB: with quantized activations, and weight-only.
@@ -52,7 +50,7 @@ class Choice:
 
 def denoiser_choices(capability: tuple[int, int] | None) -> list[Choice]:
     """Where a format is emulated, quantizing its activations would cost fidelity and gain no speed."""
-    native = {method: capability and capability >= TRAITS[method].native_from for method in METHODS}
+    native = {method: capability and capability >= traits.native_from for method, traits in TRAITS.items()}
     return [Choice(), *(Choice(method, own is False, own) for method, own in native.items())]
 
 

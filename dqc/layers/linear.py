@@ -64,7 +64,8 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
         needs_grad = torch.is_grad_enabled() and (input.requires_grad or (bias is not None and bias.requires_grad))
         shortcut = None if kind != "cpu" or needs_grad or torch.compiler.is_compiling() else self._shortcut
         if shortcut and shortcut.takes(input):
-            return shortcut.multiply(input, self._parameters["weight_codes"], self._parameters["weight_scale"], bias)
+            stored: Any = self._parameters
+            return shortcut.multiply(input, stored["weight_codes"], stored["weight_scale"], bias)
         rows = input if len(batch) == 1 else input.contiguous().view(-1, features)
         result = _StraightThrough.apply(rows, self, bias) if needs_grad else self._multiply(rows, bias)
         return result if len(batch) == 1 else result.view(*batch, self.out_features)

@@ -122,7 +122,10 @@ def _tuned(model: Any, **options: Any) -> Iterator[str]:
 
 
 def tune_toy(count: int) -> Iterator[str]:
-    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=45, arguments=TOY_ARGUMENTS, compile=True)
+    prompts = toy_prompts(4 * count)
+    for is_compiled in (True, False):
+        yield "## compiled" if is_compiled else "## not compiled"
+        yield from _tuned(TOY_FLUX, prompts=prompts, min_psnr=45, arguments=TOY_ARGUMENTS, compile=is_compiled)
 
 
 def tune_unet(count: int) -> Iterator[str]:

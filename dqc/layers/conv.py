@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from dqc.backends.hardware import cpu_has_bf16
 from dqc.layers.base import QuantLayer
+from dqc.layers.product import require_same_device
 from dqc.quant_methods.scheme import narrow_to
 
 KERNEL = "dense convolution (emulated)"
@@ -23,6 +24,7 @@ class QuantConv2d(QuantLayer, nn.Conv2d):  # type: ignore[override, misc]
 
     def forward(self, input: Tensor) -> Tensor:
         weight = self.dequantize(input.dtype)
+        require_same_device(input, weight)
         dtype = torch.float32 if input.is_cpu and input.dtype not in _FAST_CPU_DTYPES else input.dtype
         bias = None if self.bias is None else self.bias.to(dtype)
         result = self._conv_forward(input.to(dtype), weight.to(dtype), bias)

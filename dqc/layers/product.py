@@ -22,6 +22,7 @@ def multiply(
 ) -> Tensor:
     """[rows, in] -> [rows, out], in `x`'s dtype."""
     scheme, weight = input_scheme(spec, fields, wide), quantized_of(spec, fields, x.shape[1])
+    require_same_device(x, weight.codes)
     inputs = x * fields["mul_scale"] if spec.smoothing else x
     # A native backend rotates as it quantizes, and never holds the rotated values in 16 bits.
     can_grow = spec.smoothing or (spec.weights.rotation and not backend.native)
@@ -39,6 +40,12 @@ def multiply(
         down, up = fields["low_rank_down"].to(dense.dtype), fields["low_rank_up"].to(dense.dtype)
         result = narrow_to(torch.addmm(result.to(dense.dtype), F.linear(dense, down), up.T), x.dtype)
     return result.contiguous()
+
+
+def require_same_device(x: Tensor, weight: Tensor) -> None:
+    """Some of torch's ops take a weight on the meta device without a word, and return uninitialized memory."""
+    if x.device != weight.device and not x.is_meta:
+        raise RuntimeError(f"The input is on {x.device}, but a weight is on {weight.device}. Move both to one device.")
 
 
 def dense_weight(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int, dtype: torch.dtype) -> Tensor:

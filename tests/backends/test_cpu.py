@@ -48,10 +48,13 @@ def test_int8_sums_that_would_overflow_are_left_to_floats():
 
 @pytest.mark.parametrize("recipe", ["int8", "fp8", "w4a8", {"method": "int8", "activations": "none"}], ids=str)
 @pytest.mark.parametrize("rows", [1, 2000])
-def test_a_cpu_input_to_weights_that_are_elsewhere_is_an_error_and_no_crash(recipe, rows):
-    layer = quantized(torch.nn.Linear(256, 256), recipe).to("meta")
-    with pytest.raises(RuntimeError, match="device"):
-        layer(torch.randn(rows, 256))
+def test_a_cpu_input_to_weights_that_are_elsewhere_is_an_error_on_every_backend(recipe, rows, monkeypatch):
+    problem = quantized(torch.nn.Linear(256, 256), recipe).problem(CPU, torch.float32)
+    for pin in ("", *(backend.name for backend in willing(problem))):
+        monkeypatch.setenv("DQC_BACKEND", pin)
+        layer = quantized(torch.nn.Linear(256, 256), recipe).to("meta")
+        with pytest.raises(RuntimeError, match="Move both to one device"):
+            layer(torch.randn(rows, 256))
 
 
 WITHOUT_VNNI = """

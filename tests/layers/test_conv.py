@@ -36,3 +36,9 @@ def test_a_bias_trains_and_fp16_keeps_huge_and_infinite_inputs():
     with torch.enable_grad():
         layer(torch.zeros_like(inputs)).sum().backward()
     assert layer.bias.grad.tolist() == [2 * 2 * 2] * 8
+
+
+def test_a_weight_that_is_not_loaded_is_an_error_and_no_garbage():
+    layer = quantized(nn.Conv2d(32, 32, 3), "int8").to("meta")
+    with pytest.raises(RuntimeError, match="Move both to one device"):
+        layer(torch.randn(1, 32, 8, 8))

@@ -128,11 +128,13 @@ def test_the_final_layers_halves_trade_places_when_it_is_quantized(folder_of, tm
     assert relative_error(weight.dequantize(), expected) < ERRORS["nvfp4"]
 
 
-def test_comfy_kitchens_int8_matmul_agrees_with_dqcs(folder_of, tmp_path):
+def test_comfy_kitchens_int8_matmul_agrees_with_dqcs(folder_of, tmp_path, monkeypatch):
     state = load_file(export(folder_of("Wan 2.1"), "int8", tmp_path / "model.safetensors"))
     ours, x = dqc.load(folder_of("Wan 2.1"), "int8").blocks[0].ffn.net[2], torch.randn(32, 64)
     weight, _ = as_comfyui_loads(state, "blocks.0.ffn.2", (32, 64))
-    assert relative_error(torch.nn.functional.linear(x, weight, state["blocks.0.ffn.2.bias"]), ours(x)) < 2e-3
+    our_result = ours(x)
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: a.int() @ b.int())  # Torch's saturates on a CPU without VNNI.
+    assert relative_error(torch.nn.functional.linear(x, weight, state["blocks.0.ffn.2.bias"]), our_result) < 2e-3
 
 
 def test_calibration_gives_a_fused_layer_one_input_scale_and_keeps_gptqs_codes(tmp_path):

@@ -1,10 +1,11 @@
-"""The real `vllm serve --omni`, asked for pictures over HTTP. Each is scored against the unquantized server's."""
+"""The real `vllm serve --omni`, asked for pictures over HTTP."""
 
 import json
 import re
 import shlex
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -12,7 +13,7 @@ from skimage.metrics import peak_signal_noise_ratio as psnr
 
 import dqc
 from dqc.loading.file_to_file import quantize_files
-from dqc.tools.demo import TOY_FLUX
+from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from tests.support.manual import ROOT
 from tests.support.omni_server import served
 
@@ -47,6 +48,13 @@ def checkpoint(folder, **recipe):
     return folder / "checkpoint"
 
 
+def drawn_by_diffusers(model):
+    """The picture that `Server.picture` asks for."""
+    pipeline, generator = dqc.load(model, dtype=torch.bfloat16), torch.Generator().manual_seed(0)
+    (image,) = pipeline(TOY_PROMPTS[0], height=64, width=64, num_inference_steps=4, generator=generator).images
+    return np.asarray(image)
+
+
 def test_the_manuals_command_with_omnis_compile_and_a_lora_for_one_request(tmp_path, unquantized, lora):
     command = re.search(r"(?m)^vllm serve \S+ --omni (--diffusion-quant.*)", (ROOT / "docs/vllm.md").read_text())
     with served(tmp_path, TOY_FLUX, *shlex.split(command[1])) as server:
@@ -64,9 +72,12 @@ def test_a_checkpoint_with_quantized_text_encoders(tmp_path, unquantized):
     assert "of the text_encoder_2 unquantized" in server.log.read_text()
 
 
-def test_a_trellis_checkpoint_with_quantized_attention_on_two_workers(tmp_path, unquantized):
+def test_a_trellis_checkpoint_with_quantized_attention_on_two_workers_draws_what_diffusers_does(tmp_path, unquantized):
     # These layers of the toy are one trellis ring wide, which two ranks cannot share.
     narrow = {glob: {"method": "int8", "rotation": 64} for glob in ("*.to_out.0", "*.to_add_out")}
     model = checkpoint(tmp_path, method="w4a8", attention="int8", rotation=64, overrides=narrow)
     with served(tmp_path, model, EAGER, "--tensor-parallel-size", 2) as server:
-        assert 38 < psnr(unquantized.plain, server.picture()) < SAME
+        picture = server.picture()
+    # BF16 rounding alone leaves about 54 dB, and the quantization about 38.
+    assert psnr(drawn_by_diffusers(model), picture) > 48
+    assert psnr(unquantized.plain, picture) < 45

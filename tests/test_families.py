@@ -16,6 +16,7 @@ from tests.support.models import relative_error
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
 
+@pytest.mark.slow
 @every_family
 def test_quantize_save_load_compile_and_forward(family, tmp_path):
     model = family.build()

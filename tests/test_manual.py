@@ -9,6 +9,7 @@ PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (ROOT / "docs").gl
 WITH_EXAMPLES = [page for page in PAGES if re.search("```(sh|python|yaml)", (ROOT / page).read_text())]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in WITH_EXAMPLES if page != "docs/vllm.md"])
 def test_the_examples_run(page, tmp_path, monkeypatch, with_lpips):
     assert run_page(page, tmp_path, monkeypatch)

@@ -55,7 +55,7 @@ def lora(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("method", "offload", "adapted", "compiled", "reloaded"),
-    [case if case[0] in ("int8", "mxfp4") else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
+    [case if case[0] == "int8" else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
 )
 def test_offload_compile_and_reload_leave_the_picture_as_it_is(
     lora, tmp_path, method, offload, adapted, compiled, reloaded

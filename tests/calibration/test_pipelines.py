@@ -28,6 +28,7 @@ def denoiser_errors(*pipes):
     return [fmean(relative_error(pipe.transformer(**keys)[0], out) for keys, out in calls) for pipe in pipes]
 
 
+@pytest.mark.slow
 def test_every_technique_survives_files_lora_and_compile(tmp_path):
     live = toy()
     scheduler, plan = live.scheduler, dqc.quantize(live, RECIPE)

@@ -93,6 +93,7 @@ def test_the_main_job_on_a_trained_model_from_the_hub(tmp_path):
     assert stored.weight_bytes < 0.52 * report.reference.weight_bytes
 
 
+@pytest.mark.slow
 def test_a_dry_run_on_the_hub_downloads_no_weights(tmp_path):
     arguments = "quantize", "google/ddpm-cifar10-32", "-m", "fp8", "--dry-run", "--json"
     result = python("-m", "dqc", *arguments, HF_HUB_CACHE=str(tmp_path))
@@ -135,6 +136,7 @@ def test_a_warning_is_shown_once_however_often_it_is_given(capsys):
     assert capsys.readouterr().err == "Warning: a LoRA\nWarning: another\n"
 
 
+@pytest.mark.slow
 def test_the_demo_quantizes_compiles_and_compares_with_no_network(tmp_path, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *arguments: pytest.fail("the demo used the network"))
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # tests/compile runs Inductor.

@@ -23,6 +23,7 @@ def quantized_flux(recipe="int8", **depths):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
 def test_one_unbroken_graph_for_each_kind_of_block_at_any_length(recipe):
     model, graphs = quantized_flux(recipe, dual=3, single=4), []
@@ -52,6 +53,7 @@ def test_inductor_computes_what_eager_does():
     assert stats.seconds > 0
 
 
+@pytest.mark.slow
 def test_inductor_gives_eagers_numbers_at_ragged_sizes():
     layers = [quantized(torch.nn.Linear(145, 131), recipe) for recipe in RECIPES.values()]
 

@@ -15,6 +15,7 @@ from tests.support.models import QUICK, flux, paint, run_flux, toy
 RESOLUTIONS = [(96, 96), (32, 32), (64, 128), (128, 64), (40, 72), (72, 40), (24, 104), (160, 160), (56, 48), (16, 16)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "backend"), [("int8", "inductor"), ("nvfp4", "eager")])
 def test_after_a_warm_up_no_resolution_prompt_length_or_batch_recompiles(method, backend):
     pipe = toy(method, dtype="float32")

@@ -11,6 +11,8 @@ from tests.support.cli import python
 pytest.importorskip("triton")
 from tests.support.ahead_of_time import SHARED_MEMORY
 
+pytestmark = pytest.mark.slow
+
 # Backend -> card -> the matrix instruction that its matmul must use. Other cards must be refused.
 AMPERE_BF16 = r"mma\.sync.*bf16\.bf16"
 INSTRUCTIONS = {
@@ -69,7 +71,6 @@ def on_an_h100():
     return [json.loads(line) for line in result.stdout.splitlines()]
 
 
-@pytest.mark.slow
 def test_no_tiling_spills_and_the_persistent_kernels_use_tma_and_overlap(on_an_h100):
     matmuls = [record for record in on_an_h100 if "backend" in record]
     assert [record for record in matmuls if record["spilled"] or record["shared"] > SHARED_MEMORY[90]] == []
@@ -77,7 +78,6 @@ def test_no_tiling_spills_and_the_persistent_kernels_use_tma_and_overlap(on_an_h
     assert {r["overlaps"] for r in matmuls if r["backend"] in ("persistent_fp8", "overlapped_int8")} == {True}
 
 
-@pytest.mark.slow
 def test_the_quantizer_takes_at_most_30_instructions_a_value(on_an_h100):
     counts = {record["quantizer"]: record["each"] for record in on_an_h100 if "quantizer" in record}
     assert 0 < max(counts.values()) <= 30, counts

@@ -42,6 +42,7 @@ def backend_for(name, spec, dtype):
     return BACKENDS[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", sorted(SCHEMES, key=repr), ids=repr)
 @pytest.mark.parametrize("columns", [1, 77, 1100])
 def test_quantizing_gives_the_twins_bits(scheme, columns):
@@ -73,6 +74,7 @@ def test_quantizing_hides_no_nan_or_inf(scheme):
     assert quantize.fake_quantize(x, scheme).isnan().all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "name"), CASES)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("shape", [(1, 1, 1), (3, 70, 131), (135, 140, 258)], ids=str)

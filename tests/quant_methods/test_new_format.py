@@ -82,6 +82,7 @@ def test_it_is_calibrated_with_every_technique():
     assert max(relative_error(layer(**new), dense(**new)) for layer in (static, fitted)) < 0.2
 
 
+@pytest.mark.slow
 def test_it_is_tuned(tmp_path, monkeypatch):
     monkeypatch.setattr(sensitivity, "CALLS", 2)
     pipelines.unconditional().save_pretrained(tmp_path)

@@ -84,6 +84,7 @@ dqc.load(source, "int8", cache=cache)
 """
 
 
+@pytest.mark.slow
 def test_racing_writers_and_a_killed_one_leave_it_sound(flux_folder, tmp_path, monkeypatch):
     with ThreadPoolExecutor() as pool:
         runs = pool.map(

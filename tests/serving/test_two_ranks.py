@@ -31,6 +31,7 @@ def outcomes(flux_folder, tmp_path_factory):
     return {(case, rank): rest for case, rank, *rest in map(json.loads, result.stdout.splitlines())}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", WARNINGS)
 def test_both_ranks_end_with_the_right_weights(outcomes, case):
     (first_is_right, _), (second_is_right, warning) = outcomes[case, 0], outcomes[case, 1]

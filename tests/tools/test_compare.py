@@ -222,6 +222,7 @@ KINDS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_kind_of_pipeline(kind, tmp_path):
     report = dqc.compare(getattr(pipelines, kind)(), ["none", "mxfp4"], steps=3, probes=1, out=tmp_path, **KINDS[kind])

@@ -118,6 +118,7 @@ def test_a_budget_out_of_reach_is_status_1_with_the_closest_recipe(planted, tmp_
     assert dqc.Recipe.of(tmp_path / "r.json") == dqc.Recipe.of("mxfp4")
 
 
+@pytest.mark.slow
 def test_within_a_size_the_trained_model_gains_and_fused_layers_stay_alike(with_lpips):
     limit = math.floor(1.15 * dqc.plan_of(dqc.load(TOY_FLUX, "mxfp4")).bytes)
     tuning = dqc.tune(TOY_FLUX, "mxfp4", TOY_PROMPTS, max_size=limit, fused=True, **QUICK)

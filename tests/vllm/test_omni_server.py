@@ -80,4 +80,4 @@ def test_a_trellis_checkpoint_with_quantized_attention_on_two_workers_draws_what
         picture = server.picture()
     # BF16 rounding alone leaves about 54 dB, and the quantization about 38.
     assert psnr(drawn_by_diffusers(model), picture) > 48
-    assert psnr(unquantized.plain, picture) < 45
+    assert 35 < psnr(unquantized.plain, picture) < 45

@@ -15,10 +15,10 @@ demo: setup
 	$(BIN)/dqc demo
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow" $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow and not sweep" $(ARGS)
 
 test-slow: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m slow $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "slow and not sweep" $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

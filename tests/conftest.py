@@ -16,8 +16,6 @@ settings.load_profile("seeded")
 # The user's own cache and pins must neither change the tests nor be changed by them.
 _cache = tempfile.TemporaryDirectory(prefix="dqc-tests-")
 os.environ["DQC_CACHE"] = _cache.name
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it as it is imported.
 for _name in ("DQC_BACKEND", "DQC_LPIPS_WEIGHTS"):
     os.environ.pop(_name, None)
 

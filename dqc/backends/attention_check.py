@@ -48,7 +48,7 @@ class AttentionProblem:
             return f"takes heads up to {WIDEST_HEAD} wide"
         problem: Any = self  # These two read only the device and the dtype.
         capability = (8, 9) if self.mode == "fp8" else (8, 0)
-        return triton_cuda.triton_refusal(problem, capability) or triton_cuda.sixteen_bit_refusal(problem)
+        return triton_cuda.triton_refusal(self.device, capability) or triton_cuda.sixteen_bit_refusal(problem)
 
     @property
     def tilings(self) -> tuple[AttentionTiling, ...]:

@@ -6,13 +6,13 @@ else. So each output is allowed an error that follows from the size of its own t
 
 from __future__ import annotations
 
-import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
+from dqc.backends import timing
 from dqc.backends.base import Backend, Problem
 from dqc.backends.reference import Reference
 from dqc.errors import first_line
@@ -88,14 +88,7 @@ class Trial:
         return None
 
     def seconds(self, backend: Backend) -> float:
-        calls, runs = 1 if self.problem.device.type == "cpu" else QUEUED_CALLS, []
-        for _ in range(TIMED_RUNS + 1):
-            start = time.perf_counter()
-            for _ in range(calls):
-                self._run(backend, self.usual_inputs, self.bias)
-            synchronize(self.problem.device)
-            runs.append(time.perf_counter() - start)
-        return min(runs[1:]) / calls
+        return timing.seconds(lambda: self._run(backend, self.usual_inputs, self.bias), self.problem.device)
 
     @cached_property
     def _cases(self) -> list[_Case]:

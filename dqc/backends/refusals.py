@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Collection
 from enum import IntEnum
 from typing import Self
@@ -83,6 +84,16 @@ def card_refusal(device: torch.device, least: tuple[int, int], only: bool = Fals
         return None
     reason = "needs an NVIDIA card of compute capability {}.{}".format(*least) + ("" if only else " or later")
     return Refusal(Cause.MACHINE if device.type == "cuda" else Cause.DEVICE, reason)
+
+
+def triton_refusal(device: torch.device, least: tuple[int, int], only: bool = False) -> Refusal | None:
+    if refusal := card_refusal(device, least, only):
+        return refusal
+    return None if hardware.triton_version() else Refusal(Cause.MACHINE, f"needs Triton: {how_to_get_triton()}")
+
+
+def how_to_get_triton() -> str:
+    return "pip install triton-windows" if sys.platform == "win32" else "pip install triton"
 
 
 def _sides(spec: QuantSpec) -> tuple[Scheme, Scheme | None]:

@@ -11,20 +11,17 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from dqc.backends.base import Problem
-from dqc.backends.triton_cuda import triton_refusal
-from dqc.errors import first_line
+from dqc.backends.refusals import triton_refusal
+from dqc.kernels import probation
 from dqc.kernels.cpu import library
 from dqc.kernels.cpu import trellis as cpu_trellis
-from dqc.quant_methods import Quantized, spec_for
+from dqc.quant_methods import Quantized
 from dqc.quant_methods.trellis_code import RING, TrellisCode, decode_in_torch, trellis_decode
 from dqc.quant_methods.viterbi import search_in_torch, trellis_search
 
 logger = logging.getLogger(__name__)
 
 _DEVICES = ("cpu", "cuda")
-# Whether Triton can run depends on the device alone.
-_ANY_SPEC = spec_for("int8")
 
 
 class Kernels(Protocol):
@@ -84,23 +81,21 @@ def _kernels(device: torch.device, bits: int) -> Kernels | str:
     """The device's kernels, or why it has none."""
     if device.type == "cpu":
         return library.obstacle(cpu_trellis.PART) or _checked(cpu_trellis.__name__, device, bits)
-    refusal = triton_refusal(Problem(_ANY_SPEC, 1, 1, torch.bfloat16, device), (8, 0))
-    return refusal or _checked("dqc.kernels.gpu.trellis", device, bits)
+    return triton_refusal(device, (8, 0)) or _checked("dqc.kernels.gpu.trellis", device, bits)
 
 
 @cache
 def _checked(module: str, device: torch.device, bits: int) -> Kernels | str:
     """The reference backend decodes with these kernels too, so its own check could not see a fault in them."""
-    try:
-        kernels: Kernels = import_module(module)
-        fault = None if _matches_twins(kernels, device, bits) else "differs from plain torch"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:  # Drivers and compilers raise anything.
-        fault = f"raised {type(error).__name__}: {first_line(error)}"
-    if fault:
-        logger.warning("The %d-bit trellis kernel %s on %s, so plain torch does its work.", bits, fault, device)
-    return fault or kernels
+
+    def check() -> str | None:
+        return None if _matches_twins(import_module(module), device, bits) else "it differs from plain torch"
+
+    if fault := probation.fault_of("trellis", device, check):
+        why = f"failed its check: {fault.text}"
+        logger.warning("The %d-bit trellis kernel on %s %s. Plain torch does its work.", bits, device, why)
+        return why
+    return import_module(module)
 
 
 def _matches_twins(kernels: Kernels, device: torch.device, bits: int) -> bool:

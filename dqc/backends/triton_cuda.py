@@ -6,7 +6,6 @@ from abc import abstractmethod
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,18 +13,12 @@ from torch import Tensor
 
 from dqc.backends import hardware
 from dqc.backends.base import Backend, Problem, rowwise_refusal
-from dqc.backends.refusals import Cause, Refusal, block_fp8_refusal, card_refusal, format_refusal, mx_refusal
+from dqc.backends.refusals import Cause, Refusal, block_fp8_refusal, format_refusal, mx_refusal, triton_refusal
 from dqc.backends.sharing import once
 from dqc.backends.torch_block_fp8 import BlockFp8Mm
 from dqc.backends.torch_cuda import BlockScaledMm, ScaledMm
 from dqc.kernels.fusion.rewrite import will_fuse
 from dqc.quant_methods import Quantized, Scheme
-
-
-def triton_refusal(problem: Problem, capability: tuple[int, int], only: bool = False) -> Refusal | None:
-    if refusal := card_refusal(problem.device, capability, only):
-        return refusal
-    return None if find_spec("triton") else Refusal(Cause.MACHINE, "needs Triton: pip install triton")
 
 
 def sixteen_bit_refusal(problem: Problem) -> Refusal | None:
@@ -91,21 +84,21 @@ class TritonScaledMm(OnePass, ScaledMm):
     row_scaled = (torch.bfloat16, torch.float16, *([torch.float32] if torch.__version__ >= "2.14" else []))
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        return super().refusal(problem) or triton_refusal(problem, (8, 9))
+        return super().refusal(problem) or triton_refusal(problem.device, (8, 9))
 
 
 class TritonBlockScaledMm(OnePass, BlockScaledMm):
     name = "triton_block_scaled_mm"
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        return super().refusal(problem) or triton_refusal(problem, (10, 0))
+        return super().refusal(problem) or triton_refusal(problem.device, (10, 0))
 
 
 class TritonBlockFp8Mm(OnePass, BlockFp8Mm):
     name = "triton_block_fp8_mm"
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        return super().refusal(problem) or triton_refusal(problem, (9, 0))
+        return super().refusal(problem) or triton_refusal(problem.device, (9, 0))
 
 
 class _OwnMatmul(OnePass):
@@ -127,7 +120,7 @@ class TritonInt8(_OwnMatmul):
     name = "triton_int8"
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        return rowwise_refusal(problem, "int8") or triton_refusal(problem, (8, 0))
+        return rowwise_refusal(problem, "int8") or triton_refusal(problem.device, (8, 0))
 
     def matmul(self) -> Callable[..., Tensor]:
         from dqc.kernels.gpu import scaled_matmul
@@ -139,14 +132,14 @@ class TritonFp8(TritonInt8):
     name = "triton_fp8"
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        return rowwise_refusal(problem, "e4m3") or triton_refusal(problem, (8, 9))
+        return rowwise_refusal(problem, "e4m3") or triton_refusal(problem.device, (8, 9))
 
 
 class PersistentInt8(_OwnMatmul):
     name, element = "persistent_int8", "int8"
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        if refusal := rowwise_refusal(problem, self.element) or triton_refusal(problem, (9, 0), only=True):
+        if refusal := rowwise_refusal(problem, self.element) or triton_refusal(problem.device, (9, 0), only=True):
             return refusal
         return aligned_sixteen_bit_refusal(problem)
 
@@ -166,11 +159,9 @@ class OverlappedInt8(PersistentInt8):
     def refusal(self, problem: Problem) -> Refusal | None:
         if refusal := super().refusal(problem):
             return refusal
-        import triton
-
         # Gluon is experimental, and changes from one release to the next.
-        if triton.knobs.runtime.interpret or not triton.__version__.startswith(("3.6.", "3.7.", "3.8.")):
-            return Refusal(Cause.MACHINE, "needs the Gluon of Triton 3.6 to 3.8, outside the interpreter")
+        if not str(hardware.triton_version()).startswith(("3.6.", "3.7.", "3.8.")):
+            return Refusal(Cause.MACHINE, "needs the Gluon of Triton 3.6 to 3.8")
         return None
 
     def matmul(self) -> Callable[..., Tensor]:
@@ -183,7 +174,7 @@ class TritonBlockFp8(_OwnMatmul):
     name = "triton_block_fp8"
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        return block_fp8_refusal(problem.spec) or triton_refusal(problem, (8, 9))
+        return block_fp8_refusal(problem.spec) or triton_refusal(problem.device, (8, 9))
 
     def matmul(self) -> Callable[..., Tensor]:
         from dqc.kernels.gpu import block_matmul
@@ -196,7 +187,7 @@ class TritonMx(_OwnMatmul):
 
     def refusal(self, problem: Problem) -> Refusal | None:
         spec = problem.spec
-        if refusal := mx_refusal(spec) or triton_refusal(problem, (10, 0)):
+        if refusal := mx_refusal(spec) or triton_refusal(problem.device, (10, 0)):
             return refusal
         is_mixed = spec.activations is not None and spec.activations.element != spec.weights.element
         if is_mixed and hardware.cuda_capability(problem.device) >= (12, 0):
@@ -217,7 +208,7 @@ class TritonUnpacking(OnePass):
         weights = problem.spec.weights
         if weights.block_columns & (weights.block_columns - 1):
             return Refusal(Cause.FORMAT, "needs blocks whose width is a power of two")
-        if refusal := format_refusal(weights) or triton_refusal(problem, (8, 0)):
+        if refusal := format_refusal(weights) or triton_refusal(problem.device, (8, 0)):
             return refusal
         return sixteen_bit_refusal(problem)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from dqc.backends import hardware
 from dqc.backends.base import Problem, rowwise_refusal
-from dqc.backends.refusals import Cause, Refusal
+from dqc.backends.refusals import Cause, Refusal, triton_refusal
 from dqc.backends.sharing import once
-from dqc.backends.triton_cuda import OnePass, aligned_sixteen_bit_refusal, triton_refusal
+from dqc.backends.triton_cuda import OnePass, aligned_sixteen_bit_refusal
 from dqc.quant_methods import Quantized, Scheme
 
 
@@ -23,7 +23,7 @@ class VllmCutlass(OnePass):
         is_int8 = problem.spec.weights.element == "int8"
         if refusal := rowwise_refusal(problem, "int8" if is_int8 else "e4m3"):
             return refusal
-        if refusal := triton_refusal(problem, (8, 0) if is_int8 else (8, 9)):
+        if refusal := triton_refusal(problem.device, (8, 0) if is_int8 else (8, 9)):
             return refusal
         if "vllm._custom_ops" not in sys.modules or not hasattr(torch.ops._C, "cutlass_scaled_mm"):
             return Refusal(Cause.MACHINE, "needs vLLM with its kernels imported")

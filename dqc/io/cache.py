@@ -10,7 +10,7 @@ import json
 import logging
 import os
 from collections.abc import Callable, Collection, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -63,6 +63,13 @@ class Entry:
             cure = "Make room there, or set DQC_CACHE to another folder" if is_shared else "Make room there"
             raise RunError(f"Could not keep work in {self.path.parent}: {error.strerror}. {cure}.") from error
 
+    def remove(self) -> None:
+        with suppress(OSError):
+            self.path.unlink()
+
+    def locked(self) -> AbstractContextManager[None]:
+        return _locked(self.path.with_suffix(".lock"))
+
     def read_json(self) -> Any:
         return None if (content := self.read()) is None else json.loads(content)
 
@@ -98,14 +105,9 @@ class Cache:
                     logger.warning("%s Until then, each start does that work again.", error)
         return value
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> AbstractContextManager[None]:
         """Against other threads and processes, so that replicas agree and do not time each other's load."""
-        with ExitStack() as stack:
-            with suppress(OSError):  # Then nothing can be written either, which `write` reports.
-                self.folder.mkdir(parents=True, exist_ok=True)
-                stack.enter_context(FileLock(self.folder / "lock"))
-            yield
+        return _locked(self.folder / "lock")
 
     def prune(self, keep: Collection[Entry] = (), limit: int = LIMIT_BYTES) -> None:
         """Remove the entries that were used longest ago, until those beside `keep` fit in `limit`."""
@@ -116,3 +118,12 @@ class Cache:
                 used += path.stat().st_size
                 if used > limit:
                     path.unlink()
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(OSError):  # Then nothing can be written either, which `write` reports.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(path))
+        yield

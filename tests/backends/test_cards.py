@@ -78,7 +78,7 @@ def test_only_plain_torch_takes_a_format_that_no_kernel_names(card, monkeypatch,
 
 def test_without_triton_torchs_kernels_take_over(card, monkeypatch):
     card((10, 0))
-    monkeypatch.setattr("dqc.backends.triton_cuda.find_spec", lambda name: None)
+    monkeypatch.setattr("dqc.backends.hardware.triton_version", lambda: None)
     names = "int8", "fp8", "mxfp8", "int8-weight-only"
     assert list(map(first_choice, names)) == ["int_mm", "scaled_mm", "block_scaled_mm", "dequantized"]
 

@@ -83,8 +83,8 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
         "torch.utils.checkpoint._allowed_determinism_checks_to_fns": {"default": lambda x: (x.shape, x.dtype)},
         "torch.autograd.graph.saved_tensors_hooks.__init__": _hooks_in_mode(card),
         "threading.Thread._bootstrap_inner": in_mode(card, threading.Thread._bootstrap_inner),
-        "dqc.backends.check.Trial.seconds": lambda trial, backend: 1.0,
-        **(_interpreted_launches(card) if triton else {"dqc.backends.triton_cuda.find_spec": lambda name: None}),
+        "dqc.backends.timing.seconds": lambda run, device: 1.0,
+        **(_interpreted_launches(card) if triton else {"dqc.backends.hardware.triton_version": lambda: None}),
     }
     with ExitStack() as stack:
         for target, value in replacements.items():

@@ -107,7 +107,7 @@ def test_cutlass_is_offered_where_it_exists_and_called_as_vllm_asks(name, monkey
     backend, spec = BACKENDS["vllm_cutlass"], SPECS[name]
     problem = Problem(spec, 32, 64, torch.float16, torch.device("cuda"))
     monkeypatch.setattr(hardware, "cuda_capability", lambda device: (9, 0))
-    monkeypatch.setattr("dqc.backends.triton_cuda.find_spec", lambda name: True)
+    monkeypatch.setattr("dqc.backends.hardware.triton_version", lambda: "3.8.0")
     assert "vLLM with its kernels" in backend.refusal(problem)
     monkeypatch.setattr(torch.ops._C, "cutlass_scaled_mm", kernel, raising=False)
     assert backend.refusal(problem) is None

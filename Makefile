@@ -6,6 +6,11 @@ VLLM_BIN := .venv-vllm/bin
 OLDEST_BIN := .venv-oldest/bin
 # The tests' models are too small to gain from threads, so each core runs its own files instead.
 PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+INSTALL := install --quiet --no-compile
+SITE_PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
+
+# The other environments compile only what they import, once.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup demo test test-slow lint test-vllm test-oldest gpu-check
 
@@ -38,26 +43,29 @@ test-vllm: .venv-vllm/.installed
 
 # Each release's Dynamo traces differently, so these compile on the oldest torch that dqc supports.
 test-oldest: .venv-oldest/.installed
-	OMP_NUM_THREADS=1 $(OLDEST_BIN)/pytest $(PARALLEL) tests/compile/test_regional.py tests/layers/test_steps.py \
+	OMP_NUM_THREADS=1 $(OLDEST_BIN)/python -m pytest $(PARALLEL) tests/compile/test_regional.py tests/layers/test_steps.py \
 		tests/backends/test_torch_cuda.py tests/kernels/test_fusion.py \
 		tests/benchmarks/test_gpu_cost.py::test_a_flux_single_block_moves_at_most_530_mb \
 		tests/compile/test_serving.py::test_threads_that_mix_batch_sizes_always_find_their_graph_and_leak_no_setting $(ARGS)
 
+# pip would compile the bytecode on one core. Some packages ship files that are not valid Python, hence the `-`.
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	$(BIN)/pip $(INSTALL) "$(TORCH)" --editable ".[dev]"
+	-$(BIN)/python -m compileall -qq -j0 .venv/lib
 	touch $@
 
-.venv-oldest/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST_BIN)/pip install --quiet "torch==2.11.*" --editable ".[dev]"
+# Only torch and the packages built for it. The rest comes from .venv, with the 3 GB of CUDA 13 that both torches use.
+.venv-oldest/.installed: .venv/.installed
+	$(PYTHON) -m venv --without-pip .venv-oldest
+	echo "import site; site.addsitedir('$$($(BIN)/$(SITE_PACKAGES))')" > "$$($(OLDEST_BIN)/$(SITE_PACKAGES))/shared.pth"
+	$(OLDEST_BIN)/python -m pip $(INSTALL) --no-deps --ignore-installed "torch==2.11.*" "torchvision==0.26.*" "triton==3.6.*"
 	touch $@
 
 .venv-vllm/.installed: pyproject.toml requirements-vllm.txt requirements-vllm-server.txt
 	$(PYTHON) -m venv .venv-vllm
-	$(VLLM_BIN)/pip install --quiet torch==2.13.0
-	$(VLLM_BIN)/pip install --quiet torch==2.13.0 --requirement requirements-vllm.txt
-	$(VLLM_BIN)/pip install --quiet --no-deps "xgrammar>=0.2.1,<1" apache-tvm-ffi==0.1.11 \
+	$(VLLM_BIN)/pip $(INSTALL) torch==2.13.0 --requirement requirements-vllm.txt
+	$(VLLM_BIN)/pip $(INSTALL) --no-deps "xgrammar>=0.2.1,<1" apache-tvm-ffi==0.1.11 \
 		vllm==0.30.0 vllm-omni==0.30.0 cache-dit==1.5.0 --requirement requirements-vllm-server.txt --editable .
 	# PyPI's torchvision registers operators that a CPU build of torch cannot load, and that the server never calls.
 	find .venv-vllm -path '*/torchvision/_meta_registrations.py' -exec truncate --size 0 {} +

@@ -11,7 +11,8 @@ from torch.nn import functional as F
 
 from benchmarks.gpu_check.failures import noting_failure
 from benchmarks.gpu_check.results import Row
-from dqc.backends import BACKENDS, Problem, attention_check
+from dqc.backends import BACKENDS, Problem, attention, attention_check
+from dqc.backends.attention_problem import AttentionProblem, exact_attention
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.hardware import best_device
 from dqc.quant_methods import QuantSpec, spec_for
@@ -28,7 +29,6 @@ SHAPES = {
 TOY_SHAPES = {"toy": (24, 48, 64), "toy modulation": (1, 48, 64)}
 # (heads, tokens)
 ATTENTIONS = {"FLUX": (24, 4608), "Wan 14B": (40, 32760)}
-HEAD_WIDTH = 128
 
 
 def matmuls(methods: Sequence[str], toy: bool, most_shapes: int | None = None) -> Iterator[Row]:
@@ -63,18 +63,16 @@ def _backends(start: Row, spec: QuantSpec, size: tuple[int, int, int], native_on
 
 
 def attentions(toy: bool) -> Iterator[Row]:
+    """dqc's tilings and each peer that is installed, beside torch's own choice."""
     for mode in ("int8", "fp8"):
-        problem = attention_check.AttentionProblem(mode, torch.bfloat16, best_device(), HEAD_WIDTH, HEAD_WIDTH)
-        for shape, (heads, tokens) in ({} if problem.refusal() else {"toy": (1, 32)} if toy else ATTENTIONS).items():
-            operands = problem.operands(heads, tokens, tokens)
-            for number, kernel in enumerate(problem.kernels()):
-                row: Row = {
-                    "shape": f"{shape} attention",
-                    "format": mode,
-                    "kernel": f"triton_attention, tiling {number}",
-                }
+        problem = AttentionProblem(mode, torch.bfloat16, best_device(), attention.USUAL_WIDTH, attention.USUAL_WIDTH)
+        kernels = [kernel for kernel in attention.contenders(problem) if mode == "int8" or not kernel.is_exact]
+        for shape, (heads, tokens) in ({"toy": (1, 32)} if toy else ATTENTIONS).items() if kernels else ():
+            operands = attention_check.usual_operands(problem, heads, tokens, tokens)
+            for kernel in kernels:
+                row: Row = {"shape": f"{shape} attention", "format": mode, "kernel": kernel.name}
                 with noting_failure(row):
-                    row |= _race(partial(attention_check.exact_attention, *operands), partial(kernel, *operands))
+                    row |= _race(partial(exact_attention, operands), partial(kernel.attend, operands, mode))
                     row["failure"] = attention_check.fault(problem, kernel)
                 yield row
 

@@ -18,8 +18,8 @@ from torch.profiler import ProfilerActivity, profile
 import dqc
 from benchmarks.gpu_check.failures import noting_failure
 from benchmarks.gpu_check.results import Row
-from dqc.backends.check import synchronize
 from dqc.backends.hardware import best_device
+from dqc.kernels.probation import synchronize
 from dqc.planning.plan import Plan
 from dqc.tools.bench.peers import installed_peers
 from dqc.tools.bench.timing import time_in_turns

@@ -1,89 +1,189 @@
-"""Choose what runs a quantized attention: the Triton kernel, if it passes its check and beats exact attention.
+"""Choose what runs a quantized attention, by a race on the first call of each kind and size.
 
-A CPU runs the reference, which is slower than exact attention but predicts a GPU's picture.
+The contenders are dqc's kernel, other projects' if they are installed, and the exact kernel that the host would have
+used. A CPU runs the reference, which is slower than exact attention but predicts a GPU's picture.
 """
 
 from __future__ import annotations
 
 import logging
+import os
 import threading
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from dqc.backends import hardware
-from dqc.backends.attention_check import LENGTHS, AttentionProblem, Race, exact_attention, race
-from dqc.io.cache import Cache
+from dqc.backends import attention_check, attention_peers, attention_triton, timing
+from dqc.backends.attention_problem import AttentionKernel, AttentionProblem, Operands, exact_attention
+from dqc.backends.race import UNQUANTIZED, Race, Result
+from dqc.errors import DqcError, RunError, suggest
 from dqc.kernels.attention import reference_attention
 from dqc.kernels.operator import operator
 
 logger = logging.getLogger(__name__)
 
-REFERENCE, TRITON, EXACT = "reference (emulated)", "triton_attention (native)", "exact attention"
+REFERENCE, EXACT = "reference (emulated)", "exact attention"
+TORCH = "torch"
+# Quantizing must be worth its error.
+CLEAR_WIN = 0.95
+# Of a head, for questions about no call in particular.
+USUAL_WIDTH = 128
+
+
+@dataclass(frozen=True)
+class HostKernel(AttentionKernel):
+    """The exact attention that would run without dqc."""
+
+    name: str
+    function: Callable[[Operands], Tensor]
+    is_exact = True
+
+    def refusal(self, problem: AttentionProblem) -> None:
+        return None
+
+    def attend(self, operands: Operands, mode: str) -> Tensor:
+        return self.function(operands)
+
+    @property
+    def label(self) -> str:
+        return self.name
+
+
+class Size(NamedTuple):
+    """Each count as its length in bits, so that calls within a factor of two share a race."""
+
+    heads: int
+    queries: int
+    keys: int
+
+    @classmethod
+    def of(cls, operands: Operands) -> Size:
+        batch, heads, queries, _ = operands.query.shape
+        return cls((batch * heads).bit_length(), queries.bit_length(), operands.key.shape[2].bit_length())
+
+    def distance(self, other: Size) -> int:
+        return sum(abs(first - second) for first, second in zip(self, other, strict=True))
+
+
+# An operator's arguments cannot hold a function, so a host lists its kernel here, and passes the key.
+HOSTS = {TORCH: HostKernel(EXACT, exact_attention)}
 _racing = threading.Lock()
-# For the plan: what has run so far, by mode and device.
-_used: defaultdict[tuple[str, torch.device], set[str]] = defaultdict(set)
+_winners: defaultdict[tuple[AttentionProblem, str], dict[Size, AttentionKernel]] = defaultdict(dict)
 
 
-def _empty(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float, mode: str
-) -> Tensor:
+def _empty(query: Tensor, key: Tensor, value: Tensor, *others: object) -> Tensor:
     return query.new_empty(query.shape[0], query.shape[2], query.shape[1], value.shape[3])
 
 
 @operator(_empty)
 def quantized_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float, mode: str
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float, mode: str,
+    host: str = TORCH,
+) -> Tensor:  # fmt: skip
     """As `reference_attention`. The choice is made in here, so a compiled graph serves every length."""
-    operands = query, key, value, mask, is_causal, scale
-    if query.device.type == "cpu":
-        with torch.autocast("cpu", enabled=False):
-            return reference_attention(*operands, mode)
-    masking = None if mask is None else (mask.dtype, mask.shape[2] > 1)
-    problem = AttentionProblem(mode, query.dtype, query.device, query.shape[3], value.shape[3], masking, is_causal)
-    if (tiling := _choose(problem, _length_class(query.shape[2]), _length_class(key.shape[2]))) is None:
-        return exact_attention(*operands)
-    from dqc.kernels.gpu.attention import triton_attention
+    with torch.no_grad(), torch.autocast(query.device.type, enabled=False):
+        if query.device.type == "cpu":
+            return reference_attention(query, key, value, mask, is_causal, scale, mode)
+        query, key, value = (tensor if tensor.stride(3) == 1 else tensor.contiguous() for tensor in (query, key, value))
+        operands = Operands(query, key, value, mask, is_causal, scale)
+        problem = AttentionProblem.of(operands, mode)
+        kernel = _winners[problem, host].get(Size.of(operands)) or _choose(problem, host, operands)
+        return kernel.attend(operands, mode).contiguous()
 
-    return triton_attention(*operands, mode, problem.tilings[tiling])
+
+def contenders(problem: AttentionProblem) -> list[AttentionKernel]:
+    """All but the host's, in the order that they are expected to win. DQC_ATTENTION may name those to keep."""
+    kernels = (*attention_peers.PEERS, *attention_triton.KERNELS)
+    known = [attention_triton.NAME, *(peer.name for peer in attention_peers.PEERS)]
+    pin = os.environ.get("DQC_ATTENTION", "").lower().replace(",", " ").split()
+    if name := next((name for name in pin if name not in known), None):
+        raise DqcError(f"DQC_ATTENTION names no kernel {name!r}.{suggest(name, known)} Known: {', '.join(known)}.")
+    return [kernel for kernel in kernels if kernel.family in (pin or known) and kernel.refusal(problem) is None]
 
 
 def kernel_label(mode: str, dtype: torch.dtype, device: torch.device) -> str:
     """What has run this mode on the device, or else what is likely to."""
     if device.type == "cpu":
         return REFERENCE
-    likely = EXACT if AttentionProblem(mode, dtype, device, 128, 128).refusal() else TRITON
-    return ", ".join(sorted(_used.get((mode, device), [likely])))
+    used = {
+        kernel.label
+        for (problem, _), kernels in list(_winners.items())
+        if (problem.mode, problem.device) == (mode, device)
+        for kernel in list(kernels.values())
+    }
+    willing = contenders(AttentionProblem(mode, dtype, device, USUAL_WIDTH, USUAL_WIDTH))
+    return ", ".join(sorted(used)) or next((kernel.label for kernel in willing if not kernel.is_exact), EXACT)
 
 
-def _length_class(length: int) -> int:
-    return next((place for place, limit in enumerate(LENGTHS) if length < 2 * limit), len(LENGTHS) - 1)
+def forget_choices() -> None:
+    """Drop what this process remembers. What is on disk stays."""
+    _winners.clear()
+    _warn_once.cache_clear()
 
 
-@cache
-def _choose(problem: AttentionProblem, queries: int, keys: int) -> int | None:
-    """The number of the tiling for these length classes, or None for exact attention."""
-    tiling = None
-    if why := problem.refusal():
-        why = f"its kernel {why}"
-    elif (result := _race(problem)).fault:
-        why = f"its kernel failed the check: {result.fault}"
-    elif (tiling := result.winners[queries][keys]) is None:
-        why = f"that is faster for about {LENGTHS[queries]} queries and {LENGTHS[keys]} keys"
-    if why:
-        logger.warning("attention: %s runs as exact attention on %s, because %s.", problem.mode, problem.device, why)
-    _used[problem.mode, problem.device].add(EXACT if why else TRITON)
-    return tiling
-
-
-@cache
-def _race(problem: AttentionProblem) -> Race:
-    """All lengths are raced at once, so that a new resolution never stalls a server."""
-    key = hardware.describe(problem.device), torch.__version__, repr(problem)
+def _choose(problem: AttentionProblem, host: str, operands: Operands) -> AttentionKernel:
+    winners, size = _winners[problem, host], Size.of(operands)
+    is_recording = problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    # `compile_blocks` sets this for `forbid_recompiles`, which promises that no request stalls.
+    if winners and (is_recording or torch._dynamo.config.error_on_recompile):
+        return winners[min(list(winners), key=size.distance)]
+    if is_recording:
+        raise RunError("Attention's kernels cannot be timed while a CUDA graph is recorded. Call dqc.warm_up first.")
     with _racing:
-        fields: list[Any] = Cache.named("backends").remember(key, lambda: list(race(problem)))
-    return Race(*fields)
+        if size not in winners:
+            winners[size] = _race(problem, HOSTS[host], operands)
+    return winners[size]
+
+
+def _race(problem: AttentionProblem, host: HostKernel, operands: Operands) -> AttentionKernel:
+    """The times are those of this very call, with its lengths, its strides and its mask."""
+    others = {kernel.name: kernel for kernel in contenders(problem)}
+    kernels = {UNQUANTIZED: host, **others}
+    lengths = operands.query.shape[2], operands.key.shape[2]
+
+    def fault(name: str) -> str | None:
+        if found := attention_check.fault(problem, kernels[name], *lengths):
+            return found
+        kernels[name].attend(operands, problem.mode)  # A kernel may raise or hang only at the real size.
+        return None
+
+    def seconds(name: str) -> float:
+        return timing.seconds(lambda: kernels[name].attend(operands, problem.mode), problem.device)
+
+    releases = [kernel.release() for kernel in others.values()]
+    race = Race(problem.device, (repr(problem), Size.of(operands), host.name, releases), list(others), fault, seconds)
+    try:
+        result = race.result()
+    except torch.OutOfMemoryError:
+        _warn_once(f"attention: {problem.mode} runs as {host.label}: {problem.device} had no room to try its kernels.")
+        return host
+    for name, found in result.faults.items():
+        _warn_once(f"The attention kernel {name} failed its check on {problem.device}: {found.text}.")
+    return kernels[_winner(problem, kernels, result, lengths)]
+
+
+def _winner(
+    problem: AttentionProblem, kernels: dict[str, AttentionKernel], result: Result, lengths: tuple[int, int]
+) -> str:
+    exact = result.fastest([name for name in kernels if kernels[name].is_exact], problem.device) or UNQUANTIZED
+    quantized = result.fastest([name for name in kernels if not kernels[name].is_exact], problem.device)
+    if quantized and result.seconds[quantized] < CLEAR_WIN * result.seconds[exact]:
+        return quantized
+    if quantized:
+        why = "that is faster for {} queries and {} keys".format(*lengths)
+    elif refusal := attention_triton.kernel_refusal(problem):
+        why = f"dqc's kernel {refusal}"
+    else:
+        why = "no quantized kernel took the call and passed its check"
+    _warn_once(f"attention: {problem.mode} runs as {kernels[exact].label} on {problem.device}, because {why}.")
+    return exact
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

@@ -11,11 +11,11 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from dqc.backends import timing
+from dqc.backends import hardware, timing
 from dqc.backends.base import Backend, Problem
 from dqc.backends.reference import Reference
-from dqc.errors import first_line
 from dqc.quant_methods import Quantized
 
 # The least relative error allowed for one rounding. TF32 matmuls cut FP32 operands to ten bits.
@@ -23,9 +23,8 @@ FINEST_ROUNDING = 2.0**-10
 # FP8 tensor cores align each product to the running sum, and keep 13 bits below that sum's first.
 FP8_ADDER_STEP = 2.0**-13
 CHECK_ROWS = 37
-TIMED_RUNS = 3
-# On an accelerator, calls are queued back to back as in a model, so that launching hides behind the kernels.
-QUEUED_CALLS = 8
+# The rows that a card is timed with: the first of these for which it has room.
+CARD_ROWS = (4096, 1024, 256, 64, 16)
 
 
 def scaled_down(problem: Problem) -> Problem:
@@ -49,7 +48,8 @@ class Trial:
     usual_inputs: Tensor
 
     @classmethod
-    def of(cls, problem: Problem) -> Trial:
+    def of(cls, problem: Problem, rows: int | None = None) -> Trial:
+        rows = rows or row_counts(problem)[-1]
         generator = torch.Generator().manual_seed(0)
 
         def normal(*shape: int) -> Tensor:
@@ -67,20 +67,14 @@ class Trial:
         if activations and activations.element == "int8":
             # The largest sum there can be, which a narrow accumulator saturates. An FP8 adder would only round it.
             weight[2:3], awkward[1] = 1 / columns, 1
-        others = [normal(problem.out_features) / columns, awkward, normal(_usual_rows(problem), columns)]
+        others = [normal(problem.out_features) / columns, awkward, normal(rows, columns)]
         quantized = problem.spec.weights.quantize(weight.to(problem.device))
         return cls(problem, quantized, *(tensor.to(problem.device, problem.dtype) for tensor in others))
 
     def fault(self, backend: Backend) -> str | None:
-        """What is wrong with the backend's results, or None."""
+        """What is wrong with the backend's results, or None. Its exceptions pass through."""
         for case in self._cases:
-            try:
-                actual = self._run(backend, case.inputs, case.bias)
-                synchronize(self.problem.device)
-            except torch.OutOfMemoryError:  # That says nothing of the backend, and must not be remembered against it.
-                raise
-            except Exception as error:  # Drivers and compilers raise anything.
-                return f"it raised {type(error).__name__}: {first_line(error)}"
+            actual = self._run(backend, case.inputs, case.bias)
             if actual.shape != case.expected.shape or actual.dtype != case.inputs.dtype:
                 return f"it returned {actual.dtype} {tuple(actual.shape)}"
             if (error_share := case.excess(actual)) is not None:
@@ -88,7 +82,22 @@ class Trial:
         return None
 
     def seconds(self, backend: Backend) -> float:
-        return timing.seconds(lambda: self._run(backend, self.usual_inputs, self.bias), self.problem.device)
+        spec = self.problem.spec
+
+        def layer() -> Tensor:
+            inputs = self.usual_inputs
+            if spec.activations is None and spec.weights.rotation:  # Otherwise it is a part of quantizing.
+                inputs = backend.rotate(inputs, spec.weights.rotation).to(inputs.dtype)
+            return self._run(backend, inputs, self.bias)
+
+        return timing.seconds(layer, self.problem.device)
+
+    def unquantized_seconds(self) -> float:
+        device = self.problem.device
+        dtype = hardware.fastest_float(device, self.problem.dtype)
+        operands = self.usual_inputs.to(dtype), self.weight.dequantize(dtype), self.bias.to(dtype)
+        with torch.no_grad(), torch.autocast(device.type, enabled=False):
+            return timing.seconds(lambda: F.linear(*operands), device)
 
     @cached_property
     def _cases(self) -> list[_Case]:
@@ -141,16 +150,13 @@ class _Case:
         return worst if not worst <= self.tolerance else drift if drift > self.gain_tolerance else None
 
 
-def _usual_rows(problem: Problem) -> int:
+def row_counts(problem: Problem) -> tuple[int, ...]:
+    """The counts of rows that stand for the problem, from the most usual down to the first that there is room for."""
     if problem.few_rows:
-        return 1
+        return (1,)
     if problem.device.type != "cuda":
-        return 256 if problem.device.type == "cpu" else 4096
+        return (256,) if problem.device.type == "cpu" else CARD_ROWS[:1]
     # The comparison holds several FP32 copies of the inputs and the outputs, and a small card may be nearly full.
-    free_bytes = torch.cuda.mem_get_info(problem.device)[0]
-    return min(max(free_bytes // (64 * (problem.in_features + problem.out_features)), 16), 4096)
-
-
-def synchronize(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.synchronize(device)
+    room = torch.cuda.mem_get_info(problem.device)[0] // (64 * (problem.in_features + problem.out_features))
+    too_many = sum(rows > room for rows in CARD_ROWS)
+    return CARD_ROWS[: too_many + 1]

@@ -1,20 +1,20 @@
-"""Choose a backend: drop those that refuse or fail the check, keep the fastest, and remember it on disk."""
+"""Choose a matmul's backend: race those that are willing, and keep the fastest that passes its check."""
 
 from __future__ import annotations
 
 import logging
 import os
 import threading
-from functools import cache
+from functools import cache, partial
 
 import torch
 
 from dqc.backends import cpu, hardware, torch_block_fp8, torch_cuda, trellis, triton_cuda, vllm_cutlass
 from dqc.backends.base import Backend, Problem
-from dqc.backends.check import Trial, scaled_down
+from dqc.backends.check import Trial, row_counts, scaled_down
+from dqc.backends.race import UNQUANTIZED, Race, Result
 from dqc.backends.reference import Reference
 from dqc.errors import DqcError, suggest
-from dqc.io.cache import Cache
 from dqc.quant_methods import METHODS, spec_for
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,10 @@ _KINDS: tuple[type[Backend], ...] = (
 )
 # The trellis backends refuse every other format, so they can go first.
 BACKENDS = {backend.name: backend for backend in (*trellis.BACKENDS, *(kind() for kind in _KINDS))}
-# A later backend must be this much faster to displace an earlier one, so that timing noise does not decide.
-CLEAR_WIN = {"cpu": 0.9, "cuda": 0.97}
-# ...and must save this many seconds.
-WORTH_SAVING = {"cpu": 2e-5, "cuda": 2e-6}
 
 _measuring = threading.Lock()
+# (problem, backend's name) -> its time over the unquantized layer's, for each choice that this process has made.
+_relative_times: dict[tuple[Problem, str], float | None] = {}
 
 
 def parse_pin(names: str | None) -> tuple[str, ...]:
@@ -75,16 +73,48 @@ def native_methods(device: torch.device) -> list[str]:
     return [method for method, problem in problems.items() if any(backend.native for backend in _willing(problem))]
 
 
+def recommended_method(device: torch.device) -> str | None:
+    """The method that is likely to be the fastest there, if any is native."""
+    native = native_methods(device)
+    if "fp8" in native and not hardware.is_geforce(device):
+        return "fp8"
+    return "int8" if "int8" in native else None
+
+
 def choose(problem: Problem, pin: tuple[str, ...] = ()) -> Backend:
-    """With a pin, the first of the pinned backends that can take the problem; nothing is timed."""
+    """With a pin, the first of the pinned backends that can take the problem."""
     with _measuring:
         return BACKENDS[_pinned(problem, pin) if pin else _fastest(problem)]
+
+
+def relative_time(problem: Problem, backend: str) -> float | None:
+    """A chosen backend's time over that of the unquantized layer. None if it has not been timed."""
+    return _relative_times.get((problem, backend))
+
+
+def race_of(problem: Problem, rows: int | None = None, names: list[str] | None = None) -> Race:
+    """By default among all willing backends, with as many rows as there is room for."""
+    problem = scaled_down(problem)
+    rows = rows or row_counts(problem)[-1]
+    # The reference would only ever win on a tiny layer, by noise. It is for when nothing else is sound.
+    names = names or [backend.name for backend in _willing(problem) if backend.name != Reference.name]
+    trial = cache(partial(Trial.of, problem, rows))
+
+    def seconds(name: str) -> float:
+        return trial().unquantized_seconds() if name == UNQUANTIZED else trial().seconds(BACKENDS[name])
+
+    return Race(problem.device, (repr(problem), rows), names, lambda name: trial().fault(BACKENDS[name]), seconds)
+
+
+def winner_of(race: Race, result: Result) -> str:
+    return result.fastest(race.contenders, race.device) or Reference.name
 
 
 def forget_choices() -> None:
     """Drop what this process remembers. What is on disk stays."""
     _pinned.cache_clear()
     _fastest.cache_clear()
+    _relative_times.clear()
 
 
 def _willing(problem: Problem) -> list[Backend]:
@@ -97,10 +127,12 @@ def _pinned(problem: Problem, pin: tuple[str, ...]) -> str:
     for name in pin:
         if (refusal := BACKENDS[name].refusal(problem)) is not None:
             reasons.append(f"{name} {refusal}")
-        elif (fault := Trial.of(scaled_down(problem)).fault(BACKENDS[name])) is not None:
-            raise DqcError(f"The pinned backend {name} is wrong on {problem.device}: {fault}. Pin another.")
-        else:
-            return name
+            continue
+        result = race_of(problem, names=[name]).run()
+        if fault := result.faults.get(name):
+            raise DqcError(f"The pinned backend {name} is wrong on {problem.device}: {fault.text}. Pin another.")
+        _relative_times[problem, name] = result.relative_time(name)
+        return name
     others = [backend.name for backend in _willing(problem)]
     raise DqcError(
         f"No pinned backend can run {problem.spec.label} on {problem.device}: {'; '.join(reasons)}. "
@@ -110,22 +142,12 @@ def _pinned(problem: Problem, pin: tuple[str, ...]) -> str:
 
 @cache
 def _fastest(problem: Problem) -> str:
-    candidates, problem = _willing(problem), scaled_down(problem)
-    key = hardware.describe(problem.device), torch.__version__, repr(problem), [backend.name for backend in candidates]
-    winner, faults = Cache.named("backends").remember(key, lambda: _measure(problem, candidates))
-    for name, fault in faults.items():
-        logger.warning("The backend %s failed its check for %s: %s. Using %s.", name, problem.spec.label, fault, winner)
+    *larger, race = (race_of(problem, rows) for rows in row_counts(scaled_down(problem)))
+    # A nearly full card races with few rows, unless it once had room for more.
+    result = next(filter(None, map(Race.recall, larger)), None) or race.result()
+    winner = winner_of(race, result)
+    for name, fault in result.faults.items():
+        label = problem.spec.label
+        logger.warning("The backend %s failed its check for %s: %s. Using %s.", name, label, fault.text, winner)
+    _relative_times[problem, winner] = result.relative_time(winner)
     return winner
-
-
-def _measure(problem: Problem, candidates: list[Backend]) -> tuple[str, dict[str, str]]:
-    trial = Trial.of(problem)
-    faults = {backend.name: fault for backend in candidates if (fault := trial.fault(backend))}
-    # The reference only ever wins a race on a tiny layer, by noise; it is for when nothing else is sound.
-    sound = [b for b in candidates if b.name not in (*faults, Reference.name)] or [BACKENDS[Reference.name]]
-    kind = "cuda" if problem.device.type == "cuda" else "cpu"
-    winner, best = sound[0], trial.seconds(sound[0])
-    for backend in sound[1:]:
-        if (seconds := trial.seconds(backend)) < min(CLEAR_WIN[kind] * best, best - WORTH_SAVING[kind]):
-            winner, best = backend, seconds
-    return winner.name, faults

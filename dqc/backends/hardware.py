@@ -36,6 +36,17 @@ def cuda_capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
+def is_geforce(device: torch.device) -> bool:
+    """These multiply FP8 at half their rate for INT8, whereas other NVIDIA cards have one rate for both."""
+    return device.type == "cuda" and torch.cuda.is_available() and "GeForce" in describe(device)
+
+
+def fastest_float(device: torch.device, dtype: torch.dtype) -> torch.dtype:
+    """`dtype`, unless the device would multiply it more slowly than FP32."""
+    is_emulated = device.type == "cpu" and not (dtype == torch.bfloat16 and cpu_has_bf16())
+    return torch.float32 if is_emulated else dtype
+
+
 def best_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 

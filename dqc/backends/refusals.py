@@ -89,10 +89,20 @@ def card_refusal(device: torch.device, least: tuple[int, int], only: bool = Fals
 def triton_refusal(device: torch.device, least: tuple[int, int], only: bool = False) -> Refusal | None:
     if refusal := card_refusal(device, least, only):
         return refusal
-    return None if hardware.triton_version() else Refusal(Cause.MACHINE, f"needs Triton: {how_to_get_triton()}")
+    return None if hardware.triton_version() else Refusal(Cause.MACHINE, f"needs Triton: {_triton_command()}")
 
 
-def how_to_get_triton() -> str:
+def missing_triton(device: torch.device) -> str | None:
+    """For a card that could run Triton's kernels and lacks it: what that costs, and the cure."""
+    if card_refusal(device, (8, 0)) or hardware.triton_version():
+        return None
+    return (
+        "Triton is missing. So each layer quantizes its input in several passes instead of one, weights of under 8 "
+        f"bits are decoded whole on each call, and neither compile_blocks nor dqc's attention runs: {_triton_command()}"
+    )
+
+
+def _triton_command() -> str:
     return "pip install triton-windows" if sys.platform == "win32" else "pip install triton"
 
 

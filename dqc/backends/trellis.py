@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
@@ -11,7 +12,7 @@ from dqc.backends import cpu, torch_cuda, triton_cuda, vllm_cutlass
 from dqc.backends.base import Backend, Problem
 from dqc.backends.refusals import Cause, Refusal
 from dqc.backends.sharing import once
-from dqc.backends.trellis_kernels import decode_for_one_matmul
+from dqc.backends.trellis_kernels import decode_for_one_matmul, obstacle
 from dqc.quant_methods import Quantized, Scheme
 
 
@@ -24,7 +25,11 @@ class Decoding(Backend):
         spec = problem.spec
         if spec.weights.trellis is None:
             return Refusal(Cause.FORMAT, "needs trellis-coded weights")
-        return self.int8_backend.refusal(replace(problem, spec=replace(spec, weights=spec.weights.decoded)))
+        decoded = replace(problem, spec=replace(spec, weights=spec.weights.decoded))
+        return self.int8_backend.refusal(decoded) or self.decoder_refusal(problem.device)
+
+    def decoder_refusal(self, device: torch.device) -> Refusal | None:
+        return Refusal(Cause.MACHINE, why) if (why := obstacle(device)) else None
 
     def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
         return self.int8_backend.quantize(x, scheme)
@@ -40,6 +45,17 @@ class Decoding(Backend):
         values = decode_for_one_matmul(weight.scheme.trellis, weight)
         decoded = Quantized(weight.scheme.decoded, values, weight.scales, weight.columns)
         return self.int8_backend.linear(x, activations, decoded, bias)
+
+
+class PlainDecoding(Decoding):
+    """Where dqc's decoder cannot run. Plain torch decodes the weight for each call, which outweighs the matmul."""
+
+    def __init__(self, int8_backend: Backend) -> None:
+        self.int8_backend = int8_backend
+        self.name, self.native = f"trellis_plain_{int8_backend.name}", False
+
+    def decoder_refusal(self, device: torch.device) -> Refusal | None:
+        return None if obstacle(device) else Refusal(Cause.DEVICE, "is for machines without dqc's decoding kernel")
 
 
 class TritonDecoding(Decoding):
@@ -70,4 +86,6 @@ BACKENDS = (
     Decoding(cpu.CpuVnni()),
     Decoding(cpu.CpuInt16()),
     Decoding(cpu.CpuFloat()),
+    PlainDecoding(torch_cuda.IntMm()),
+    PlainDecoding(cpu.CpuVnni()),
 )

@@ -77,11 +77,15 @@ def _search(targets: Tensor, seams: Tensor | None, levels: Tensor, bits: int) ->
     return kernels.search(targets, seams, levels, bits)
 
 
+def obstacle(device: torch.device) -> str | None:
+    """Why the device has no trellis kernels, or None."""
+    return library.obstacle(cpu_trellis.PART) if device.type == "cpu" else triton_refusal(device, (8, 0))
+
+
 def _kernels(device: torch.device, bits: int) -> Kernels | str:
     """The device's kernels, or why it has none."""
-    if device.type == "cpu":
-        return library.obstacle(cpu_trellis.PART) or _checked(cpu_trellis.__name__, device, bits)
-    return triton_refusal(device, (8, 0)) or _checked("dqc.kernels.gpu.trellis", device, bits)
+    module = cpu_trellis.__name__ if device.type == "cpu" else "dqc.kernels.gpu.trellis"
+    return obstacle(device) or _checked(module, device, bits)
 
 
 @cache

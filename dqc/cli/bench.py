@@ -38,7 +38,7 @@ def bench(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Time one forward of the denoiser with each method, beside BF16, FP32 and other tools."""
+    """Time one forward of the denoiser with each method, beside the unquantized model and other tools."""
     with session(as_json, debug) as current:
         from dqc.planning.recipe import Recipe
         from dqc.quant_methods import METHODS

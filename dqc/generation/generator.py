@@ -15,11 +15,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dqc.backends.check import synchronize
 from dqc.errors import DqcError, RunError, first_line
 from dqc.generation.bf16 import fast_bf16
 from dqc.generation.pipeline_call import pixels_of
 from dqc.generation.sampling import Sample, Sampling
+from dqc.kernels.probation import synchronize
 from dqc.layers import steps
 
 # Sees each denoising step's latents, and returns those that the pipeline should go on with.

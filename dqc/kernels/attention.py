@@ -37,7 +37,9 @@ def reference_attention(
     key_codes, key_scales = _int8(_rotate(key) - _rotate(key_mean(key, mask)))
     query_scales *= logit_scale(scale, width)
     sixteen_bits = torch.float16 if value.dtype == torch.float16 else torch.bfloat16
-    scales = value_scales(value) if mode == "fp8" else value.new_ones(1, key.shape[1], 1, 1, dtype=torch.float32)
+    scales = value.new_ones(1, key.shape[1], 1, 1, dtype=torch.float32)
+    if mode == "fp8":
+        scales = value_scales(value, mask)
     values = _fp8(value / scales) if mode == "fp8" else value.to(sixteen_bits).float()
     if repeats > 1:
         shared = key_codes, key_scales, values, scales
@@ -48,7 +50,7 @@ def reference_attention(
     for rows in (slice(start, start + step) for start in range(0, queries, step)):
         logits = (query_codes[:, :, rows] @ key_codes.mT).mul_(key_scales.mT).mul_(query_scales[:, :, rows])
         if mask is not None:
-            logits += _bias(mask.expand(-1, -1, queries, -1)[:, :, rows])
+            logits += mask_bias(mask.expand(-1, -1, queries, -1)[:, :, rows])
         if is_causal:
             places = torch.arange(max(queries, keys), device=query.device)
             logits.masked_fill_(places[:keys] > places[:queries][rows, None], -math.inf)
@@ -82,17 +84,23 @@ def key_mean(key: Tensor, mask: Tensor | None) -> Tensor:
     """Over the keys that some query sees, since padding may hold anything."""
     if mask is None:
         return key.mean(2, keepdim=True, dtype=torch.float32).to(key.dtype)
-    seen = mask.amax((1, 2), keepdim=True).mT.expand(-1, -1, key.shape[2], -1)
-    if seen.is_floating_point():
-        seen = seen > -1000
+    seen = _seen_keys(mask, key.shape[2])
     total = torch.where(seen, key, 0).sum(2, keepdim=True, dtype=torch.float32)
     return (total / seen.sum(2, keepdim=True).clamp_min(1)).to(key.dtype)
 
 
-def value_scales(value: Tensor) -> Tensor:
-    """One for each channel of each head."""
+def value_scales(value: Tensor, mask: Tensor | None) -> Tensor:
+    """One for each channel of each head, over the keys that some query sees. The others saturate."""
+    if mask is not None:
+        value = torch.where(_seen_keys(mask, value.shape[2]), value, 0)
     amax = torch.linalg.vector_norm(value, math.inf, 2, keepdim=True).float()
     return (amax / FP8_LARGEST).clamp_min(SMALLEST_SCALE)
+
+
+def _seen_keys(mask: Tensor, keys: int) -> Tensor:
+    """[batch, 1, keys, 1]"""
+    seen = mask.amax((1, 2), keepdim=True).mT.expand(-1, -1, keys, -1)
+    return seen > -1000 if seen.is_floating_point() else seen
 
 
 def _rotate(tokens: Tensor) -> Tensor:
@@ -113,7 +121,8 @@ def _fp8(values: Tensor) -> Tensor:
     return values.clamp(-FP8_LARGEST, FP8_LARGEST).to(torch.float8_e4m3fn).float()
 
 
-def _bias(mask: Tensor) -> Tensor:
+def mask_bias(mask: Tensor) -> Tensor:
+    """What the mask adds to the logits, in base 2."""
     if mask.dtype == torch.bool:
         return torch.where(mask, 0.0, -math.inf)
     return torch.where(mask == -math.inf, -math.inf, mask.float().clamp_min(LOWEST_BIAS) * LOG2_E)

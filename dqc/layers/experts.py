@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqc.backends import BACKENDS, Problem, choose
+from dqc.backends import BACKENDS, Problem, choose, relative_time
 from dqc.layers import steps
 from dqc.layers.base import QuantLayer
 from dqc.layers.expert_view import ExpertView, dispatch
@@ -84,6 +84,8 @@ class QuantExperts(QuantLayer, GroupedLinear):  # type: ignore[override, misc]
     format_version = 2
     pin: tuple[str, ...] = ()
     backend: str | None = None
+    # That backend's time over the unquantized layer's.
+    relative_time: float | None = None
 
     def __init__(self, original: GroupedLinear, spec: QuantSpec, fields: Fields) -> None:
         super().__init__(original, spec, fields)
@@ -117,7 +119,9 @@ class QuantExperts(QuantLayer, GroupedLinear):  # type: ignore[override, misc]
     def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
         """Choose the backend ahead of the first call."""
         if device.type != "meta":
-            self.backend = choose(self.problem(device, dtype), self.pin).name
+            problem = self.problem(device, dtype)
+            self.backend = choose(problem, self.pin).name
+            self.relative_time = relative_time(problem, self.backend)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)

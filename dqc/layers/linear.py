@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from dqc.backends import BACKENDS, Problem, choose
+from dqc.backends import BACKENDS, Problem, choose, relative_time
 from dqc.layers import steps
 from dqc.layers.base import QuantLayer
 from dqc.layers.product import multiply
@@ -22,6 +22,8 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
     few_rows: bool = False
     pin: tuple[str, ...] = ()
     backend: str | None = None
+    # That backend's time over the unquantized layer's.
+    relative_time: float | None = None
     # For the step policy's wide steps.
     wide_backend: str | None = None
     _prepared_for: tuple[torch.device, torch.dtype] | None = None
@@ -42,7 +44,7 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
         """Choose the backend for where the layer will run."""
         if device.type != "meta" and self._prepared_for != (device, dtype):
             backend = choose(problem := self.problem(device, dtype), self.pin)
-            self.backend = backend.name
+            self.backend, self.relative_time = backend.name, relative_time(problem, backend.name)
             if self.spec.wide_steps:
                 self.wide_backend = choose(self.problem(device, dtype, wide=True), self.pin).name
             self._shortcut = None if self.pin else Shortcut.of(self.spec, problem, backend)

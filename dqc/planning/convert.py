@@ -21,6 +21,7 @@ from dqc.planning.plan import ComponentSize, LayerPlan, Plan, Role, qualified, w
 from dqc.planning.roles import role_of
 from dqc.planning.rows import device_of, rows_of
 from dqc.planning.selection import Selection, chosen_layers
+from dqc.planning.speed_notes import speed_notes
 from dqc.planning.speedup_rows import attention_rows, speedup_notes, step_caches
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields
@@ -76,7 +77,7 @@ def choose_backends(model: nn.Module, pin: tuple[str, ...], device: torch.device
         layer.prepare(device or layer.weight_codes.device, layer.compute_dtype)
     # On a CPU, emulation is the usual case; on a card, people expect speed.
     if layers and (runner := device or device_of(layers[0], best_device())).type != "cpu":
-        for note in notes.emulation_notes(layers, runner):
+        for note in speed_notes(rows_of("", model, {}, runner), runner):
             logger.warning(note)
 
 
@@ -94,7 +95,7 @@ def describe(models: Mapping[str, nn.Module], selection: Selection, others: tupl
         if component in selection:
             said += notes.size_notes(sizes[-1], own, selection[component])
     if layers := [layer for model in models.values() for layer in model.modules() if isinstance(layer, MatmulLayer)]:
-        said[:0] = notes.emulation_notes(layers, device_of(layers[0], best_device()))
+        said[:0] = speed_notes(rows, device_of(layers[0], best_device()))
     caches = step_caches(models)
     said += [*notes.fp32_notes(rows), *speedup_notes(rows, caches)]
     return Plan(tuple(rows), (*sizes, *others), tuple(said), caches)

@@ -1,4 +1,4 @@
-"""What a plan's reader should know: that it will be slow, or that the model stays large, and the cure."""
+"""What a plan's reader should know of a model that stays large, and the cure."""
 
 from __future__ import annotations
 
@@ -9,26 +9,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-import torch
-
-from dqc.backends import native_methods
 from dqc.io.sizes import format_bytes
-from dqc.layers import MatmulLayer
 from dqc.planning.plan import ComponentSize, LayerPlan, qualified
-from dqc.planning.rows import backend_of
 from dqc.planning.selection import Decision
 
 # 8 bits in place of 16 leave a little over half.
 LARGE_SHARE = 0.6
 GROUPS_NAMED = 4
-
-
-def emulation_notes(layers: Sequence[MatmulLayer], device: torch.device) -> Iterator[str]:
-    slow = {layer.spec.method for layer in layers if layer.spec.activations and not backend_of(layer, device).native}
-    if slow:
-        faster = [method for method in native_methods(device) if method not in slow]
-        cure = f"{' or '.join(faster)} would be faster." if faster else "No other method runs natively on it."
-        yield f"{', '.join(sorted(slow))}: emulated on this device, which saves memory but not time. {cure}"
 
 
 def fp32_notes(rows: Sequence[LayerPlan]) -> Iterator[str]:

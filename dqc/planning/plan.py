@@ -46,6 +46,8 @@ class LayerPlan:
     emulated: bool = False
     # The mode of a row whose role is attention.
     attention: str = "none"
+    # The kernel's time over the unquantized layer's, on the device that it was chosen for. None: it was not timed.
+    relative_time: float | None = field(default=None, compare=False)
 
     @property
     def method(self) -> str:

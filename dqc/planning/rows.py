@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,12 +29,13 @@ def rows_of(
         why = decisions[name].why if name in decisions else "already quantized" if spec else "not quantized"
         before = layer.weight.numel() * layer.weight.element_size()
         after = sum(values.nbytes for values in layer.fields.values()) if spec else before
-        kernel, emulated = layer.kernel if spec else UNQUANTIZED_KERNEL, spec is not None
+        kernel = layer.kernel if spec else UNQUANTIZED_KERNEL
+        shape, role = tuple(layer.weight.shape), role_of(model, name, layer)
+        row = LayerPlan(component, name, shape, spec, kernel, before, after, why, role, emulated=spec is not None)
         if isinstance(layer, MatmulLayer):
             backend = backend_of(layer, device)
-            kernel, emulated = backend.label, not backend.native
-        shape, role = tuple(layer.weight.shape), role_of(model, name, layer)
-        yield LayerPlan(component, name, shape, spec, kernel, before, after, why, role, emulated)
+            row = replace(row, kernel=backend.label, emulated=not backend.native, relative_time=layer.relative_time)
+        yield row
     for name, tensor in other_tensors(model).items():
         why, size = "not a linear layer, a convolution or experts", tensor.nbytes
         yield LayerPlan(component, name, tuple(tensor.shape), None, UNQUANTIZED_KERNEL, size, size, why, Role.OTHER)

@@ -5,9 +5,14 @@ from __future__ import annotations
 import math
 from pathlib import Path
 
-from dqc.backends.hardware import best_device
+import torch
+
+from dqc.backends.choice import recommended_method
+from dqc.backends.hardware import best_device, fastest_float
 from dqc.loading.file_to_file import quantize_files
 from dqc.planning.recipe import Recipe
+from dqc.tools.bench.run import contenders, measure
+from dqc.tools.bench.workloads import flux_block
 from dqc.tools.compare import compare
 from dqc.tools.doctor import cxx_compiler
 from dqc.tools.report.schema import Report
@@ -30,6 +35,7 @@ CHECKPOINT, REPORT = "int8", "report"
 # As many as FLUX.1 takes. The step cache computes a quarter of them.
 DEMO_STEPS, STEP_CACHE = 28, 0.25
 MIN_PSNR = 35
+BLOCK_ROUNDS = 3
 DISCLAIMER = (
     "This model is a toy: a real FluxPipeline of 2.6 million parameters, trained on drawn shapes. It shows how dqc "
     "works; its scores and speeds say nothing about FLUX.1."
@@ -39,6 +45,7 @@ DISCLAIMER = (
 def run_demo(out: Path, compile: bool, command: str | None = None) -> Report:
     notes = [
         DISCLAIMER,
+        time_real_block(best_device()),
         f"The step cache computes {STEP_CACHE:.0%} of the {DEMO_STEPS} steps, and predicts the others.",
     ]
     if compile and best_device().type == "cpu" and not cxx_compiler():
@@ -65,6 +72,19 @@ def run_demo(out: Path, compile: bool, command: str | None = None) -> Report:
         local_files_only=True,
         command=command,
         notes=notes,
+    )
+
+
+def time_real_block(device: torch.device) -> str:
+    """The toy's layers are too narrow to gain from quantizing, so this says what a real model's would gain."""
+    method, dtype = recommended_method(device) or "int8", fastest_float(device, torch.bfloat16)
+    workload = flux_block(device, dtype)
+    dense, quantized = measure(workload, list(contenders({method: Recipe.of(method)}, [dtype])), device, BLOCK_ROUNDS)
+    if quantized.timing is None:
+        return f"{workload.description} could not be timed in {method}. {quantized.failure}"
+    return (
+        f"{workload.description} runs {quantized.speedup[dense.name]:.2f}× as fast in {method} as in {dense.name} on "
+        f"this machine, eagerly, and its output is off by {quantized.relative_error:.1%}. `dqc bench` times more."
     )
 
 

@@ -1,12 +1,14 @@
 """Which backends each generation of card is offered, and what its owner is told."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import dqc
 from dqc.backends import BACKENDS, Problem, expected, hardware, native_methods
+from dqc.backends.choice import recommended_method
 from dqc.backends.refusals import Cause
 from dqc.loading.file_to_file import quantize_files
 from dqc.planning.convert import choose_backends
@@ -92,3 +94,24 @@ def test_a_card_without_fp8_is_told_that_int8_would_be_faster(card, flux_folder,
     assert "int8 would be faster" in caplog.text
     card((9, 0))
     assert quantize_files(flux_folder, dqc.Recipe.of("fp8"), None).notes == ()
+
+
+@pytest.mark.parametrize(("name", "method"), [("NVIDIA GeForce RTX 4090", "int8"), ("NVIDIA L40S", "fp8")])
+def test_a_geforce_is_recommended_int8(card, flux_folder, monkeypatch, name, method):
+    card((8, 9))
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: name)
+    assert recommended_method(CUDA) == method
+    notes = " ".join(quantize_files(flux_folder, dqc.Recipe.of("fp8"), None, device="cpu").notes)
+    assert ("int8 is likely to be faster" in notes) == (method == "int8")
+
+
+def test_without_triton_the_plan_says_what_that_costs_and_few_bits_are_not_called_native(
+    card, flux_folder, monkeypatch
+):
+    card((8, 9))
+    monkeypatch.setattr("dqc.backends.hardware.triton_version", lambda: None)
+    monkeypatch.setattr("dqc.backends.refusals.sys", SimpleNamespace(platform="win32"))
+    plan = quantize_files(flux_folder, dqc.Recipe.of("w6a8"), None)
+    assert {row.emulated for row in plan if row.spec} == {True}
+    assert any("several passes" in note and "pip install triton-windows" in note for note in plan.notes)

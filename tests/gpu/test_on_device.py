@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import dqc
-from dqc.backends import BACKENDS, Problem, attention_check
+from dqc.backends import BACKENDS, Problem, attention, attention_check
+from dqc.backends.attention_problem import AttentionProblem, Masking
 from dqc.backends.check import Trial
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS, TOY_STEPS
 from tests.support.cli import TOY_FLAGS, dqc_command
@@ -61,17 +62,17 @@ def test_offsets_past_32_bits(backend):
     ("dtype", "width", "masking", "is_causal"),
     [
         (torch.bfloat16, 128, None, False),
-        (torch.bfloat16, 64, (torch.bool, False), False),
+        (torch.bfloat16, 64, Masking(torch.bool, has_rows=False), False),
         (torch.float16, 64, None, True),
     ],
     ids=str,
 )
-def test_every_attention_tiling_passes_the_check(mode, dtype, width, masking, is_causal):
-    problem = attention_check.AttentionProblem(mode, dtype, CUDA, width, width, masking, is_causal)
-    if refusal := problem.refusal():
-        pytest.skip(refusal)
-    faults = [attention_check.fault(problem, kernel) for kernel in problem.kernels()]
-    assert not any(faults), faults
+def test_every_willing_attention_kernel_passes_the_check(mode, dtype, width, masking, is_causal):
+    problem = AttentionProblem(mode, dtype, CUDA, width, width, masking, is_causal)
+    if not (kernels := attention.contenders(problem)):
+        pytest.skip("no kernel takes it on this card")
+    faults = {kernel.name: attention_check.fault(problem, kernel) for kernel in kernels}
+    assert not any(faults.values()), faults
 
 
 @pytest.mark.parametrize("method", ["w3a8", "w4a8", "w5a8", "w6a8"])

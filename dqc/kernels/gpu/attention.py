@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from dqc.kernels import attention
 from dqc.kernels.gpu import numbers
@@ -34,15 +35,17 @@ def tilings_for(width: int) -> tuple[AttentionTiling, ...]:
 @triton.jit
 def _add_keys(
     sums, total, highest, start, query, query_scale, m, keys, key_codes, key_scales, values, value_stride,
-    mask, mask_stride, CAUSAL, VALUE_WIDTH, STEP, CARD, AT_EDGE: tl.constexpr,
+    key_bias, mask, CAUSAL, VALUE_WIDTH, STEP, CARD, AT_EDGE: tl.constexpr,
 ):  # fmt: skip
     n = start + tl.arange(0, STEP)
     c, v = tl.arange(0, query.shape[1]), tl.arange(0, sums.shape[1])
     key = tl.load(key_codes + n[None, :] * query.shape[1] + c[:, None])
     logits = tl.dot(query, key, out_dtype=tl.int32).to(tl.float32) * tl.load(key_scales + n)[None, :] * query_scale
     inside = n < keys if AT_EDGE else tl.full((STEP,), True, tl.int1)
+    if key_bias is not None:
+        logits += tl.load(key_bias + n)[None, :]
     if mask is not None:
-        given = tl.load(mask + n[None, :] * mask_stride, inside[None, :], 0)
+        given = tl.load(mask + n[None, :])
         if given.dtype == tl.uint8:
             logits = tl.where(given != 0, logits, float("-inf"))
         else:
@@ -76,9 +79,9 @@ def _add_keys(
 
 @triton.jit(do_not_specialize=["heads", "repeats", "queries", "keys"])
 def _attention(
-    out, query_codes, query_scales, key_codes, key_scales, values, value_scales, mask, scale,
+    out, query_codes, query_scales, key_codes, key_scales, values, value_scales, key_bias, mask, scale,
     heads, repeats, queries, keys, value_batch_stride, value_head_stride, value_stride,
-    mask_batch_stride, mask_head_stride, mask_row_stride, mask_stride,
+    mask_batch_stride, mask_head_stride, mask_row_stride,
     CAUSAL: tl.constexpr, WIDTH: tl.constexpr, VALUE_WIDTH: tl.constexpr, PADDED_VALUE_WIDTH: tl.constexpr,
     QUERIES: tl.constexpr, STEP: tl.constexpr, CARD: tl.constexpr,
 ):  # fmt: skip
@@ -95,6 +98,8 @@ def _attention(
     key_codes += first_key * WIDTH
     key_scales += first_key
     values += sample * value_batch_stride + head // repeats * value_head_stride
+    if key_bias is not None:
+        key_bias += sample * mask_batch_stride + head * mask_head_stride
     if mask is not None:
         mask += sample * mask_batch_stride + head * mask_head_stride + row[:, None] * mask_row_stride
 
@@ -107,7 +112,7 @@ def _attention(
         for start in range(edge if at_edge else 0, end if at_edge else edge, STEP):
             sums, total, highest = _add_keys(
                 sums, total, highest, start, query, query_scale, m, keys, key_codes, key_scales, values, value_stride,
-                mask, mask_stride, CAUSAL, VALUE_WIDTH, STEP, CARD, at_edge,
+                key_bias, mask, CAUSAL, VALUE_WIDTH, STEP, CARD, at_edge,
             )  # fmt: skip
 
     result = sums / tl.where(total == 0, 1.0, total)[:, None]  # A fully masked row gives zeros.
@@ -134,19 +139,35 @@ def triton_attention(
     operands = *int8_tokens(query, None), *int8_tokens(key, attention.key_mean(key, mask).contiguous())
     value_scales = None
     if mode == "fp8":
-        value_scales = attention.value_scales(value).contiguous()
+        value_scales = attention.value_scales(value, mask).contiguous()
         value = fp8_channels(value, value_scales)
-    if mask is not None:
-        mask = (mask.view(torch.uint8) if mask.dtype == torch.bool else mask).expand(batch, heads, queries, keys)
+    key_bias, mask_strides, stages = None, (0, 0, 0), tiling.stages
+    if mask is not None and mask.shape[2] == 1:
+        key_bias, mask = _in_whole_steps(attention.mask_bias(mask), keys), None
+        mask_strides = key_bias.expand(batch, heads, queries, -1).stride()[:3]
+    elif mask is not None:
+        mask = _in_whole_steps(mask.view(torch.uint8) if mask.dtype == torch.bool else mask, keys)
+        mask_strides = mask.expand(batch, heads, queries, -1).stride()[:3]
+        # Each stage holds a tile of the mask in shared memory.
+        stages = min(stages, 2) if mask.element_size() > 2 else stages
     out = query.new_empty(batch, queries, heads, value_width)
     launch(
         _attention, (batch * heads * triton.cdiv(queries, tiling.queries),),
-        out, *operands, value, value_scales, mask, attention.logit_scale(scale, width),
-        heads, heads // key_heads, queries, keys, *value.stride()[:3], *((0,) * 4 if mask is None else mask.stride()),
+        out, *operands, value, value_scales, key_bias, mask, attention.logit_scale(scale, width),
+        heads, heads // key_heads, queries, keys, *value.stride()[:3], *mask_strides,
         CAUSAL=is_causal, WIDTH=attention.padded_width(width), VALUE_WIDTH=value_width,
         PADDED_VALUE_WIDTH=attention.padded_width(value_width), QUERIES=tiling.queries, STEP=TOKENS,
-        CARD=card_of(query.device).capability, num_warps=tiling.warps, num_stages=tiling.stages,
+        CARD=card_of(query.device).capability, num_warps=tiling.warps, num_stages=stages,
         # Fused into the subtraction, a huge logit would no longer equal its own maximum, and its weight overflow.
         enable_fp_fusion=False,
     )  # fmt: skip
     return out
+
+
+def _in_whole_steps(mask: Tensor, keys: int) -> Tensor:
+    """Rows that start aligned and need no bounds. Otherwise each value would take a load of its own."""
+    # An axis that was only expanded must not be copied out.
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride()[:3])].expand(-1, -1, -1, keys)
+    if keys % TOKENS:
+        mask = F.pad(mask, (0, -keys % TOKENS))
+    return mask.contiguous()

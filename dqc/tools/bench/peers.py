@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from dqc.planning.plan import Plan
+from dqc.planning.plan import Plan, Role
 
 
 def _torchao(model: nn.Module, plan: Plan, method: str) -> nn.Module:
@@ -22,7 +22,10 @@ def _torchao(model: nn.Module, plan: Plan, method: str) -> nn.Module:
             ao.Float8WeightOnlyConfig,
         ),
     }[method]
-    for config, names in ((both(), _names(plan, activations=True)), (weights(), _names(plan, activations=False))):
+    with_activations = _names(plan, activations=True)
+    # Beside such layers, dqc has weight-only modulation. torchao would only be slower for it, so it keeps BF16 there.
+    left_alone = {row.name for row in plan if row.role is Role.MODULATION and with_activations}
+    for config, names in ((both(), with_activations), (weights(), _names(plan, activations=False) - left_alone)):
         if hasattr(config, "set_inductor_config"):
             config.set_inductor_config = False  # Those settings are global, and would reach every contender.
         ao.quantize_(model, config, lambda module, name, names=names: name in names and type(module) is nn.Linear)

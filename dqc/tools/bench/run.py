@@ -1,8 +1,9 @@
-"""Build each contender, check its output, and time them all in one run."""
+"""Build each contender, check its output, and time it in turns with the baseline. Only those two are held at once."""
 
 from __future__ import annotations
 
 import copy
+import gc
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -58,8 +59,8 @@ class Benchmark(BaseModel):
 class Contender:
     name: str
     dtype: torch.dtype
-    # Gets a copy of the dense model.
-    change: Callable[[nn.Module], nn.Module] = lambda model: model
+    # From the dense model, which it leaves as it is.
+    build: Callable[[nn.Module], nn.Module]
     compiled: bool = False
 
 
@@ -71,14 +72,12 @@ def bench(
     device: torch.device | str | None = None,
     compile: bool = False,
     peers: Sequence[Peer] | None = None,
-    fp32: bool = True,
     rounds: int = 7,
     blocks: int | None = None,
     backend: str | None = None,
     arguments: workloads.Inputs | None = None,
-    deadline: float = float("inf"),
 ) -> Benchmark:
-    """`model` is a name in ARCHITECTURES, or a pipeline. No contender starts after `deadline`, a `time.monotonic`."""
+    """`model` is a name in ARCHITECTURES, or a pipeline."""
     device = parse_device(device or best_device())
     dtype = parse_dtype(dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16))
     if rounds < 1 or (blocks is not None and (blocks < 1 or model not in ARCHITECTURES)):
@@ -88,15 +87,9 @@ def bench(
     else:
         workload = workloads.from_pipeline(model, device, dtype, arguments or {})
     peers = installed_peers() if peers is None else peers
-    dense = list(dict.fromkeys([dtype, torch.bfloat16, *([torch.float32] if fp32 else [])]))
-    contenders = list(_contenders(workload, recipes, dense, peers, compile, backend))
-    with torch.no_grad():
-        rows, forwards = _build_all(workload, contenders, device, deadline)
-        timings = time_in_turns(forwards, device, rounds)
-    baselines = {name: timings[name].seconds for name in map(dtype_name, dense) if name in timings}
-    for row in rows:
-        if timing := timings.get(row.name):
-            row.timing, row.speedup = timing, {name: seconds / timing.seconds for name, seconds in baselines.items()}
+    # Nobody serves FP32 on a card, and it would take twice the room.
+    dense = list(dict.fromkeys([dtype, torch.bfloat16, *([torch.float32] if device.type == "cpu" else [])]))
+    rows = measure(workload, list(contenders(recipes, dense, peers, compile, backend)), device, rounds)
     environment = describe_environment(device)
     for peer in peers:
         with suppress(PackageNotFoundError):
@@ -106,74 +99,99 @@ def bench(
     )
 
 
-def _contenders(
-    workload: Workload,
+def contenders(
     recipes: dict[str, Recipe],
     dense: list[torch.dtype],
-    peers: Sequence[Peer],
-    compile: bool,
-    backend: str | None,
+    peers: Sequence[Peer] = (),
+    compile: bool = False,
+    backend: str | None = None,
 ) -> Iterator[Contender]:
+    """The first is the baseline: the model as it is, in the first of the `dense` dtypes."""
+
+    def cast(dtype: torch.dtype, model: nn.Module) -> nn.Module:
+        return nn.Module.to(_twin(model), dtype)
+
     def ours(recipe: Recipe, model: nn.Module) -> nn.Module:
-        api.quantize(model, recipe, backend=backend)
-        return model
+        api.quantize(twin := _twin(model), recipe, backend=backend)
+        return twin
 
     def theirs(peer: Peer, recipe: Recipe, model: nn.Module) -> nn.Module:
-        return peer.quantize(model, api.quantize(copy.deepcopy(workload.model), recipe), recipe.method)
+        plan = api.quantize(_twin(model), recipe)
+        return peer.quantize(copy.deepcopy(model), plan, recipe.method)  # It may write into the weights.
 
-    changes: dict[str, Callable[[nn.Module], nn.Module]] = {dtype_name(dense[0]): lambda model: model}
+    builds: dict[str, Callable[[nn.Module], nn.Module]] = {}
     for name, recipe in recipes.items():
-        changes[f"dqc {name}"] = partial(ours, recipe)
-        changes |= {f"{p.package} {name}": partial(theirs, p, recipe) for p in peers if recipe.method in p.methods}
-    yield from (Contender(dtype_name(dtype), dtype) for dtype in dense)
-    yield from (Contender(name, dense[0], change) for name, change in list(changes.items())[1:])
+        builds[f"dqc {name}"] = partial(ours, recipe)
+        for peer in peers:
+            if recipe.method in peer.methods:
+                builds[f"{peer.package} {name}"] = partial(theirs, peer, recipe)
+    yield Contender(dtype_name(dense[0]), dense[0], _twin)
+    yield from (Contender(dtype_name(dtype), dtype, partial(cast, dtype)) for dtype in dense[1:])
+    yield from (Contender(name, dense[0], build) for name, build in builds.items())
     if compile:
-        yield from (Contender(f"{name}, compiled", dense[0], change, True) for name, change in changes.items())
+        builds = {dtype_name(dense[0]): _twin, **builds}
+        yield from (Contender(f"{name}, compiled", dense[0], build, compiled=True) for name, build in builds.items())
 
 
-def _build_all(
-    workload: Workload, contenders: list[Contender], device: torch.device, deadline: float
-) -> tuple[list[Row], dict[str, Callable[[], Tensor]]]:
-    rows, forwards, expected = [], {}, None
-    with progress.task("Warming up", len(contenders)) as advance:
-        for contender in contenders:
-            rows.append(row := Row(name=contender.name))
+@torch.no_grad()
+def measure(workload: Workload, contenders: list[Contender], device: torch.device, rounds: int) -> list[Row]:
+    baseline = workload.forward(workload.model, contenders[0].dtype)
+    expected = baseline().cpu()
+    rows = [Row(name=contender.name) for contender in contenders]
+    speedups: dict[str, float] = {}
+
+    def time_beside_baseline(contender: Contender, row: Row) -> float:
+        forward = _warm_up(workload, contender, device, expected, row)
+        timings = time_in_turns({contenders[0].name: baseline, row.name: forward}, device, rounds)
+        row.timing = timings[row.name]
+        return timings[contenders[0].name].seconds / row.timing.seconds
+
+    with progress.task("Timing", len(rows)) as advance:
+        for contender, row in zip(contenders, rows, strict=True):
             try:
-                if time.monotonic() > deadline:
-                    raise TimeoutError("there was no time left")
-                forward, output = _build(workload, contender, device, row)
-                expected = output if expected is None else expected
-                if (error := tensor_error(expected, output)) is None:
-                    raise FloatingPointError("the output holds NaN or Inf")
-                row.relative_error, forwards[row.name] = error.relative_l2, forward
+                speedups[row.name] = time_beside_baseline(contender, row)
             except Exception as problem:  # One contender's failure is a result, and must not cost the others theirs.
                 if type(problem) is DqcError:
                     raise
                 row.failure = f"{type(problem).__name__}: {first_line(problem):.200}"
+            if contender.compiled:
+                torch.compiler.reset()  # Its graphs hold the model.
+            gc.collect()
             advance(1)
-    return rows, forwards
+    dense = [name for name in dict.fromkeys(dtype_name(entry.dtype) for entry in contenders) if name in speedups]
+    for row in rows:
+        if row.timing:
+            row.speedup = {name: speedups[row.name] / speedups[name] for name in dense}
+    return rows
 
 
-def _build(
-    workload: Workload, contender: Contender, device: torch.device, row: Row
-) -> tuple[Callable[[], Tensor], Tensor]:
-    model = copy.deepcopy(workload.model)
-    if contender.dtype != workload.model.dtype:
-        nn.Module.to(model, contender.dtype)
-    model = contender.change(model)
+def _warm_up(
+    workload: Workload, contender: Contender, device: torch.device, expected: Tensor, row: Row
+) -> Callable[[], Tensor]:
+    """Fill in all of the row but its timing, and return the contender's forward."""
+    model = contender.build(workload.model)
     if contender.compiled:
         api.compile_blocks(model)
     forward = workload.forward(model, contender.dtype)
     start = time.perf_counter()
     output = forward().cpu()
     row.first_call_seconds = time.perf_counter() - start
+    if (error := tensor_error(expected, output)) is None:
+        raise FloatingPointError("the output holds NaN or Inf")
+    row.relative_error = error.relative_l2
     with PeakMemory(device) as peak:
         forward()
     row.weight_bytes = sum(map(_stored_bytes, model.state_dict().values()))
     row.peak_memory_bytes = row.weight_bytes + peak.bytes - peak.start
     if contender.name.startswith("dqc"):
         row.kernels = Counter(layer.kernel for layer in api.plan_of(model) if layer.spec)
-    return forward, output
+    return forward
+
+
+def _twin(model: nn.Module) -> nn.Module:
+    """New modules and parameters, on the same storage."""
+    shared = {id(weight): nn.Parameter(weight.data, weight.requires_grad) for weight in model.parameters()}
+    return copy.deepcopy(model, shared)
 
 
 def _stored_bytes(tensor: Tensor) -> int:

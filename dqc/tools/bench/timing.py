@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 from statistics import median
 
 import torch
 from pydantic import BaseModel
 
-from dqc.backends.check import synchronize
-from dqc.io import progress
+from dqc.backends.timing import seconds_a_call
 
 
 class Timing(BaseModel):
@@ -24,14 +22,7 @@ def time_in_turns(
 ) -> dict[str, Timing]:
     """Medians for one call. Warm the functions up first. More `calls` in a turn hide a GPU's launch latency."""
     runs: dict[str, list[float]] = {name: [] for name in functions}
-    with progress.task("Timing", rounds * len(functions)) as advance:
-        for _ in range(rounds):
-            for name, function in functions.items():
-                synchronize(device)
-                start = time.perf_counter()
-                for _ in range(calls):
-                    function()
-                synchronize(device)
-                runs[name].append((time.perf_counter() - start) / calls)
-                advance(1)
-    return {name: Timing(seconds=median(own), fastest=min(own), slowest=max(own)) for name, own in runs.items()}
+    for _ in range(rounds):
+        for name, function in functions.items():
+            runs[name].append(seconds_a_call(function, device, calls))
+    return {name: Timing(seconds=median(times), fastest=min(times), slowest=max(times)) for name, times in runs.items()}

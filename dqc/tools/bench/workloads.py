@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -81,7 +81,7 @@ class Architecture:
     def build(self, name: str, device: torch.device, dtype: torch.dtype, blocks: int | None = None) -> Workload:
         """With `blocks`, about that many, in the architecture's own mix of kinds."""
         share = 1 if blocks is None else blocks / sum(self.depths.values())
-        depths = {key: max(round(depth * share), 1) for key, depth in self.depths.items()}
+        depths = {key: depth and max(round(depth * share), 1) for key, depth in self.depths.items()}
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
             with classes.default_dtype(dtype):
@@ -102,6 +102,15 @@ ARCHITECTURES = {
     "qwen-image": Architecture("QwenImageTransformer2DModel", _qwen_inputs, 64, 512, {"num_layers": 60}),
     "wan": Architecture("WanTransformer3DModel", _wan_inputs, 40, 512, {"num_layers": 40}),
 }
+
+
+def flux_block(device: torch.device, dtype: torch.dtype) -> Workload:
+    """One single-stream block, between embedders that cost next to nothing. A CPU gets a small picture's tokens."""
+    side, text = (20, 64) if device.type == "cpu" else (64, 512)
+    embedders = {"joint_attention_dim": 32, "pooled_projection_dim": 32}
+    architecture = Architecture(_FLUX, _flux_inputs, side, text, {"num_layers": 0, "num_single_layers": 1}, embedders)
+    description = f"One block of FLUX.1's real width, with random weights and {side * side + text:,} tokens,"
+    return replace(architecture.build("flux", device, dtype), description=description)
 
 
 class _CapturedError(DqcError):

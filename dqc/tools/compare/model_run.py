@@ -25,6 +25,7 @@ from dqc.io.cache import Cache
 from dqc.io.disk import require_room
 from dqc.io.keys import key_of
 from dqc.planning.plan import LayerPlan, Plan
+from dqc.planning.speed_notes import speed_notes
 from dqc.tools.compare.candidates import AnyCandidate
 from dqc.tools.compare.conditions import Conditions
 from dqc.tools.compare.layer_errors import LayerProbe
@@ -115,7 +116,7 @@ class ModelRun:
                     continue
                 stats = api.compile_blocks(pipe, fallback=conditions.compile_fallback) if compiled else CompileStats(0)
                 generator.warm_up(phase[0][1])
-                rows = [row for row in api.plan_of(pipe) if row.spec]
+                rows = [row for row in api.plan_of(pipe) if row.method != "none"]
                 for job, sample in phase:
                     self._run_job(job, sample, generator, stats, rows, offload)
                     if (job, sample) == pending[0]:  # Twice the pixels: the report holds them again.
@@ -162,7 +163,7 @@ class ModelRun:
             graphs=stats.graphs,
             fallbacks=stats.fallbacks,
             kernels=Counter(row.kernel for row in rows),
-            emulated_layers=sum(row.emulated for row in rows),
+            speed_notes=list(speed_notes(rows, self.conditions.device)),
             offload=offload,
             has_sound=result.has_sound,
             trajectory=trajectory,

@@ -30,7 +30,7 @@ class Facts(BaseModel):
     graphs: int
     fallbacks: dict[str, str]
     kernels: dict[str, int]
-    emulated_layers: int
+    speed_notes: list[str]
     offload: str
     has_sound: bool
     trajectory: list[TensorError | None] = []

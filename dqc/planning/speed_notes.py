@@ -1,0 +1,49 @@
+"""Where a plan gains no speed on its device, by how much, and what would be faster."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from dqc.backends import hardware, native_methods
+from dqc.backends.choice import recommended_method
+from dqc.backends.race import SLOWER
+from dqc.backends.refusals import missing_triton
+from dqc.planning.plan import LayerPlan, Role
+
+
+def speed_notes(rows: Iterable[LayerPlan], device: torch.device) -> Iterator[str]:
+    matmuls = [row for row in rows if row.spec and row.role is not Role.CONVOLUTION]
+    yield from _emulation(matmuls, device)
+    yield from _slowness(matmuls, device)
+    if hardware.is_geforce(device) and any(row.method == "fp8" and not row.emulated for row in matmuls):
+        yield "A GeForce multiplies INT8 at twice its rate for FP8, so int8 is likely to be faster than fp8."
+    if matmuls and (note := missing_triton(device)):
+        yield note
+
+
+def _emulation(rows: Sequence[LayerPlan], device: torch.device) -> Iterator[str]:
+    if emulated := {row.method for row in rows if row.spec and row.spec.activations and row.emulated}:
+        faster = [method for method in native_methods(device) if method not in emulated]
+        cure = f"{' or '.join(faster)} would be faster." if faster else "No other method runs natively on it."
+        yield f"{', '.join(sorted(emulated))}: emulated on this device, which saves memory but not time. {cure}"
+
+
+def _slowness(rows: Sequence[LayerPlan], device: torch.device) -> Iterator[str]:
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    for row in rows:
+        if row.relative_time is not None:
+            times[row.label].append(row.relative_time)
+    for label, all_times in times.items():
+        if not (slow := [time for time in all_times if time > SLOWER]):
+            continue
+        factors = " to ".join(dict.fromkeys(f"{time:.1f}" for time in (min(slow), max(slow))))
+        cure = "They would be faster under `ignore`"
+        if (method := recommended_method(device)) not in (None, label):
+            cure += f", and are likely to be in {method}"
+        yield (
+            f"{label}: {len(slow)} of {len(all_times)} layers take {factors}× as long as unquantized on this device. "
+            f"{cure}. `dqc doctor` times each method."
+        )

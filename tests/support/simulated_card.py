@@ -20,12 +20,11 @@ from unittest.mock import patch
 import torch
 from diffusers.utils import torch_utils
 
-from dqc.backends.choice import forget_choices
+from dqc.backends import attention, choice
 from tests.support.card_tensors import CardMode, caller, during_backward, in_mode, is_on_card, tensors_in
 from tests.support.cuda_matmuls import STAND_INS
+from tests.support.ptx.launchers import MULTIPROCESSORS, SHARED_MEMORY, launching_ptx
 
-# Of one thread block, by capability. Consumer cards have 99 kB.
-SHARED_MEMORY = {(7, 5): 64 << 10, (8, 0): 163 << 10, (9, 0): 227 << 10, (10, 0): 227 << 10}
 # These libraries ask whether there is a GPU as they are imported, and would never forget the answer.
 IMPORTED_FIRST = ("torch._dynamo", "accelerate.hooks", "diffusers.hooks", "peft", "transformers.modeling_utils")
 
@@ -62,9 +61,10 @@ class Card:
 
 @contextmanager
 def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
-    """With `triton`, dqc's kernels run in Triton's interpreter, which is slow; without, Triton looks uninstalled.
+    """With `triton`, dqc's kernels are compiled for the card and run as PTX; without, Triton looks uninstalled.
 
-    No backend is timed: the first that passes its check wins. Tensors that outlive the card are CPU tensors.
+    Nothing is timed: the first backend that passes its check wins, with its first tiling. Other projects' attention
+    kernels are left out. Tensors that outlive the card are CPU tensors.
     """
     for module in IMPORTED_FIRST:
         import_module(module)
@@ -84,9 +84,13 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
         "torch.autograd.graph.saved_tensors_hooks.__init__": _hooks_in_mode(card),
         "threading.Thread._bootstrap_inner": in_mode(card, threading.Thread._bootstrap_inner),
         "dqc.backends.timing.seconds": lambda run, device: 1.0,
-        **(_interpreted_launches(card) if triton else {"dqc.backends.hardware.triton_version": lambda: None}),
+        "dqc.backends.attention_peers.PEERS": (),
     }
+    if not triton:
+        replacements["dqc.backends.hardware.triton_version"] = lambda: None
     with ExitStack() as stack:
+        if triton:
+            stack.enter_context(_executed_launches(card))
         for target, value in replacements.items():
             stack.enter_context(patch(target, value))
         _forget_the_device()
@@ -96,7 +100,8 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
 
 
 def _forget_the_device():
-    forget_choices()
+    choice.forget_choices()
+    attention.forget_choices()
     # diffusers 0.40 has no TorchDeviceBackend.
     backend = getattr(torch_utils, "TorchDeviceBackend", None)
     (backend._detect_device_type if backend else torch_utils.get_device).cache_clear()
@@ -113,8 +118,8 @@ def _runtime(card):
             major=major,
             minor=minor,
             total_memory=card.memory,
-            multi_processor_count=4,
-            shared_memory_per_block_optin=SHARED_MEMORY.get(card.capability, 99 << 10),
+            multi_processor_count=MULTIPROCESSORS,
+            shared_memory_per_block_optin=SHARED_MEMORY[10 * major + minor],
         )
 
     def constant(value):
@@ -161,17 +166,12 @@ def _hooks_in_mode(card):
     return lambda hooks, pack, unpack: original(hooks, in_mode(card, pack), in_mode(card, unpack))
 
 
-def _interpreted_launches(card):
-    from triton.runtime.interpreter import GridExecutor
-
-    interpret = GridExecutor.__call__
-
-    def launch(executor, *args, **kwargs):
-        card.launches[executor.fn.__name__] += 1
+def _executed_launches(card):
+    def before_launch(name, arguments):
+        card.launches[name] += 1
         # Inside a custom operator the mode is suspended, so what that allocates is not marked.
-        if torch._C._len_torch_function_stack() and not all(map(is_on_card, tensors_in(*args, *kwargs.values()))):
+        if torch._C._len_torch_function_stack() and not all(map(is_on_card, tensors_in(*arguments))):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-        with torch._C.DisableTorchFunction():
-            interpret(executor, *args, **kwargs)
 
-    return {"triton.runtime.interpreter.GridExecutor.__call__": launch}
+    major, minor = card.capability
+    return launching_ptx(10 * major + minor, before_launch=before_launch)

@@ -1,0 +1,58 @@
+"""dqc's launchers on a card whose kernels run in the executor."""
+
+from collections import defaultdict
+from contextlib import ExitStack, contextmanager
+from unittest import mock
+
+import torch
+
+from dqc.backends import hardware
+
+# Of one thread block, by capability. Consumer cards have 99 kB.
+SHARED_MEMORY = defaultdict(lambda: 99 << 10, {75: 64 << 10, 80: 163 << 10, 90: 227 << 10, 100: 227 << 10})
+# So few that a persistent kernel's programs take several tiles each.
+MULTIPROCESSORS = 2
+
+
+@contextmanager
+def executing_ptx(capability, tiling=0, **options):
+    """CPU tensors count as those of a card, such as 89. Yields the list of launches.
+
+    `tiling` numbers a matmul's tiling among those that fit, and None leaves that to the autotuner. `options` are those
+    of `driver.Options`. New tensors hold NaN, so an output that is not written shows, unless `last_blocks` is given.
+    """
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(hardware, "cuda_capability", lambda device: divmod(capability, 10)))
+        if not options.get("last_blocks"):
+            stack.enter_context(_poisoning_new_tensors())
+        yield stack.enter_context(launching_ptx(capability, tiling, **options))
+
+
+@contextmanager
+def launching_ptx(capability, tiling=0, **options):
+    """As `executing_ptx`, but backends still refuse a CPU."""
+    from dqc.kernels.gpu import launch
+    from tests.support.ptx.driver import Options, ptx_driver
+
+    card = launch.Card(f"Simulated card sm{capability}", capability, MULTIPROCESSORS, SHARED_MEMORY[capability])
+
+    def untuned(kernel, tilings, constants, *arguments):
+        chosen = [candidate for candidate in tilings if candidate.needs <= card.shared_bytes][tiling]
+        return launch.bind(kernel, chosen.grid(*arguments[1:3], card), arguments, constants | chosen.constants())
+
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.multiple(launch, _calls={}, _cards=defaultdict(lambda: card)))
+        if tiling is not None:
+            stack.enter_context(mock.patch("dqc.kernels.gpu.tiling.fastest", untuned))
+        yield stack.enter_context(ptx_driver(capability, card.shared_bytes, Options(**options)))
+
+
+@contextmanager
+def _poisoning_new_tensors():
+    """torch fills them in its deterministic mode. The public switch would also import and change Inductor."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch._C._set_deterministic_algorithms(True)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_algorithms(before)

@@ -30,7 +30,7 @@ def _block_matmul(
     for step in range(steps):
         a = tl.load(left + step * BLOCK, k[None, :] < depth - step * BLOCK, 0.0)
         b = tl.load(right + step * BLOCK, k[:, None] < depth - step * BLOCK, 0.0)
-        totals += tl.dot(a, b) * (tl.load(left_scales + step) * tl.load(right_scales + step))[:, None]
+        totals += numbers.dot(a, b) * (tl.load(left_scales + step) * tl.load(right_scales + step))[:, None]
     numbers.store_result(out, totals, bias, m, n, rows, channels)
 
 

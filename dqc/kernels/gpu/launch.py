@@ -15,6 +15,8 @@ import torch
 import triton
 from torch import Tensor
 
+from dqc.kernels import probation
+
 Grid = tuple[int, ...]
 Call = Callable[..., None]
 
@@ -28,19 +30,14 @@ preparing = threading.RLock()
 
 class Card(NamedTuple):
     name: str
-    # Such as 90. It is 0 in Triton's interpreter, which lacks FP8 conversions and a fused multiply-add.
+    # Such as 90.
     capability: int
     multiprocessors: int
     shared_bytes: int
 
 
-INTERPRETER = Card("interpreter", 0, 3, 1 << 30)
-
-
 class _Cards(dict[torch.device, Card]):
     def __missing__(self, device: torch.device) -> Card:
-        if triton.knobs.runtime.interpret:
-            return INTERPRETER
         card: Any = torch.cuda.get_device_properties(device)
         sizes = card.multi_processor_count, card.shared_memory_per_block_optin
         return self.setdefault(device, Card(card.name, 10 * card.major + card.minor, *sizes))
@@ -83,12 +80,12 @@ def run(kind: tuple[Any, ...], prepare: Callable[..., Call], *arguments: Any) ->
 
 def bind(kernel: Any, grid: Grid, arguments: tuple[Any, ...], constants: dict[str, Any]) -> Call:
     """Compile for arguments like these. The result holds none of them."""
-    if triton.knobs.runtime.interpret:
-        return lambda *given: kernel[grid](*given, **constants)
-    compiled = kernel.warmup(*arguments, grid=grid, **constants)
+    with probation.paused():
+        compiled = kernel.warmup(*arguments, grid=grid, **constants)
+        start = compiled.run  # Reading it builds Triton's launcher, in C.
     rest = [constants.get(parameter.name, parameter.default) for parameter in kernel.params[len(arguments) :]]
     device, index = arguments[0].device, arguments[0].get_device()
-    start, stream_of, (x, y, z) = compiled.run, triton.runtime.driver.active.get_current_stream, (*grid, 1, 1)[:3]
+    stream_of, (x, y, z) = triton.runtime.driver.active.get_current_stream, (*grid, 1, 1)[:3]
     # As Inductor calls it: with no description of the launch, and none of the hooks that Triton's own profiler sets.
     settings = compiled.function, compiled.packed_metadata, None, None, None
 

@@ -1,10 +1,11 @@
 """The formats of quant_methods, inside a kernel, with the same bits.
 
-CARD is the compute capability, such as 90. At 0 each function keeps to what any card, and Triton's interpreter, can do.
+CARD is the compute capability, such as 90. Below 89 there are no FP8 instructions.
 """
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 
 @triton.jit
@@ -14,24 +15,49 @@ def clamp(values, largest):
 
 
 @triton.jit
-def divide(values, scale, CARD: tl.constexpr):
+def divide(values, scale, CARD: tl.constexpr = 0):
     """The correctly rounded quotient in three instructions, where `div_rn` takes ten. `scale` must be normal.
 
     It is Markstein's step: multiply by the reciprocal, then correct by the remainder, which an FMA gives exactly.
     """
-    if CARD == 0:
-        quotient = tl.math.div_rn(values, scale)
-    else:
-        reciprocal = tl.math.div_rn(1.0, scale)
-        guess = values * reciprocal
-        quotient = tl.fma(tl.fma(guess, scale, values * -1.0), reciprocal * -1.0, guess)
-    return quotient
+    reciprocal = tl.math.div_rn(1.0, scale)
+    guess = values * reciprocal
+    return tl.fma(tl.fma(guess, scale, values * -1.0), reciprocal * -1.0, guess)
+
+
+@triton.jit
+def to_fp8(values):
+    """From FP32, on sm89 and later. It rounds to nearest even, and saturates."""
+    if cuda_capability_geq(9):
+        rounded = values.to(tl.float8e4nv)
+    else:  # Triton's own cast would go through FP16, and so round twice.
+        instruction: tl.constexpr = "cvt.rn.satfinite.e4m3x2.f32 $0, $2, $1;"
+        codes = tl.inline_asm_elementwise(instruction, "=h,r,r", [values], tl.uint8, is_pure=True, pack=2)
+        rounded = codes.to(tl.float8e4nv, bitcast=True)
+    return rounded
+
+
+@triton.jit
+def dot(left, right, sums=None):
+    """sums + left × right, for INT8 or FP8 codes. The depth must be a multiple of 32."""
+    if left.dtype == tl.int8:
+        sums = tl.dot(left, right, sums, out_dtype=tl.int32)
+    elif cuda_capability_geq(12):
+        # sm120 multiplies FP8 at half its rate, unless the instruction is block-scaled. 127 is a scale of 1.
+        left_scales = tl.full((left.shape[0], left.shape[1] // 32), 127, tl.uint8)
+        right_scales = tl.full((right.shape[1], right.shape[0] // 32), 127, tl.uint8)
+        sums = tl.dot_scaled(left, left_scales, "e4m3", right, right_scales, "e4m3", sums)
+    elif sums is None:
+        sums = tl.dot(left, right)
+    else:  # Hopper's FP8 sums keep about 14 bits, so each call's is moved to FP32.
+        sums = tl.dot(left, right, sums, max_num_imprecise_acc=left.shape[1])
+    return sums
 
 
 @triton.jit
 def round_to_grid(values, ELEMENT: tl.constexpr, CARD: tl.constexpr = 0):
     if ELEMENT == "e4m3" and CARD >= 89:
-        rounded = values.to(tl.float8e4nv).to(tl.float32)
+        rounded = to_fp8(values).to(tl.float32)
     else:
         values = clamp(values, 127.0 if ELEMENT == "int8" else 448.0 if ELEMENT == "e4m3" else 6.0)
         binade = (values.to(tl.int32, bitcast=True) & 0x7F800000).to(tl.float32, bitcast=True)
@@ -50,8 +76,8 @@ def encode(values, ELEMENT: tl.constexpr, CARD: tl.constexpr = 0):
     """One code in each byte; the caller packs FP4's."""
     if ELEMENT == "int8":  # Beside so large a number, the rounded value is the mantissa's last byte.
         codes = (clamp(values, 127.0) + 1.5 * 2.0**23).to(tl.int32, bitcast=True)
-    elif ELEMENT == "e4m3" and CARD >= 89:  # The instruction rounds to nearest even, and saturates.
-        codes = values.to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+    elif ELEMENT == "e4m3" and CARD >= 89:
+        codes = to_fp8(values).to(tl.uint8, bitcast=True)
     else:
         # The same sum counts the steps from the start of the value's binade, and the binades below it add theirs.
         BITS: tl.constexpr = 3 if ELEMENT == "e4m3" else 1

@@ -36,8 +36,7 @@ def _scaled_matmul(
     for start in range(0, depth, STEP):
         a = tl.load(left + start, k[None, :] < depth - start, 0.0)
         b = tl.load(right + start, k[:, None] < depth - start, 0.0)
-        # Hopper's FP8 sums keep about 14 bits, so each step's is moved to FP32.
-        sums = tl.dot(a, b, sums, max_num_imprecise_acc=0 if is_int else STEP, out_dtype=sums.dtype)
+        sums = numbers.dot(a, b, sums)
     scaled = sums.to(tl.float32) * tl.load(channel_scales + n % channels * CHANNEL_STRIDE)[None, :]
     scaled *= tl.load(row_scales + m % rows * ROW_STRIDE)[:, None]
     numbers.store_result(out, scaled, bias, m, n, rows, channels)

@@ -1,7 +1,9 @@
-"""Launch a matmul kernel with the tiling that is fastest on this card. Tunings are made once, and kept on disk."""
+"""Launch a matmul kernel with the tiling that is fastest on this card. Each is timed once, and its time kept on disk."""
 
 from __future__ import annotations
 
+import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,14 +14,18 @@ from torch import Tensor
 
 from dqc.errors import RunError
 from dqc.io.cache import Cache
+from dqc.kernels import probation
 from dqc.kernels.gpu import launch
 from dqc.kernels.gpu.launch import Call, Card
+from dqc.kernels.versions import versions
+
+logger = logging.getLogger(__name__)
 
 # What one thread block may have on an A100, and on an H100 or B200. Consumer cards offer 99 kB.
 A100, LARGE_CARD = 163 << 10, 227 << 10
 # A tuning serves all row counts up to its class. Past the last, every tiling fills the card many times over.
 SIZE_CLASSES = tuple(1 << bits for bits in range(4, 14))
-_tunings: dict[str, int] = {}
+_tunings: dict[str, Tiling] = {}
 
 
 class Tiling(NamedTuple):
@@ -42,6 +48,10 @@ class Tiling(NamedTuple):
         return {"ROWS": self.rows, "CHANNELS": self.channels, "num_warps": self.warps, "num_stages": self.stages}
 
 
+class _Unusable(Exception):
+    """A tiling failed its trial."""
+
+
 def launch_matmul(
     kernel: Any, tilings: tuple[Tiling, ...], out: Tensor, depth: int, *arguments: Any, **constants: Any
 ) -> None:
@@ -54,30 +64,49 @@ def launch_matmul(
 def fastest(kernel: Any, tilings: tuple[Tiling, ...], constants: dict[str, Any], *arguments: Any) -> Call:
     """The kernel with its best tiling for arguments like these, which start with out, rows and channels."""
     out, rows, channels, *others = arguments
-    card = launch.card_of(out.device)
+    card, name = launch.card_of(out.device), kernel.fn.__name__
     fitting = [tiling for tiling in tilings if tiling.needs <= card.shared_bytes]
 
     def bound(tiling: Tiling) -> Call:
         return launch.bind(kernel, tiling.grid(rows, channels, card), arguments, constants | tiling.constants())
 
-    def tune() -> int:
+    def timed(tiling: Tiling) -> float:
         # `compile_blocks` sets this for `forbid_recompiles`. A CUDA graph that is being recorded cannot be timed.
         if torch._dynamo.config.error_on_recompile or (out.is_cuda and torch.cuda.is_current_stream_capturing()):
             raise RunError(
-                f"The kernel {kernel.fn.__name__} would have to be tuned for {rows} rows and {channels} channels, "
+                f"The kernel {name} would have to be tuned for {rows} rows and {channels} channels, "
                 "which is forbidden here. Call dqc.warm_up first: it tunes for every size."
             )
-        times = [seconds(bound(tiling), arguments) for tiling in fitting]
-        return times.index(min(times))
+        times: list[float] = []
+        label = f"{name} in tiles of {tiling.rows}×{tiling.channels}"
+        if fault := probation.fault_of(label, out.device, lambda: times.append(seconds(bound(tiling), arguments))):
+            raise _Unusable(f"The kernel {label} is left out: {fault.text}.")
+        return times[0]
 
-    if len(fitting) == 1 or card is launch.INTERPRETER:
+    if len(fitting) == 1:
         return bound(fitting[0])
     size_class = next((size for size in SIZE_CLASSES if rows <= size), SIZE_CLASSES[-1])
     operands = [argument.dtype if isinstance(argument, Tensor) else argument for argument in (out, channels, *others)]
-    key = card, triton.__version__, kernel.fn.__name__, fitting, size_class, operands, constants
+    key = card, versions(out.device), name, fitting, size_class, operands, constants
     if repr(key) not in _tunings:
-        _tunings[repr(key)] = Cache.named("tunings").remember(key, tune)
-    return bound(fitting[_tunings[repr(key)]])
+        _tunings[repr(key)] = _tune(key, fitting, timed)
+    return bound(_tunings[repr(key)])
+
+
+def _tune(key: Any, tilings: list[Tiling], timed: Callable[[Tiling], float]) -> Tiling:
+    """Only times are kept, so the next start tries again a tiling whose fault may have passed."""
+    times, faults = {}, []
+    with probation.paused():  # Another process may hold the cache's lock for long.
+        for tiling in tilings:
+            try:
+                times[tiling] = Cache.named("tunings").remember((key, tiling), partial(timed, tiling))
+            except _Unusable as fault:
+                faults.append(str(fault))
+    if not times:
+        raise RunError(f"{faults[0]} No other tiling of it runs either.")
+    for text in faults:
+        logger.warning("%s", text)
+    return min(times, key=times.__getitem__)
 
 
 def seconds(call: Call, arguments: tuple[Any, ...]) -> float:

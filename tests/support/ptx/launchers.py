@@ -1,7 +1,7 @@
 """dqc's launchers on a card whose kernels run in the executor."""
 
 from collections import defaultdict
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from unittest import mock
 
 import torch
@@ -14,6 +14,10 @@ SHARED_MEMORY = defaultdict(lambda: 99 << 10, {75: 64 << 10, 80: 163 << 10, 90: 
 MULTIPROCESSORS = 2
 
 
+class NoSuchTiling(Exception):
+    pass
+
+
 @contextmanager
 def executing_ptx(capability, tiling=0, **options):
     """CPU tensors count as those of a card, such as 89. Yields the list of launches.
@@ -22,7 +26,7 @@ def executing_ptx(capability, tiling=0, **options):
     of `driver.Options`. New tensors hold NaN, so an output that is not written shows, unless `last_blocks` is given.
     """
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(hardware, "cuda_capability", lambda device: divmod(capability, 10)))
+        stack.enter_context(mock.patch.object(hardware, "cuda_capability", return_value=divmod(capability, 10)))
         if not options.get("last_blocks"):
             stack.enter_context(_poisoning_new_tensors())
         yield stack.enter_context(launching_ptx(capability, tiling, **options))
@@ -36,15 +40,30 @@ def launching_ptx(capability, tiling=0, **options):
 
     card = launch.Card(f"Simulated card sm{capability}", capability, MULTIPROCESSORS, SHARED_MEMORY[capability])
 
-    def untuned(kernel, tilings, constants, *arguments):
-        chosen = [candidate for candidate in tilings if candidate.needs <= card.shared_bytes][tiling]
-        return launch.bind(kernel, chosen.grid(*arguments[1:3], card), arguments, constants | chosen.constants())
+    with (
+        mock.patch.multiple(launch, _calls={}, _cards=defaultdict(lambda: card)),
+        nullcontext() if tiling is None else pinned_tiling(tiling),
+        ptx_driver(capability, card.shared_bytes, Options(**options)) as launches,
+    ):
+        yield launches
 
-    with ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(launch, _calls={}, _cards=defaultdict(lambda: card)))
-        if tiling is not None:
-            stack.enter_context(mock.patch("dqc.kernels.gpu.tiling.fastest", untuned))
-        yield stack.enter_context(ptx_driver(capability, card.shared_bytes, Options(**options)))
+
+@contextmanager
+def pinned_tiling(number):
+    """On a real card too. It raises NoSuchTiling where fewer fit."""
+    from dqc.kernels.gpu import launch, tiling
+
+    def untuned(kernel, tilings, constants, *arguments):
+        out, rows, channels, *_ = arguments
+        card = launch.card_of(out.device)
+        fitting = [candidate for candidate in tilings if candidate.needs <= card.shared_bytes]
+        if number >= len(fitting):
+            raise NoSuchTiling
+        chosen = fitting[number]
+        return launch.bind(kernel, chosen.grid(rows, channels, card), arguments, constants | chosen.constants())
+
+    with mock.patch.object(tiling, "fastest", untuned), mock.patch.object(launch, "_calls", {}):
+        yield
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """The state that instructions act on.
 
 NumPy's cost is in the call, so thread blocks run in batches: a Warp is one warp of every block in its batch, and a
-register an array of 32 lanes for each block. Blocks that would synchronize differently raise Diverged, and are run apart.
+register an array of 32 lanes for each block. Blocks that would synchronize differently raise Diverged, and are then
+run apart.
 """
 
 from functools import lru_cache

@@ -104,9 +104,8 @@ def _on_floats(opcode):
     require(opcode.name in table, opcode.text)
     require(result_type.element != "f64" or (opcode.name != "fma" and rounding == "rn"), opcode.text)
     function, flushes = table[opcode.name], "ftz" in opcode.modifiers
-    if result_type.element == first_type.element == "f32" and result_type.bits == 32:
-        if isinstance(function, np.ufunc) and not flushes:
-            return lanewise(function, result_type)
+    if opcode.types == [TYPES["f32"]] and isinstance(function, np.ufunc) and not flushes:
+        return lanewise(function, result_type)
 
     def execute(warp, result, *sources):
         values = [warp.read_numbers(source, first_type) for source in sources[:-1]]

@@ -4,15 +4,16 @@ TORCH ?= torch
 BIN := .venv/bin
 VLLM_BIN := .venv-vllm/bin
 OLDEST_BIN := .venv-oldest/bin
-# The tests' models are too small to gain from threads, so each core runs its own files instead.
-PARALLEL := --numprocesses auto --maxprocesses 4 --dist loadfile
+# The tests' models are too small to gain from threads or from a pool of compilers, so each core runs its own tests.
+ONE_CORE := OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1
+PYTEST := python -m pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 INSTALL := install --quiet --no-compile
 SITE_PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 
 # The other environments compile only what they import, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow lint test-vllm test-oldest gpu-check
+.PHONY: setup demo test test-slow sweep lint test-vllm test-oldest gpu-check
 
 setup: .venv/.installed
 
@@ -20,10 +21,14 @@ demo: setup
 	$(BIN)/dqc demo
 
 test: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "not slow and not sweep" $(ARGS)
+	$(ONE_CORE) $(BIN)/$(PYTEST) -m "not slow and not sweep" $(ARGS)
 
 test-slow: setup
-	OMP_NUM_THREADS=1 $(BIN)/pytest $(PARALLEL) -m "slow and not sweep" $(ARGS)
+	$(ONE_CORE) $(BIN)/$(PYTEST) -m "slow and not sweep" $(ARGS)
+
+# What CI samples, in full: every method, kernel, tiling and card.
+sweep: setup
+	$(ONE_CORE) $(BIN)/$(PYTEST) -m sweep $(ARGS)
 
 lint: setup
 	$(BIN)/ruff check .
@@ -37,16 +42,14 @@ gpu-check:
 
 # vLLM pins torch 2.13, the release that needs dqc's Inductor patch, and diffusers 0.40, the oldest that dqc supports.
 test-vllm: .venv-vllm/.installed
-	OMP_NUM_THREADS=1 $(VLLM_BIN)/pytest $(PARALLEL) tests/vllm tests/compile/test_inductor_patch.py tests/integrations \
-		tests/quant_methods tests/layers/test_linear.py tests/checkpoint/test_round_trip.py \
+	$(ONE_CORE) $(VLLM_BIN)/$(PYTEST) -m "not sweep" tests/vllm tests/compile/test_inductor_patch.py tests/integrations \
+		tests/quant_methods/test_elements.py tests/layers/test_linear.py tests/checkpoint/test_round_trip.py \
 		tests/compile/test_regional.py::test_inductor_computes_what_eager_does $(ARGS)
 
-# Each release's Dynamo traces differently, so these compile on the oldest torch that dqc supports.
+# Each release's Dynamo traces differently, so the tests marked `oldest` compile on the oldest torch that dqc supports.
 test-oldest: .venv-oldest/.installed
-	OMP_NUM_THREADS=1 $(OLDEST_BIN)/python -m pytest $(PARALLEL) tests/compile/test_regional.py tests/layers/test_steps.py \
-		tests/backends/test_torch_cuda.py tests/kernels/test_fusion.py \
-		tests/benchmarks/test_gpu_cost.py::test_a_flux_single_block_moves_at_most_530_mb \
-		tests/compile/test_serving.py::test_threads_that_mix_batch_sizes_always_find_their_graph_and_leak_no_setting $(ARGS)
+	$(ONE_CORE) $(OLDEST_BIN)/$(PYTEST) -m "oldest and not sweep" \
+		$$(grep -rlF --include='test_*.py' mark.oldest tests) $(ARGS)
 
 # pip would compile the bytecode on one core. Some packages ship files that are not valid Python, hence the `-`.
 .venv/.installed: pyproject.toml

@@ -1,7 +1,10 @@
 import gc
 import os
 import tempfile
+from contextlib import suppress
+from pathlib import Path
 
+import platformdirs
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -18,6 +21,12 @@ _cache = tempfile.TemporaryDirectory(prefix="dqc-tests-")
 os.environ["DQC_CACHE"] = _cache.name
 for _name in ("DQC_BACKEND", "DQC_LPIPS_WEIGHTS"):
     os.environ.pop(_name, None)
+
+# The C++ kernels are keyed by dqc's source, so all workers and all runs can share one build.
+_kernels = platformdirs.user_cache_path("dqc-tests") / "kernels"
+with suppress(OSError):  # Windows allows links only in developer mode.
+    _kernels.mkdir(parents=True, exist_ok=True)
+    Path(_cache.name, "kernels").symlink_to(_kernels)
 
 
 @pytest.fixture(autouse=True, scope="module")

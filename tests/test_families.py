@@ -75,6 +75,7 @@ def test_both_of_wans_denoisers_are_quantized_and_compiled_and_its_fp32_parts_su
     assert (stats.blocks, stats.graphs) == (4, 1)
 
 
+@pytest.mark.slow
 def test_real_t5_weights_with_their_fp32_layers_kept(tmp_path):
     name, options = "google/flan-t5-small", {"dtype": torch.float16}
     tokens = transformers.AutoTokenizer.from_pretrained(name)("A red fox asleep in the snow", return_tensors="pt")

@@ -16,12 +16,15 @@ sys.modules.update(triton=None, vllm=None)
 import dqc
 assert dqc.__file__.startswith(sys.argv[1])
 from dqc.cli.main import app
+from dqc.tools import demo
+demo.TOY_PROMPTS = demo.TOY_PROMPTS[: int(sys.argv[3])]
 app(["demo"])
 """
 
 
 @pytest.mark.slow
-def test_the_wheel_runs_the_demo_with_no_triton_vllm_or_compiler(tmp_path):
+@pytest.mark.parametrize("prompts", [1, pytest.param(8, marks=pytest.mark.sweep)])
+def test_the_wheel_runs_the_demo_with_no_triton_vllm_or_compiler(tmp_path, prompts):
     checkout = Path(dqc.__file__).parents[1]
     subprocess.run(
         [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=checkout, check=True
@@ -32,7 +35,7 @@ def test_the_wheel_runs_the_demo_with_no_triton_vllm_or_compiler(tmp_path):
     assert Path("dqc/py.typed") in sources
     assert [path for path in sources if not (tmp_path / "site" / path).exists()] == []
     result = python(
-        "-c", BARE_DEMO, tmp_path / "site", tmp_path, CXX="no-such-compiler", DQC_CACHE=str(tmp_path / "cache")
+        "-c", BARE_DEMO, tmp_path / "site", tmp_path, prompts, CXX="no-such-compiler", DQC_CACHE=str(tmp_path / "cache")
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert "Install g++" in result.stdout

@@ -11,15 +11,16 @@ from dqc.generation.generator import Generator
 from dqc.loading import stream
 from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
-from tests.support.cli import TOY_FLAGS, dqc_command, python
+from tests.support.cli import TOY_FLAGS, dqc_command
+from tests.support.forks import forked_python
+
+MANY_POINTS = [pytest.param(command, 12, marks=pytest.mark.sweep) for command in ("quantize", "compare", "tune")]
 
 
-@pytest.mark.parametrize(("command", "points"), [("quantize", 8), ("compare", 3), ("tune", 2)])
+@pytest.mark.parametrize(("command", "points"), [("quantize", 4), ("compare", 2), ("tune", 1), *MANY_POINTS])
 @pytest.mark.slow
 def test_a_fault_at_any_point_harms_nothing_and_a_rerun_finishes(command, points, tmp_path):
-    result = python(
-        "-m", "tests.support.faults", command, tmp_path, points, HF_HUB_OFFLINE="1", TORCH_HOME=str(tmp_path)
-    )
+    result = forked_python("-m", "tests.support.faults", command, tmp_path, points, TORCH_HOME=str(tmp_path))
     assert result.returncode == 0, result.stderr[-3000:]
     assert int(result.stdout.split()[-1]) > points
 

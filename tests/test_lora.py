@@ -6,7 +6,7 @@ import dqc
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command
 from tests.support.loras import write_lora
-from tests.support.models import paint, relative_error, toy
+from tests.support.models import compile_single_blocks, paint, relative_error, toy
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +74,7 @@ def test_hot_swapping_does_not_recompile(loras):
     pipe, fresh = toy("fp8"), toy("fp8")
     pipe.enable_lora_hotswap(target_rank=4)
     pipe.load_lora_weights(loras[0], adapter_name="a")
-    stats = dqc.compile_blocks(pipe, backend="eager", fullgraph=True)
+    stats = compile_single_blocks(pipe, fullgraph=True)
     first, stats.forbid_recompiles = paint(pipe), True
     pipe.load_lora_weights(loras[1], adapter_name="a", hotswap=True)
     fresh.load_lora_weights(loras[1])

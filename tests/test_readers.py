@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dqc
+from dqc.checkpoint import manifest
 from dqc.generation.prompts import read_prompts
 from dqc.loading.file_to_file import quantize_files
 from tests.support.models import flux
@@ -41,14 +42,34 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("readers")
 
 
-@settings(max_examples=400)
-@given(TEXTS.map(str.encode) | st.binary(max_size=30), st.sampled_from([b"", b"method: fp8\n", b"prompt,x\n"]))
-def test_recipes_and_prompts(folder, content, opening):
-    for reader, suffixes in ((dqc.Recipe.of, (".yaml", ".json")), (read_prompts, (".txt", ".csv", ".json", ".jsonl"))):
-        for suffix in suffixes:
+def how_many(examples):
+    return pytest.mark.parametrize("examples", [examples, pytest.param(10 * examples, marks=pytest.mark.sweep)])
+
+
+READERS = [(dqc.Recipe.of, suffix) for suffix in (".yaml", ".json")]
+READERS += [(read_prompts, suffix) for suffix in (".txt", ".csv", ".json", ".jsonl")]
+# Between them, a whole file for each reader.
+OPENINGS = [b"", b"method: fp8\n", b'{"method": "fp8"}', b"prompt,x\na cat,1\n", b'["a cat"]', b'"a cat"\n']
+
+
+@how_many(200)
+def test_recipes_and_prompts(folder, examples):
+    accepted, refused = set(), set()
+
+    @settings(max_examples=examples)
+    @given(st.just(b"") | TEXTS.map(str.encode) | st.binary(max_size=30), st.sampled_from(OPENINGS))
+    def check(content, opening):
+        for reader, suffix in READERS:
             (path := folder / f"file{suffix}").write_bytes(opening + content)
-            with suppress(dqc.DqcError):
+            try:
                 assert reader(path)
+                accepted.add((reader, suffix))
+            except dqc.DqcError:
+                refused.add((reader, suffix))
+
+    check()
+    assert accepted == set(READERS)
+    assert refused == set(READERS)
 
 
 @pytest.fixture(scope="module")
@@ -71,11 +92,7 @@ def mutate(document, data):
         del document[key]
 
 
-@settings(max_examples=300)
-@given(st.data())
-def test_checkpoints(folder, checkpoints, data):
-    shutil.rmtree(copy := folder / "copy", ignore_errors=True)
-    shutil.copytree(data.draw(st.sampled_from(checkpoints)), copy)
+def damage(copy, data):
     path = data.draw(st.sampled_from([copy / "config.json"] * 4 + sorted(copy.iterdir())))
     if path.suffix == ".json":
         document = json.loads(path.read_text())
@@ -90,6 +107,30 @@ def test_checkpoints(folder, checkpoints, data):
         raw = bytearray(path.read_bytes())
         raw[data.draw(st.integers(0, min(600, len(raw) - 1)))] = data.draw(st.sampled_from(b"\x00\xff019,U"))
         path.write_bytes(raw)
-    with suppress(dqc.DqcError):
-        assert dqc.plan_of(dqc.load(copy, backend="reference")).bytes
-        dqc.checkpoint.manifest.verify(copy)
+
+
+def plan_of(checkpoint):
+    return dqc.plan_of(dqc.load(checkpoint, backend="reference"))
+
+
+@how_many(100)
+def test_checkpoints(folder, checkpoints, examples):
+    expected, outcomes = {checkpoint: plan_of(checkpoint) for checkpoint in checkpoints}, set()
+
+    @settings(max_examples=examples)
+    @given(st.sampled_from(checkpoints), st.data())
+    def check(checkpoint, data):
+        shutil.rmtree(copy := folder / "copy", ignore_errors=True)
+        damage(shutil.copytree(checkpoint, copy), data)
+        with suppress(dqc.DqcError):
+            manifest.verify(copy)
+        try:
+            plan = plan_of(copy)
+        except dqc.DqcError:
+            outcomes.add("refused")
+            return
+        outcomes.add("accepted")
+        assert [(row.name, row.shape) for row in plan] == [(row.name, row.shape) for row in expected[checkpoint]]
+
+    check()
+    assert outcomes == {"accepted", "refused"}

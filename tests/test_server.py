@@ -50,6 +50,7 @@ def server(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_200_mixed_requests_from_8_threads(server):
     url, process = server
     client = openai.OpenAI(

@@ -13,9 +13,9 @@ from diffusers.hooks import FirstBlockCacheConfig
 
 import dqc
 from dqc.quant_methods import METHODS
-from tests.support.cli import python, torchrun
+from tests.support.forks import two_ranks
 from tests.support.loras import write_lora
-from tests.support.models import flux, paint, relative_error, run_flux, toy
+from tests.support.models import compile_single_blocks, flux, paint, relative_error, run_flux, toy
 
 CPU = torch.device("cpu")
 
@@ -36,15 +36,27 @@ OFFLOADS = {
 UNCOMPILABLE = ("sequential", "leaf")
 # (LoRA, compile, reload): any two of the three take all four pairs of values.
 SWITCHES = [(False, False, False), (False, True, True), (True, False, True), (True, True, False)]
+# Offloading and reloading see only how a layer is stored: as bytes, packed under block scales, or trellis-coded.
+STORAGE_KINDS = ("int8", "nvfp4", "w4a8")
 CASES = [
     (method, offload, *SWITCHES[(row + column) % 4])
-    for row, method in enumerate(METHODS)
+    for row, method in enumerate(dict.fromkeys((*STORAGE_KINDS, *METHODS)))
     for column, offload in enumerate(OFFLOADS)
 ]
 
 
+def in_its_tier(method, offload, adapted, compiled, reloaded):
+    marks = []
+    if method not in STORAGE_KINDS:
+        marks.append(pytest.mark.sweep)
+    if method != "int8" or compiled:
+        marks.append(pytest.mark.slow)
+    return pytest.param(method, offload, adapted, compiled, reloaded, marks=marks)
+
+
 def test_the_cases_cover_every_pair():
-    for a, b in itertools.combinations(zip(*CASES, strict=True), 2):
+    cases_in_ci = [case for case in CASES if case[0] in STORAGE_KINDS]
+    for a, b in itertools.combinations(zip(*cases_in_ci, strict=True), 2):
         assert set(zip(a, b, strict=True)) == set(itertools.product(a, b))
 
 
@@ -55,7 +67,7 @@ def lora(tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("method", "offload", "adapted", "compiled", "reloaded"),
-    [case if case[0] == "int8" else pytest.param(*case, marks=pytest.mark.slow) for case in CASES],
+    [in_its_tier(*case) for case in CASES],
 )
 def test_offload_compile_and_reload_leave_the_picture_as_it_is(
     lora, tmp_path, method, offload, adapted, compiled, reloaded
@@ -133,7 +145,7 @@ def test_inference_mode_and_autocast(compiled):
         pipe = toy("int8", dtype="float32")
     expected = paint(pipe)
     if compiled:
-        dqc.compile_blocks(pipe, backend="eager", fullgraph=True)
+        compile_single_blocks(pipe, fullgraph=True)
     with torch.inference_mode():
         assert torch.equal(paint(pipe), expected)
     with torch.autocast("cpu", torch.bfloat16):
@@ -142,14 +154,14 @@ def test_inference_mode_and_autocast(compiled):
 
 @pytest.mark.parametrize("compiled", [False, True])
 def test_calls_from_several_threads(compiled):
-    model, sizes = flux(), list(range(8, 40))
-    dqc.quantize(model, {"method": "int8", "overrides": {"*.ff.*": "mxfp4"}})
+    model, sizes = flux(dual=0), list(range(8, 40))
+    dqc.quantize(model, {"method": "int8", "overrides": {"*.proj_mlp": "mxfp4"}})
     expected = [run_flux(model, size) for size in sizes]
     stats = compiled and dqc.compile_blocks(model, backend="eager")
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(torch.no_grad()(lambda size: run_flux(model, size)), sizes))
     assert all(map(torch.equal, results, expected))
-    assert not compiled or stats.graphs == 2
+    assert not compiled or stats.graphs == 1
 
 
 def with_first_block_cache(pipe):
@@ -165,6 +177,7 @@ def with_cache_dit(pipe):
 
 
 @pytest.mark.parametrize("enable_cache", [with_first_block_cache, with_cache_dit])
+@pytest.mark.slow
 def test_step_caches_skip_compiled_blocks_as_they_skip_eager_ones(enable_cache):
     pictures, calls = [], []
     for compiled in (False, True):
@@ -182,8 +195,7 @@ def test_step_caches_skip_compiled_blocks_as_they_skip_eager_ones(enable_cache):
 
 @pytest.mark.slow
 def test_context_parallelism_on_two_gloo_ranks():
-    result = python(*torchrun(2), "-m", "tests.support.context_parallel", GLOO_SOCKET_IFNAME="lo")
-    assert result.returncode == 0, result.stderr[-3000:]
-    errors = json.loads(result.stdout.splitlines()[-1])
+    printed, _ = two_ranks("-m", "tests.support.context_parallel")
+    errors = json.loads(printed.splitlines()[-1])
     assert max(errors["eager"], errors["compiled"]) < 1e-3
     assert errors["tokens on a rank"] == 10

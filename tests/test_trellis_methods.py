@@ -71,6 +71,7 @@ def test_the_checkpoint_of_version_2_computes_what_it_did():
     assert relative_error(run_flux(model), expected["trellis"]) < 0.2 * relative_error(*expected.values())
 
 
+@pytest.mark.slow
 def test_text_encoders_adapters_offload_and_compile_work_together(tmp_path):
     recipe = {"method": "w5a8", "include": "transformer_blocks.0.*", "components": {"text_encoder_2": "w6a8"}}
     pipe, original, lora = toy(recipe), toy(), write_lora(tmp_path, 1)

@@ -77,6 +77,7 @@ print(trial.fault(BACKENDS["cpu_vnni"]))
 
 
 @pytest.mark.skipif(not cpu_has_int8_dot(), reason="the other tests already run without VNNI here")
+@pytest.mark.slow
 def test_with_avx2_alone_int8_is_exact_and_the_check_sees_onednn_saturate():
     result = python("-c", WITHOUT_VNNI, ONEDNN_MAX_CPU_ISA="AVX2", ATEN_CPU_CAPABILITY="avx2")
     assert result.returncode == 0, result.stderr

@@ -66,6 +66,7 @@ def test_a_gated_model_says_how_to_get_in(monkeypatch):
         dqc.load("owner/model")
 
 
+@pytest.mark.slow
 def test_a_real_model_loads_offline_once_it_is_cached():
     online = dqc.load("google/ddpm-cifar10-32", "int8", revision="main")
     offline = dqc.load("google/ddpm-cifar10-32", "int8", local_files_only=True)
@@ -92,6 +93,7 @@ def test_a_pickle_is_not_opened(tmp_path):
         dqc.load(tmp_path / "model.ckpt", "int8")
 
 
+@pytest.mark.slow
 def test_a_misspelt_model_or_no_network_says_what_to_check(tmp_path):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -11,6 +11,7 @@ from dqc.cli.session import session
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.report.schema import Report
 from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
+from tests.support.forks import forked_python
 from tests.support.models import flux
 
 pytestmark = pytest.mark.usefixtures("with_lpips")
@@ -79,6 +80,7 @@ def test_a_gate_sets_the_status(tmp_path, limit, status):
     assert (result.exit_code, json.loads(result.stdout)["passed"]) == (status, not status)
 
 
+@pytest.mark.slow
 def test_the_main_job_on_a_trained_model_from_the_hub(tmp_path):
     model, checkpoint = "google/ddpm-cifar10-32", tmp_path / "int8"
     assert dqc_command("quantize", model, "-m", "int8", "-o", checkpoint).exit_code == 0
@@ -119,8 +121,8 @@ def test_two_ranks_give_the_scores_of_one_process(tmp_path):
         "--json",
     )
     reports = []
-    for launcher in ((), torchrun(2)):
-        result = python(*launcher, *arguments, "-o", tmp_path / "report", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    for launch in (forked_python, partial(python, *torchrun(2))):
+        result = launch(*arguments, "-o", tmp_path / "report", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
         assert result.returncode == 0, result.stderr
         reports.append(Report.model_validate_json(result.stdout))
     alone, shared = (report.candidates[0] for report in reports)
@@ -142,6 +144,7 @@ def test_the_demo_quantizes_compiles_and_compares_with_no_network(tmp_path, monk
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))  # tests/compile runs Inductor.
     monkeypatch.setattr("dqc.tools.demo.DEMO_STEPS", 3)
     monkeypatch.setattr("dqc.tools.demo.MIN_PSNR", 20)
+    monkeypatch.setattr("dqc.tools.demo.TOY_PROMPTS", TOY_PROMPTS[:2])
     result = dqc_command("demo", "-o", tmp_path / "demo")
     assert result.exit_code == 0, result.stderr
     assert "is a toy" in result.stdout

@@ -7,7 +7,7 @@ from torch import nn
 
 import dqc
 from tests.support.loras import write_lora
-from tests.support.models import paint, toy
+from tests.support.models import compile_single_blocks, paint, toy
 
 
 class Block(nn.Module):
@@ -75,7 +75,7 @@ def test_each_choice_among_several_adapters_gives_eagers_result(twins):
 def test_a_pipeline_takes_a_new_adapter_without_compiling(tmp_path):
     files = [write_lora(tmp_path, seed) for seed in (1, 2)]
     pipe, eager = toy("int8"), toy("int8")
-    stats = dqc.compile_blocks(pipe, backend="eager", fullgraph=True)
+    stats = compile_single_blocks(pipe, fullgraph=True)
     pipe.load_lora_weights(files[0], adapter_name="first")
     first, stats.forbid_recompiles = paint(pipe), True
     pipe.unload_lora_weights()

@@ -16,6 +16,15 @@ from dqc.compile.regional import with_plain_layout
 from dqc.errors import RunError
 from tests.support.models import RECIPES, flux, quantized, relative_error, run_flux, unet
 
+LAYERS = (
+    *("*.to_q", "*.to_k", "*.to_v", "*.to_out.0"),
+    *("*.add_q_proj", "*.add_k_proj", "*.add_v_proj", "*.to_add_out"),
+    *("*.proj_mlp", "*blocks.*.proj_out"),
+)
+# One trace meets them all. The sweep traces each by itself, in every layer.
+EVERY_RECIPE_AT_ONCE = {"method": "int8", "overrides": dict(zip(LAYERS, RECIPES.values(), strict=True))}
+EACH_RECIPE = [pytest.param(recipe, id=name, marks=pytest.mark.sweep) for name, recipe in RECIPES.items()]
+
 
 def quantized_flux(recipe="int8", **depths):
     model = flux(**depths)
@@ -23,8 +32,8 @@ def quantized_flux(recipe="int8", **depths):
     return model
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("recipe", RECIPES.values(), ids=RECIPES)
+@pytest.mark.parametrize("recipe", [pytest.param(EVERY_RECIPE_AT_ONCE, id="mixed"), *EACH_RECIPE])
+@pytest.mark.oldest
 def test_one_unbroken_graph_for_each_kind_of_block_at_any_length(recipe):
     model, graphs = quantized_flux(recipe, dual=3, single=4), []
     sizes = [(16, 16), (35, 9), (300, 40)]
@@ -34,6 +43,7 @@ def test_one_unbroken_graph_for_each_kind_of_block_at_any_length(recipe):
     assert (len(graphs), stats.graphs, stats.blocks) == (2, 2, 7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch", [1, 2])
 def test_dense_blocks_share_their_graphs_too(batch):
     model = flux(3, 3)
@@ -42,6 +52,8 @@ def test_dense_blocks_share_their_graphs_too(batch):
     assert stats.graphs == 2
 
 
+@pytest.mark.slow
+@pytest.mark.oldest
 def test_inductor_computes_what_eager_does():
     overrides = {"*.to_q": "fp8", "*.to_k": "mxfp8", "*.to_v": "mxfp4"}
     model = quantized_flux({"method": "int8", "overrides": overrides}, dual=0, single=2)
@@ -64,6 +76,7 @@ def test_inductor_gives_eagers_numbers_at_ragged_sizes():
     torch.testing.assert_close(torch.compile(everything, fullgraph=True)(x), everything(x))
 
 
+@pytest.mark.oldest
 def test_layers_that_share_an_input_quantize_it_once():
     class Block(torch.nn.Module):
         def __init__(self):
@@ -83,6 +96,7 @@ def test_layers_that_share_an_input_quantize_it_once():
     assert (len(inputs), len(set(inputs))) == (3, 1)
 
 
+@pytest.mark.slow
 def test_discovered_blocks_of_many_widths_all_compile():
     model, x = unet(), torch.randn(1, 3, 16, 16)
     dqc.quantize(model, "int8")
@@ -93,6 +107,7 @@ def test_discovered_blocks_of_many_widths_all_compile():
 
 
 @pytest.mark.parametrize("hooks_first", [True, False])
+@pytest.mark.oldest
 def test_hooks_of_every_kind_stay_outside_the_graph(hooks_first):
     model, traced = quantized_flux(dual=0), []
 
@@ -126,6 +141,7 @@ def test_the_signature_class_and_state_dict_are_unchanged():
     assert (inspect.signature(block.forward), type(block), list(model.state_dict())) == before
 
 
+@pytest.mark.oldest
 def test_a_deep_copy_runs_its_own_weights():
     model = quantized_flux(dual=0)
     changed = copy.deepcopy(model)
@@ -139,6 +155,7 @@ def test_a_deep_copy_runs_its_own_weights():
     assert stats.graphs == 1
 
 
+@pytest.mark.oldest
 def test_a_failure_while_setting_up_leaves_the_model_untouched():
     model = flux()
     with pytest.raises(dqc.DqcError, match="refused the options"):
@@ -158,10 +175,11 @@ def test_compiling_twice_or_nothing_is_refused():
         dqc.compile_blocks(torch.nn.Linear(2, 2))
 
 
+@pytest.mark.oldest
 def test_a_compiler_failure_raises_and_no_setting_leaks():
-    model, limit = flux(), torch._dynamo.config.recompile_limit
+    model, limit = flux(dual=0), torch._dynamo.config.recompile_limit
     dqc.compile_blocks(model, backend=lambda graph, inputs: 1 / 0)
-    with pytest.raises(RunError, match="Compiling FluxTransformerBlock failed: ZeroDivisionError: division by"):
+    with pytest.raises(RunError, match="Compiling FluxSingleTransformerBlock failed: ZeroDivisionError: division by"):
         run_flux(model)
     assert torch._dynamo.config.recompile_limit == limit
 
@@ -173,6 +191,7 @@ def test_a_compiler_failure_raises_and_no_setting_leaks():
         (InvalidCxxCompiler(), r"InvalidCxxCompiler: No working.*needs a C\+\+ compiler"),
     ],
 )
+@pytest.mark.oldest
 def test_an_error_inside_inductor_keeps_its_cause(error, expected, monkeypatch):
     monkeypatch.setattr("torch._inductor.graph.GraphLowering.compile_to_module", Mock(side_effect=error))
     model = torch.nn.Sequential(Halves(), Halves())
@@ -192,6 +211,7 @@ class Halves(torch.nn.Module):
         return self.layer(x).relu()[x.shape[0] // 2 :]
 
 
+@pytest.mark.oldest
 def test_a_slice_from_the_block_before_is_neither_copied_nor_given_a_graph_of_its_own():
     model, x = torch.nn.Sequential(Halves(), Halves(), Halves()), torch.randn(64, 4)
     expected = model(x)
@@ -204,6 +224,7 @@ def test_a_slice_from_the_block_before_is_neither_copied_nor_given_a_graph_of_it
         assert (plain.storage_offset(), plain.is_contiguous(), torch.equal(plain, awkward)) == (0, True, True)
 
 
+@pytest.mark.oldest
 def test_a_layer_that_meets_an_unexpected_dtype_chooses_without_a_graph_break():
     model = quantized_flux("fp8", dual=0)
     stats = dqc.compile_blocks(model, backend="eager", fullgraph=True)

@@ -8,8 +8,7 @@ from torch import nn
 
 import dqc
 from dqc.errors import RunError
-from dqc.tools.demo import TOY_FLUX
-from tests.support.cli import python
+from tests.support.forks import forked_python
 from tests.support.models import QUICK, flux, paint, run_flux, toy
 
 RESOLUTIONS = [(96, 96), (32, 32), (64, 128), (128, 64), (40, 72), (72, 40), (24, 104), (160, 160), (56, 48), (16, 16)]
@@ -31,13 +30,13 @@ def test_after_a_warm_up_no_resolution_prompt_length_or_batch_recompiles(method,
 
 
 def test_a_late_recompile_can_be_an_error_that_the_server_survives():
-    model = flux()
+    model = flux(dual=0)
     stats = dqc.compile_blocks(model, backend="eager", fallback=True)
     expected, stats.forbid_recompiles = run_flux(model), True
     with pytest.raises(RunError, match="Add this kind of request to the warm-up"):
         run_flux(model, batch=2)
     assert torch.equal(run_flux(model), expected)
-    assert (stats.graphs, stats.fallbacks) == (2, {})
+    assert (stats.graphs, stats.fallbacks) == (1, {})
 
 
 class Tiny(nn.Module):
@@ -49,6 +48,7 @@ class Tiny(nn.Module):
         return self.layer(x) + x
 
 
+@pytest.mark.oldest
 def test_threads_that_mix_batch_sizes_always_find_their_graph_and_leak_no_setting():
     # Blocks that do next to nothing, so that the threads are forever looking up graphs at the same moment.
     model, limit = nn.Sequential(*(Tiny() for _ in range(10))), torch._dynamo.config.recompile_limit
@@ -88,8 +88,10 @@ def test_reaching_the_limit_of_graphs_is_never_silent(fallback, monkeypatch, cap
 
 def test_a_report_shows_the_fallback(without_lpips, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *arguments, **options: 1 / 0)
-    report = dqc.compare(TOY_FLUX, "int8", ["a"], compile=True, compile_fallback=True, probes=0, cache=False, **QUICK)
-    assert sum("did not compile, and ran eagerly" in note for note in report.notes) == 4
+    pipe = toy()
+    del pipe.transformer.transformer_blocks[:]
+    report = dqc.compare(pipe, "int8", ["a"], compile=True, compile_fallback=True, probes=0, cache=False, **QUICK)
+    assert sum("did not compile, and ran eagerly" in note for note in report.notes) == 2
 
 
 def test_cuda_graphs_are_refused_off_a_gpu():
@@ -125,7 +127,9 @@ def test_four_replicas_share_a_cache_that_starts_a_new_machine_warm_and_survives
     (tmp_path / "replica.py").write_text(REPLICA)
 
     def replica(machine):
-        result = python(tmp_path / "replica.py", tmp_path / "cache", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / machine))
+        result = forked_python(
+            tmp_path / "replica.py", tmp_path / "cache", TORCHINDUCTOR_CACHE_DIR=str(tmp_path / machine)
+        )
         assert result.returncode == 0, result.stderr[-2000:]
         return json.loads(result.stdout) | {"warned": "is damaged" in result.stderr}
 

@@ -75,6 +75,7 @@ def test_any_pipeline_is_followed_after_a_reload_and_a_new_scheduler(tmp_path):
     assert seen == [True, False, False, True, True]
 
 
+@pytest.mark.oldest
 def test_compiled_requests_at_different_steps_neither_recompile_nor_leak():
     pipe = toy(POLICY, dtype="float32")
     del pipe.transformer.transformer_blocks[:]

@@ -9,7 +9,7 @@ import torch
 import dqc
 from dqc.serving import weight_cache as cache_module
 from dqc.tools.demo import TOY_FLUX
-from tests.support.cli import python
+from tests.support.forks import forked_python
 from tests.support.loras import write_lora
 from tests.support.models import paint, run_flux, toy
 
@@ -88,7 +88,7 @@ dqc.load(source, "int8", cache=cache)
 def test_racing_writers_and_a_killed_one_leave_it_sound(flux_folder, tmp_path, monkeypatch):
     with ThreadPoolExecutor() as pool:
         runs = pool.map(
-            lambda role: python("-c", WRITER, flux_folder, tmp_path, f"writer-{role}"), ("a", "b", "killed")
+            lambda role: forked_python("-c", WRITER, flux_folder, tmp_path, f"writer-{role}"), ("a", "b", "killed")
         )
         assert [run.returncode for run in runs] == [0, 0, -9]
     expected = run_flux(dqc.load(flux_folder, "int8"))

@@ -3,7 +3,7 @@ import json
 import pytest
 import torch
 
-from tests.support.cli import python, torchrun
+from tests.support.forks import two_ranks
 from tests.support.models import flux
 
 # Case -> what the second rank is warned of.
@@ -26,9 +26,8 @@ def outcomes(flux_folder, tmp_path_factory):
     other, model = tmp_path_factory.mktemp("other"), flux().to(torch.bfloat16)
     model.load_state_dict({name: tensor * 0.9 for name, tensor in model.state_dict().items()})
     model.save_pretrained(other, max_shard_size="200KB")
-    result = python(*torchrun(2), "-m", "tests.support.two_ranks", flux_folder, other, GLOO_SOCKET_IFNAME="lo")
-    assert result.returncode == 0, result.stderr[-3000:]
-    return {(case, rank): rest for case, rank, *rest in map(json.loads, result.stdout.splitlines())}
+    printed = "".join(two_ranks("-m", "tests.support.two_ranks", flux_folder, other))
+    return {(case, rank): rest for case, rank, *rest in map(json.loads, printed.splitlines())}
 
 
 @pytest.mark.slow

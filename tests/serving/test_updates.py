@@ -4,7 +4,7 @@ from torch import nn
 
 import dqc
 from tests.support.loras import write_lora
-from tests.support.models import RECIPES, flux, paint, run_flux, structured_inputs, toy
+from tests.support.models import RECIPES, compile_single_blocks, flux, paint, run_flux, structured_inputs, toy
 
 LAYER = "transformer_blocks.0.attn.to_q.weight"
 
@@ -30,7 +30,7 @@ def test_a_compiled_pipeline_with_an_adapter_takes_new_weights_without_recompili
     dqc.quantize(fresh, "int8")
     for own in (pipe, fresh):
         own.load_lora_weights(write_lora(tmp_path, 1))
-    stats = dqc.compile_blocks(pipe, backend="eager")
+    stats = compile_single_blocks(pipe)
     before, stats.forbid_recompiles = paint(pipe), True
     dqc.update_weights(pipe, {f"transformer.{name}": tensor for name, tensor in new.items()})
     assert torch.equal(paint(pipe), paint(fresh))

@@ -1,4 +1,4 @@
-"""Run under torchrun: a quantized FLUX with its tokens split over the ranks, against itself whole."""
+"""Run on two ranks: a quantized FLUX with its tokens split over the ranks, against itself whole."""
 
 import json
 

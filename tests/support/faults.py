@@ -15,6 +15,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+import huggingface_hub
 import torch
 
 import dqc
@@ -99,6 +100,7 @@ def restore():
 
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
+huggingface_hub.constants.HF_HUB_OFFLINE = True
 torch.set_num_threads(1)  # Threads do not survive a fork.
 tempfile.tempdir, journal.SECONDS_BETWEEN_ENTRIES, sensitivity.CALLS = str(ROOT), 0.02, 1
 pipelines.unconditional().save_pretrained(SOURCE)

@@ -27,8 +27,9 @@ def run_page(page, folder, monkeypatch):
 
     monkeypatch.chdir(folder)
     monkeypatch.setattr(diffusers.FluxPipeline, "__call__", small)
-    monkeypatch.setattr("dqc.generation.sampling.builtin_prompts", lambda: list(TOY_PROMPTS[:4]))
+    monkeypatch.setattr("dqc.generation.sampling.builtin_prompts", lambda: list(TOY_PROMPTS[:2]))
     monkeypatch.setattr("dqc.tools.tune.sensitivity.CALLS", 2)
+    monkeypatch.setattr("dqc.tools.tune.search.MOST_RECIPES", 3)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     Path(write_lora(folder, 1)).rename("style.safetensors")
     examples, names = re.findall(r"```(sh|python|yaml)\n(.*?)```", (ROOT / page).read_text(), re.DOTALL), {}

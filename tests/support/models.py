@@ -1,10 +1,14 @@
 """Real diffusers classes at small sizes."""
 
+import functools
+
 import diffusers
 import torch
+from diffusers.models.autoencoders import vae
 from torch import nn
 
 import dqc
+from dqc.generation.bf16 import fast_bf16
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 
 RECIPES = {
@@ -23,6 +27,20 @@ SPECS = {name: dqc.Recipe.of(recipe).spec for name, recipe in RECIPES.items()}
 EVERY_TECHNIQUE = {"rotation": True, "smoothing": True, "low_rank": 8, "gptq": True}
 CALIBRATION = {"prompts": list(TOY_PROMPTS[:4]), "steps": 3, "arguments": TOY_ARGUMENTS}
 QUICK = {"steps": 2, "arguments": TOY_ARGUMENTS}
+
+
+def _with_fast_bf16(forward):
+    @functools.wraps(forward)
+    def widened(module, sample, *others):
+        with fast_bf16(sample.device, sample.dtype):
+            return forward(module, sample, *others)
+
+    return widened
+
+
+# On a CPU without BF16 instructions, the VAE's convolutions would be nine tenths of the time of each toy picture.
+for _half in (vae.Encoder, vae.Decoder):
+    _half.forward = _with_fast_bf16(_half.forward)
 
 
 def flux(dual=2, single=2):
@@ -86,6 +104,11 @@ def paint(pipe, prompt="a red striped circle at the top left on sand", steps=2, 
     return pipe(prompt, num_inference_steps=steps, generator=generator, output_type="pt", **TOY_ARGUMENTS | arguments)[
         0
     ]
+
+
+def compile_single_blocks(pipe, **options):
+    """Through Dynamo alone. Tracing the toy's other kind of block too would take three times as long."""
+    return dqc.compile_blocks(pipe.transformer.single_transformer_blocks, backend="eager", **options)
 
 
 def quantized(layer, recipe, **options):

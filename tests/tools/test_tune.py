@@ -17,15 +17,23 @@ from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.tune import levels, sensitivity
 from dqc.tools.tune.patterns import short_overrides, with_overrides
 from tests.support import pipelines
-from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
+from tests.support.cli import TOY_FLAGS, dqc_command
+from tests.support.forks import two_ranks
 from tests.support.models import QUICK, flux, quantized, relative_error, run_flux, toy
 
 FLAGS = ("--steps", 2, "--seeds", 2, "--dtype", "float32", "--json")
+PROBES = 8
+WITH_FEW_PROBES = f"""
+from dqc.cli.main import main
+from dqc.tools.tune import sensitivity
+sensitivity.CALLS = {PROBES}
+main()
+"""
 
 
 @pytest.fixture(autouse=True)
 def _few_probes(monkeypatch):
-    monkeypatch.setattr(sensitivity, "CALLS", 8)
+    monkeypatch.setattr(sensitivity, "CALLS", PROBES)
 
 
 @pytest.fixture(scope="module")
@@ -166,9 +174,8 @@ def test_the_sensitivity_at_one_width_predicts_that_at_the_others():
 @pytest.mark.slow
 def test_two_ranks_find_what_one_does(planted, tmp_path):
     flags = "tune", planted, "-m", "int8", "--min-psnr", 40, *FLAGS
-    result = python(*torchrun(2), "-m", "dqc", *flags, "-o", tmp_path / "two.yaml", GLOO_SOCKET_IFNAME="lo")
-    assert result.returncode == 0, result.stderr[-3000:]
-    two = json.loads(result.stdout)
+    printed, _ = two_ranks("-c", WITH_FEW_PROBES, *flags, "-o", tmp_path / "two.yaml")
+    two = json.loads(printed)
     assert two["environment"]["ranks"] == "2"
     assert two["recipe"] == json.loads(dqc_command(*flags, "-o", tmp_path / "one.yaml").stdout)["recipe"]
 

@@ -13,7 +13,8 @@ from dqc.generation.generator import Generator
 from dqc.planning.speedups import Speedups
 from dqc.tools.tune import sensitivity, speed_options
 from tests.support import pipelines
-from tests.support.cli import dqc_command, python, torchrun
+from tests.support.cli import dqc_command
+from tests.support.forks import two_ranks
 
 SAMPLING = {"seeds": 2, "steps": 8, "dtype": "float32"}
 FLAGS = "--goal", "speed", "--json", *(f"--{name}={value}" for name, value in SAMPLING.items())
@@ -140,8 +141,7 @@ def test_mistakes_are_refused_before_generating(model, flags, message, tmp_path,
 @pytest.mark.skipif(torch.cuda.is_available(), reason="It needs two devices.")
 def test_two_ranks_share_the_work_and_agree(model, tmp_path):
     flags = "tune", model, "-m", "none", "--attention", "none", "--min-psnr", 30, *FLAGS, "-o", tmp_path / "r.yaml"
-    result = python(*torchrun(2), "-m", "dqc", *flags, GLOO_SOCKET_IFNAME="lo")
-    assert result.returncode == 0, result.stderr[-3000:]
-    found = json.loads(result.stdout)
+    printed, _ = two_ranks("-m", "dqc", *flags)
+    found = json.loads(printed)
     assert (found["environment"]["ranks"], found["confirmed"]["samples"]) == ("2", 2)
     assert (tmp_path / "r.report.html").read_text().count('alt="difference"') == 2

@@ -65,6 +65,7 @@ def test_the_manuals_command_with_omnis_compile_and_a_lora_for_one_request(tmp_p
         assert 45 < psnr(expected, actual) < SAME
 
 
+@pytest.mark.sweep
 def test_a_checkpoint_with_quantized_text_encoders(tmp_path, unquantized):
     encoders = {"text_encoder": "int8", "text_encoder_2": "int8"}
     with served(tmp_path, checkpoint(tmp_path, method="mxfp4", components=encoders), EAGER) as server:
@@ -75,9 +76,11 @@ def test_a_checkpoint_with_quantized_text_encoders(tmp_path, unquantized):
 def test_a_trellis_checkpoint_with_quantized_attention_on_two_workers_draws_what_diffusers_does(tmp_path, unquantized):
     # These layers of the toy are one trellis ring wide, which two ranks cannot share.
     narrow = {glob: {"method": "int8", "rotation": 64} for glob in ("*.to_out.0", "*.to_add_out")}
-    model = checkpoint(tmp_path, method="w4a8", attention="int8", rotation=64, overrides=narrow)
+    encoders = {name: {"method": "int8", "activations": "none"} for name in ("text_encoder", "text_encoder_2")}
+    model = checkpoint(tmp_path, method="w4a8", attention="int8", rotation=64, overrides=narrow, components=encoders)
     with served(tmp_path, model, EAGER, "--tensor-parallel-size", 2) as server:
         picture = server.picture()
+    assert "of the text_encoder_2 unquantized" in server.log.read_text()
     # BF16 rounding alone leaves about 54 dB, and the quantization about 38.
     assert psnr(drawn_by_diffusers(model), picture) > 48
     assert 35 < psnr(unquantized.plain, picture) < 45

@@ -1,4 +1,4 @@
-"""python -m benchmarks.gpu_cost [--block NAME]... [--method NAME]... [--card 90|89]... [--json]"""
+"""python -m benchmarks.gpu_cost [--block NAME]... [--method NAME]... [--card 90|89|100|120]... [--json]"""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ from typing import Any
 Row = dict[str, Any]
 
 BLOCKS = ("single", "double", "qwen-image", "wan")
-CARDS = (90, 89)
+CARDS = (90, 89, 100, 120)
+USUAL_CARDS = CARDS[:2]
 WORKERS = min(os.cpu_count() or 1, 4)
 
 
@@ -26,7 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--block", nargs="+", action="extend", choices=BLOCKS, help="single and double are FLUX's; default: all")
     add("--method", nargs="+", action="extend", help="bf16, torchao-fp8, torchao-int8, a dqc method or a recipe file")
-    add("--card", nargs="+", action="extend", type=int, choices=CARDS, help="compute capability; default: both")
+    add("--card", nargs="+", action="extend", type=int, choices=CARDS, help="compute capability; default: 90 and 89")
     add("--traffic-only", action="store_true", help="skip the machine code: no spills and no instructions")
     add("--workers", type=int, default=WORKERS, help="processes, of about 1 GB each")
     add("--kernels", action="store_true", help="list each launch under its block")
@@ -36,11 +37,10 @@ def main(arguments: list[str] | None = None) -> None:
     methods = options.method or ["bf16", "fp8", "int8", *(["torchao-fp8"] if has_torchao else [])]
     if not has_torchao and not options.method:
         print("torchao is not installed, so it is left out.", file=sys.stderr)
-    os.environ.pop("TRITON_INTERPRET", None)  # The interpreter compiles nothing.
 
     rows = []
     cases = list(itertools.product(options.block or BLOCKS, methods))
-    for row in _measure_all(options.card or CARDS, cases, not options.traffic_only, options.workers):
+    for row in _measure_all(options.card or USUAL_CARDS, cases, not options.traffic_only, options.workers):
         rows.append(row)
         print(*_lines(row, options.kernels), sep="\n", file=sys.stderr if options.json else sys.stdout, flush=True)
     if options.json:

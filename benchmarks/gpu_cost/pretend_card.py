@@ -168,6 +168,7 @@ def _flash_attention(query: Tensor, key: Tensor, value: Tensor, attn_mask: Tenso
 
 def _properties(card: Card) -> Any:
     major, minor = divmod(card.capability, 10)
+    is_geforce = major == 12 or minor != 0
     return SimpleNamespace(
         name=card.name,
         gcnArchName=card.name,
@@ -175,12 +176,12 @@ def _properties(card: Card) -> Any:
         minor=minor,
         multi_processor_count=card.multiprocessors,
         regs_per_multiprocessor=65536,
-        max_threads_per_multi_processor=2048 if minor == 0 else 1536,
+        max_threads_per_multi_processor=1536 if is_geforce else 2048,
         max_threads_per_block=1024,
         warp_size=32,
-        total_memory=(80 if minor == 0 else 24) << 30,
+        total_memory=(24 if is_geforce else 80) << 30,
         shared_memory_per_block=48 << 10,
         shared_memory_per_block_optin=card.shared_bytes,
         shared_memory_per_multiprocessor=card.shared_bytes + 1024,
-        L2_cache_size=(50 if minor == 0 else 72) << 20,
+        L2_cache_size=(72 if is_geforce else 50) << 20,
     )

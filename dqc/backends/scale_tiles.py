@@ -1,36 +1,32 @@
-"""Block scales in the swizzled layout that cuBLAS reads."""
+"""The operands of cuBLAS's block-scaled matmuls, whose scales lie in swizzled tiles."""
 
 from __future__ import annotations
 
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-# Storage -> where in it the scales lie -> (their version, the swizzled copy). A copy goes when its weight is offloaded.
-_copies: WeakKeyDictionary[Any, dict[tuple[Any, ...], tuple[int, Tensor]]] = WeakKeyDictionary()
-
-
-def swizzle(scales: Tensor) -> Tensor:
-    """Flat, in tiles of 128 rows × 4 blocks, each stored as [32 rows, 4 groups of rows, 4 blocks]."""
-    padded = F.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -scales.shape[0] % 128))
-    tiles = padded.view(-1, 4, 32, padded.shape[1] // 4, 4)
-    dtype = torch.float8_e8m0fnu if scales.dtype == torch.uint8 else scales.dtype
-    return tiles.permute(0, 3, 2, 1, 4).reshape(-1).view(dtype)
+from dqc.kernels.operator import operator
+from dqc.kernels.swizzle import empty_tiles, swizzle
+from dqc.quant_methods import Quantized
 
 
-def swizzled_if_kept(scales: Tensor) -> Tensor:
-    """A weight's scales, swizzled once for each time they are written, or as they are where a write could be missed.
+class Tiled(NamedTuple):
+    codes: Tensor
+    tiles: Tensor
+    outer_scales: Tensor | None = None
 
-    That is so in a compiled or recorded graph, which would hold on to the copy, and for an inference tensor.
-    """
-    if torch.compiler.is_compiling() or type(scales) is not Tensor or scales.is_inference():
-        return scales
-    if scales.is_cuda and torch.cuda.is_current_stream_capturing():
-        return scales
-    copies, place = _copies.setdefault(scales.untyped_storage(), {}), (scales.storage_offset(), scales.shape)
-    if place not in copies or copies[place][0] != scales._version:
-        copies[place] = scales._version, swizzle(scales)
-    return copies[place][1]
+
+def tiled_weight(weight: Quantized) -> Tiled:
+    """Anew for each call. A kept copy would miss a write through `.data`, and then meet new codes with old scales."""
+    return Tiled(weight.codes, swizzle(weight.scales), weight.outer_scales)
+
+
+def tiled_inputs(inputs: Quantized) -> Tiled:
+    return Tiled(inputs.codes, swizzle_any_rows(inputs.scales), inputs.outer_scales)
+
+
+@operator(lambda scales: empty_tiles(scales.shape[0], scales.shape[1], scales.device))
+def swizzle_any_rows(scales: Tensor) -> Tensor:
+    """Opaque to the compiler, which would make a second graph for one tile of rows, and on torch 2.11 none."""
+    return swizzle(scales)

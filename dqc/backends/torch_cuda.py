@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
+import platform
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from dqc.backends import hardware
 from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal, card_refusal, is_nvfp4, mx_refusal
-from dqc.backends.scale_tiles import swizzle, swizzled_if_kept
+from dqc.backends.scale_tiles import Tiled, tiled_inputs, tiled_weight
 from dqc.backends.sharing import once
 from dqc.quant_methods import Quantized, Scheme
+
+_IS_WINDOWS = platform.system() == "Windows"
+# On sm89, the row-wise `_scaled_mm` of these releases runs on the default stream, and so races with any other.
+_HAS_STREAM_FAULT = torch.__version__ < "2.12"
 
 
 class ScaledMm(Backend):
@@ -36,12 +43,13 @@ class ScaledMm(Backend):
         if channels % 16 or depth % 16 or not right.is_contiguous():
             left, right = pad(left, 1, 16), pad(right, 16, 16)
         options: dict[str, Any] = {"use_fast_accum": True} if self.fast_accumulation else {}
-        if dtype not in self.row_scaled:
+        has_vectors = bool(activations.block_rows or weight.scheme.block_rows)
+        if dtype not in self.row_scaled or (has_vectors and not _can_scale_rows(x.device)):
             one = x.new_ones((), dtype=torch.float32)
             sums = torch._scaled_mm(left, right.t(), one, one, out_dtype=torch.float32, **options)
             return rescale(sums[:, :channels], inputs.scales, weight.scales, bias, dtype)
         row_scales, channel_scales = inputs.scales, weight.scales
-        if activations.block_rows or weight.scheme.block_rows:  # torch takes two single scales, or two vectors.
+        if has_vectors:  # torch takes two single scales, or two vectors.
             row_scales = row_scales if activations.block_rows else row_scales.expand(inputs.rows, 1).contiguous()
             channel_scales = channel_scales if weight.scheme.block_rows else channel_scales.expand(channels, 1)
             channel_scales = (pad(channel_scales, 16, 1) if channels % 16 else channel_scales.contiguous()).t()
@@ -49,6 +57,28 @@ class ScaledMm(Backend):
         result = torch._scaled_mm(left, right.t(), row_scales, channel_scales, fused_bias, out_dtype=dtype, **options)
         result = result[:, :channels] if channels % 16 else result
         return result.add_(bias) if bias is not None and fused_bias is None else result
+
+
+@torch.compiler.assume_constant_result
+def _can_scale_rows(device: torch.device) -> bool:
+    """Whether `_scaled_mm` can be given a scale for each row. If not, the sums take a pass of their own."""
+    if _HAS_STREAM_FAULT and hardware.cuda_capability(device) == (8, 9):
+        return False
+    return not _IS_WINDOWS or _has_row_wise_kernel(device)
+
+
+@cache
+def _has_row_wise_kernel(device: torch.device) -> bool:
+    """torch's Windows builds leave their own out, but on some cards cuBLAS has one."""
+    codes = torch.zeros(16, 16, dtype=torch.uint8, device=device).view(torch.float8_e4m3fn)
+    scales = torch.ones(16, 1, dtype=torch.float32, device=device)
+    try:
+        torch._scaled_mm(codes, codes.t(), scales, scales.t(), out_dtype=torch.bfloat16)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        return False
+    return True
 
 
 def _bias_to_fuse(bias: Tensor | None, x: Tensor, channels: int) -> Tensor | None:
@@ -80,12 +110,18 @@ class BlockScaledMm(Backend):
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        inputs = once(self.quantize, x, activations, weight)
-        operands = inputs.codes, inputs.scales, weight.codes, swizzled_if_kept(weight.scales)
-        result = _block_scaled_mm(*operands, activations.block_columns, x.dtype)[:, : weight.rows]
-        if inputs.outer_scales is not None and weight.outer_scales is not None:
-            return rescale(result, inputs.outer_scales, weight.outer_scales, bias, x.dtype)
+        left, right = once(self.quantize_to_tiles, x, activations, weight), tiled_weight(weight)
+        operands = left.codes, left.tiles, right.codes, right.tiles, activations.block_columns, x.dtype
+        # torch's MXFP4 kernel drops a bias without a word, and NVFP4's must come after the scale of each token.
+        if bias is not None and activations.element == "e4m3":
+            return _block_scaled_mm(*operands, _bias_to_fuse(bias, x, weight.rows))[:, : weight.rows]
+        result = _block_scaled_mm(*operands)[:, : weight.rows]
+        if left.outer_scales is not None and right.outer_scales is not None:
+            return rescale(result, left.outer_scales, right.outer_scales, bias, x.dtype)
         return result if bias is None else result.add_(bias)
+
+    def quantize_to_tiles(self, x: Tensor, scheme: Scheme) -> Tiled:
+        return tiled_inputs(self.quantize(x, scheme))
 
 
 class IntMm(Backend):
@@ -124,27 +160,27 @@ class Dequantized(Backend):
 
 @torch.library.custom_op("dqc::block_scaled_mm", mutates_args=())
 def _block_scaled_mm(
-    left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, block_columns: int, dtype: torch.dtype
-) -> Tensor:
-    """Opaque to the compiler, which would make a second graph for one tile of rows, and on torch 2.11 none.
-
-    `right_scales` is a matrix, or flat if it is swizzled already.
-    """
+    left: Tensor, left_tiles: Tensor, right: Tensor, right_tiles: Tensor,
+    block_columns: int, dtype: torch.dtype, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
+    """Opaque to the compiler, which does not know these dtypes on every release of torch."""
     is_fp4 = right.dtype == torch.uint8
     element = torch.float4_e2m1fn_x2 if is_fp4 else torch.float8_e4m3fn
     # Four blocks wide, as the scales' tiles are.
     tile_bytes = 4 * block_columns // (2 if is_fp4 else 1)
     left, right = pad(left, 1, tile_bytes).view(element), pad(right, 16, tile_bytes).view(element)
     blocks = F.ScalingType.BlockWise1x32 if block_columns == 32 else F.ScalingType.BlockWise1x16
-    tiles = F.SwizzleType.SWIZZLE_32_4_4
-    scales = swizzle(left_scales), blocks, swizzle(right_scales) if right_scales.ndim == 2 else right_scales, blocks
-    return F.scaled_mm(left, right.T, *scales, tiles, tiles, output_dtype=dtype)
+    scale_dtype = torch.float8_e8m0fnu if block_columns == 32 else torch.float8_e4m3fn
+    scales = left_tiles.view(scale_dtype), blocks, right_tiles.view(scale_dtype), blocks
+    layout = F.SwizzleType.SWIZZLE_32_4_4
+    return F.scaled_mm(left, right.T, *scales, layout, layout, bias=bias, output_dtype=dtype)
 
 
 @_block_scaled_mm.register_fake
 def _(
-    left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor, block_columns: int, dtype: torch.dtype
-) -> Tensor:
+    left: Tensor, left_tiles: Tensor, right: Tensor, right_tiles: Tensor,
+    block_columns: int, dtype: torch.dtype, bias: Tensor | None = None,
+) -> Tensor:  # fmt: skip
     return left.new_empty(left.shape[0], right.shape[0] + -right.shape[0] % 16, dtype=dtype)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from dqc.backends import hardware
 from dqc.backends.base import Backend, Problem, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal, block_fp8_refusal, format_refusal, mx_refusal, triton_refusal
+from dqc.backends.scale_tiles import Tiled
 from dqc.backends.sharing import once
 from dqc.backends.torch_block_fp8 import BlockFp8Mm
 from dqc.backends.torch_cuda import BlockScaledMm, ScaledMm
@@ -92,6 +93,14 @@ class TritonBlockScaledMm(OnePass, BlockScaledMm):
 
     def refusal(self, problem: Problem) -> Refusal | None:
         return super().refusal(problem) or triton_refusal(problem.device, (10, 0))
+
+    def quantize_to_tiles(self, x: Tensor, scheme: Scheme) -> Tiled:
+        if not torch.compiler.is_compiling():
+            return Tiled(*_one_pass().quantize_swizzled(x, scheme))
+        from dqc.kernels.gpu import quantize
+
+        # Fused or not: Inductor would split the twin into several kernels, and swizzle in one more.
+        return Tiled(*quantize.quantize_swizzled(x, scheme))
 
 
 class TritonBlockFp8Mm(OnePass, BlockFp8Mm):

@@ -1,4 +1,4 @@
-"""The rewrites that Inductor runs on a block's graph: common subexpression elimination, then the caller's own."""
+"""The rewrites that Inductor runs on a block's graph: those that suit any block, and then the caller's own."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ import torch
 from torch import fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
+from dqc.compile.interleaving import pack_interleaved_writes
 from dqc.io.keys import key_of, source_digest
 
 Rewrite = Callable[[fx.Graph], None]
@@ -20,7 +21,7 @@ class GraphPasses(CustomGraphPass):
     rewrites: tuple[Rewrite, ...]
 
     def __call__(self, graph: fx.Graph) -> None:
-        for rewrite in (eliminate_common_subexpressions, *self.rewrites):
+        for rewrite in (pack_interleaved_writes, eliminate_common_subexpressions, *self.rewrites):
             rewrite(graph)
 
     def uuid(self) -> str:

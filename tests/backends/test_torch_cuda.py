@@ -1,12 +1,10 @@
 """The CUDA backends without a GPU: on stand-ins that enforce CUDA's rules, and on fake CUDA tensors."""
 
-import weakref
-
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from dqc.backends import BACKENDS, scale_tiles, torch_cuda
+from dqc.backends import BACKENDS, torch_cuda
 from tests.support.cuda_matmuls import strict_block_scaled_mm, strict_int_mm, strict_scaled_mm
 from tests.support.models import SPECS, quantized, relative_error
 
@@ -64,21 +62,78 @@ def test_block_fp8_scales_are_laid_out_as_cublas_reads_them(monkeypatch, shape):
     assert relative_error(*(BACKENDS[name].linear(*operands) for name in ("block_fp8_mm", "reference"))) < 0.01
 
 
-def test_weight_scales_are_swizzled_once_for_each_write_and_go_with_their_weight(monkeypatch):
+def write_through_data(layer, state):
+    for name, tensor in layer.state_dict(keep_vars=True).items():
+        tensor.data.copy_(state[name])
+
+
+def swap_storage(layer, state):
+    for name, tensor in layer.state_dict(keep_vars=True).items():
+        tensor.data = state[name].clone()
+
+
+WRITES = {
+    "load_state_dict": lambda layer, state: layer.load_state_dict(state),
+    "assignment": lambda layer, state: layer.load_state_dict(state, assign=True),
+    "a write that counts no version": write_through_data,
+    "offloading": swap_storage,
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_swizzled_weight_scales_follow_every_write_in_eager_mode_and_in_a_graph(monkeypatch, write):
     monkeypatch.setattr(torch.nn.functional, "scaled_mm", strict_block_scaled_mm)
-    swizzle, copies = scale_tiles.swizzle, []
-    monkeypatch.setattr(scale_tiles, "swizzle", lambda scales: copies.append(weakref.ref(s := swizzle(scales))) or s)
-    layer, other = (quantized(torch.nn.Linear(64, 32, bias=False).bfloat16(), "nvfp4") for _ in range(2))
+    layer, other = torch.nn.Linear(64, 32).bfloat16(), torch.nn.Linear(64, 32).bfloat16()
+    other.weight *= 10 * torch.rand(32, 1)
+    layer, other = quantized(layer, "nvfp4"), quantized(other, "nvfp4")
     layer.backend, x = "block_scaled_mm", torch.randn(5, 64).bfloat16()
-    assert torch.equal(layer(x), layer(x))
-    assert len(copies) == 1
-    layer.load_state_dict(other.state_dict())
-    assert relative_error(layer(x), other(x)) < 0.01
-    assert len(copies) == 2
-    layer.weight_scale.data = layer.weight_scale.clone()  # As offloading does.
-    assert [copy() for copy in copies] == [None, None]
+    calls = layer, torch.compile(layer, backend="eager", fullgraph=True)
+    assert all(relative_error(call(x), other(x)) > 0.5 for call in calls)
+    WRITES[write](layer, other.state_dict())
+    assert all(relative_error(call(x), other(x)) < 0.01 for call in calls)
 
 
+def scale_shapes_asked_for(monkeypatch, name, scaled_mm=strict_scaled_mm):
+    """Hold both FP8 backends to the reference, and return the shapes of the left scales that torch accepted."""
+    shapes = set()
+
+    def recording(left, right, left_scales, *others, **options):
+        result = scaled_mm(left, right, left_scales, *others, **options)
+        shapes.add(tuple(left_scales.shape))
+        return result
+
+    monkeypatch.setattr(torch, "_scaled_mm", recording)
+    monkeypatch.setattr(type(BACKENDS["triton_scaled_mm"]), "quantize", lambda self, x, scheme: scheme.quantize(x))
+    spec, x = SPECS[name], (torch.randn(16, 50) * torch.randn(16, 1).exp()).bfloat16()
+    operands = x, spec.activations, spec.weights.quantize(torch.randn(33, 50)), torch.randn(33).bfloat16()
+    expected = BACKENDS["reference"].linear(*operands)
+    for backend in ("scaled_mm", "triton_scaled_mm"):
+        assert relative_error(BACKENDS[backend].linear(*operands), expected) < 0.01
+    return shapes
+
+
+@pytest.mark.parametrize("has_kernel", [False, True])
+def test_windows_takes_one_scale_and_a_rescale_unless_it_has_a_row_wise_kernel(monkeypatch, request, has_kernel):
+    def scaled_mm(left, right, left_scales, *others, **options):
+        if left_scales.numel() > 1 and not has_kernel:
+            raise RuntimeError("Rowwise scaling is not currently supported on your device")
+        return strict_scaled_mm(left, right, left_scales, *others, **options)
+
+    monkeypatch.setattr(torch_cuda, "_IS_WINDOWS", True)
+    request.addfinalizer(torch_cuda._has_row_wise_kernel.cache_clear)
+    assert scale_shapes_asked_for(monkeypatch, "fp8", scaled_mm) == {(16, 1) if has_kernel else ()}
+
+
+@pytest.mark.oldest
+@pytest.mark.parametrize("capability", [(8, 9), (9, 0)])
+def test_sm89_avoids_the_row_wise_kernel_of_a_torch_that_ignores_the_stream(monkeypatch, capability):
+    monkeypatch.setattr("dqc.backends.hardware.cuda_capability", lambda device: capability)
+    is_faulty = capability == (8, 9) and torch.__version__.startswith("2.11.")
+    assert scale_shapes_asked_for(monkeypatch, "fp8") == {() if is_faulty else (16, 1)}
+    assert scale_shapes_asked_for(monkeypatch, "fp8-tensor") == {(1, 1)}
+
+
+@pytest.mark.oldest
 @pytest.mark.skipif(torch.version.cuda is None, reason="fake CUDA tensors need a CUDA build of torch")
 @pytest.mark.parametrize(("backend", "name"), CASES + BLOCK_SCALED)
 def test_torchs_own_shape_checks_pass_on_fake_cuda_tensors(monkeypatch, backend, name):
@@ -99,6 +154,7 @@ def test_torchs_own_shape_checks_pass_on_fake_cuda_tensors(monkeypatch, backend,
             assert (result.shape, result.dtype, result.device) == ((rows, channels), x.dtype, x.device)
 
 
+@pytest.mark.oldest
 @pytest.mark.parametrize(
     ("backend", "name"), CASES[:3] + BLOCK_SCALED + [("dequantized", "mxfp4"), ("block_fp8_mm", "fp8-block")]
 )

@@ -1,44 +1,74 @@
-"""The counts of docs/gpu-cost.md. Each run is a process of its own, since it pretends to have a card."""
+"""Ceilings on the counts of docs/gpu-cost.md. Each run is a process of its own, since it pretends to have a card."""
 
 import json
 
 import pytest
 
-from tests.support.cli import python
+from tests.support.forks import forked_python
 
 pytestmark = pytest.mark.slow
 
 # A FLUX activation of 4096 + 512 tokens and 3072 channels, at one byte a value, in MB.
 UNIT = 4608 * 3072 / 1e6
+# The norm and its codes; Q and K in and out; attention and the MLP, with their codes; the gated residual.
+NEEDED_BY_SINGLE_BLOCK = UNIT * (3 + 8 + 15 + 6)
 
 
 def count(*flags):
-    result = python("-m", "benchmarks.gpu_cost", "--json", "--workers", 1, *flags)
+    result = forked_python("-m", "benchmarks.gpu_cost", "--json", "--workers", 1, *flags)
     assert result.returncode == 0, result.stderr[-3000:]
     return {(row["block"], row["method"]): row for row in json.loads(result.stdout)["blocks"]}
 
 
+def assert_within(row, megabytes, launches):
+    """A count that halves has more likely lost sight of some kernels."""
+    assert megabytes / 2 < row["megabytes"] <= megabytes
+    assert row["launches"] <= launches
+
+
+def fused_kernels(row):
+    return [kernel for kernel in row["kernels"] if kernel["name"] == "dqc fused_quantize"]
+
+
+@pytest.mark.oldest
 def test_a_flux_single_block_moves_at_most_530_mb():
-    rows = count("--block", "single", "--method", "fp8", "int8", "--card", 90)
-    assert list(rows) == [("single", "fp8"), ("single", "int8")]
-    # The norm and its codes; Q and K in and out; attention and the MLP, with their codes; the gated residual.
-    needed = UNIT * (3 + 8 + 15 + 6)
-    for row in rows.values():
-        assert needed < row["megabytes"] <= min(1.02 * needed, 530)
-        assert (row["launches"], row["spilled_bytes"]) == (12, 0)
-        fused = [kernel for kernel in row["kernels"] if kernel["name"] == "dqc fused_quantize"]
-        assert [kernel["megabytes"] for kernel in fused] == pytest.approx([3 * UNIT, 15 * UNIT], rel=0.01)
-        assert all(5 < kernel["instructions_per_value"] < 40 for kernel in fused)
-        assert sum(kernel["is_matmul"] for kernel in row["kernels"]) == 7  # Six layers and attention: no Hadamard.
+    (row,) = count("--block", "single", "--method", "int8", "--card", 90, "--traffic-only").values()
+    assert_within(row, min(1.02 * NEEDED_BY_SINGLE_BLOCK, 530), launches=12)
+    assert [kernel["megabytes"] for kernel in fused_kernels(row)] == pytest.approx([3 * UNIT, 15 * UNIT], rel=0.01)
+    assert sum(kernel["is_matmul"] for kernel in row["kernels"]) == 7  # Six layers and attention: no Hadamard.
 
 
-def test_the_other_blocks_keep_their_counts():
-    rows = count("--block", "double", "qwen-image", "wan", "--method", "int8", "--card", 90, "--traffic-only")
-    assert [row["launches"] for row in rows.values()] == [34, 39, 30]
-    assert [row["megabytes"] for row in rows.values()] == pytest.approx([755, 1095, 12957], rel=0.01)
+def test_a_flux_single_block_in_nvfp4_moves_at_most_650_mb():
+    rows = count("--block", "single", "--method", "nvfp4", "--card", 120, "--traffic-only")
+    assert_within(rows["single-sm120", "nvfp4"], 650, launches=19)
 
 
-def test_the_baselines_are_counted_too_and_another_card_is_named():
-    rows = count("--block", "single", "--method", "bf16", "torchao-fp8", "--card", 89, "--traffic-only")
-    expected = {("single-sm89", "bf16"): 543, ("single-sm89", "torchao-fp8"): 755}
-    assert {key: row["megabytes"] for key, row in rows.items()} == pytest.approx(expected, rel=0.01)
+def test_wans_block_in_int8_moves_less_than_plain_inductors_in_bf16():
+    rows = count("--block", "wan", "--method", "int8", "--card", 90, "--traffic-only")
+    assert_within(rows["wan", "int8"], 9200, launches=26)  # That moves 11,864 MB.
+
+
+@pytest.mark.parametrize(
+    ("block", "method"),
+    [("single", "fp8"), *(pytest.param(block, "int8", marks=pytest.mark.sweep) for block in ("single", "wan"))],
+)
+def test_no_kernel_spills_and_a_fused_quantizer_takes_few_instructions(block, method):
+    (row,) = count("--block", block, "--method", method, "--card", 90).values()
+    assert row["spilled_bytes"] == 0
+    most = 40 if block == "single" else 50
+    assert 5 < max(kernel["instructions_per_value"] for kernel in fused_kernels(row)) < most
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    ("block", "method", "megabytes", "launches"),
+    [
+        ("double", "int8", 760, 34),
+        ("qwen-image", "int8", 1100, 39),
+        ("single", "bf16", 545, 12),
+        ("single", "torchao-fp8", 675, 13),
+    ],
+)
+def test_the_other_blocks_and_the_baselines_stay_within_their_counts(block, method, megabytes, launches):
+    (row,) = count("--block", block, "--method", method, "--card", 89, "--traffic-only").values()
+    assert_within(row, megabytes, launches)

@@ -33,12 +33,20 @@ def strict_block_fp8_mm(a, b, scale_a, scale_b, output_dtype):
     return (a.float() * scale_a.repeat_interleave(128, 1) @ (b.float() * right_scales)).to(output_dtype)
 
 
-def strict_block_scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a=None, swizzle_b=None, *, output_dtype):
+def strict_block_scaled_mm(
+    a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a=None, swizzle_b=None, *, bias=None, output_dtype
+):
     kinds = torch.nn.functional.ScalingType
     if (kind_a, kind_b) == (kinds.BlockWise1x128, kinds.BlockWise128x128):
+        assert bias is None
         return strict_block_fp8_mm(a, b, scale_a, scale_b, output_dtype)
     assert swizzle_a == swizzle_b == torch.nn.functional.SwizzleType.SWIZZLE_32_4_4
     width = 32 if kind_a == kind_b == kinds.BlockWise1x32 else 16
+
+    assert scale_a.dtype == scale_b.dtype == (torch.float8_e8m0fnu if width == 32 else torch.float8_e4m3fn)
+    if bias is not None:
+        assert (bias.shape, bias.dtype) == ((b.shape[1],), output_dtype)
+        assert (a.dtype, width) != (torch.float4_e2m1fn_x2, 32), "torch's MXFP4 kernel ignores a bias"
 
     def values(codes, swizzled):
         assert codes.is_contiguous()
@@ -56,7 +64,7 @@ def strict_block_scaled_mm(a, b, scale_a, kind_a, scale_b, kind_b, swizzle_a=Non
         )
 
     assert a.shape[1] % 16 == b.shape[1] % 16 == 0
-    return (values(a, scale_a) @ values(b.T, scale_b).T).to(output_dtype)
+    return (values(a, scale_a) @ values(b.T, scale_b).T + (0 if bias is None else bias)).to(output_dtype)
 
 
 def strict_int_mm(a, b):

@@ -1,54 +1,72 @@
-"""The fused kernels as torch operators. They are registered early, since a cached graph calls them with no rewrite."""
+"""The fused kernels as torch operators. They are registered early, since a cached graph calls them with no rewrite.
+
+Each input is [samples or 1, tokens or 1, columns]. `program` computes rows of `dtype` from them, which are rotated in
+groups of `group` columns. Each operator returns the results of the one that it replaces, and then the side outputs.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from dqc.kernels.fusion.program import LOAD, Program
+from dqc.kernels.fusion.program import Program
 from dqc.kernels.operator import operator
-from dqc.quant_methods.scheme import ELEMENTS
+from dqc.quant_methods import WHOLE, Scheme
+
+if TYPE_CHECKING:
+    from dqc.kernels.fusion.ending import Ending
+
+    Call = tuple[Program, Ending, list[Tensor], Tensor | None]
 
 _parse = cache(Program.from_json)
 
 
-def _extent(inputs: list[Tensor], program: Program) -> tuple[Any, Any]:
-    """The samples and tokens that the inputs broadcast to."""
-    parts = next(step.operands for step in program.steps if step.op == LOAD)
-    return inputs[parts[0]].shape[0], sum(inputs[part].shape[1] for part in parts)
+def _quantizing(
+    inputs: list[Tensor], program: str, group: int, element: str,
+    dtype: torch.dtype = torch.bfloat16, result: Any = "codes", scale: str = "fp32", block_columns: int = WHOLE,
+    block_rows: int = 1, outer_block: Any = None, tensor_scale: Tensor | None = None,
+) -> Call:  # fmt: skip
+    from dqc.kernels.fusion.ending import Ending
+
+    scheme = Scheme(element, scale, block_rows, block_columns, outer_block and tuple(outer_block), group)
+    return _parse(program), Ending(result, dtype, group, scheme, tensor_scale is not None), inputs, tensor_scale
 
 
-def _empty_values(inputs: list[Tensor], program: str, group: int, dtype: torch.dtype) -> Tensor:
-    samples, tokens = _extent(inputs, _parse(program))
-    return inputs[0].new_empty(samples * tokens, _parse(program).width, dtype=dtype)
+def _rotating(inputs: list[Tensor], program: str, group: int, dtype: torch.dtype) -> Call:
+    from dqc.kernels.fusion.ending import Ending
+
+    return _parse(program), Ending("values", dtype, group), inputs, None
 
 
-def _empty_codes(inputs: list[Tensor], program: str, group: int, element: str) -> list[Tensor]:
-    codes = _empty_values(inputs, program, group, ELEMENTS[element].dtype)
-    return [codes, codes.new_empty(codes.shape[0], 1, dtype=torch.float32)]
-
-
-@operator(_empty_codes)
-def fused_quantize(inputs: list[Tensor], program: str, group: int, element: str) -> list[Tensor]:
-    """The codes and row scales of what `program` computes, after a Hadamard rotation in groups of `group` columns.
-
-    Each input is [samples or 1, tokens or 1, columns].
-    """
+def _empty(call: Call) -> list[Tensor]:
     from dqc.kernels.fusion import kernel
 
-    codes, scales = _empty_codes(inputs, program, group, element)
-    kernel.run(_parse(program), group, element, codes, scales, _extent(inputs, _parse(program))[1], inputs)
-    return [codes, scales]
+    results, sides = kernel.empty_outputs(*call)
+    return results + sides
 
 
-@operator(_empty_values)
-def fused_rotate(inputs: list[Tensor], program: str, group: int, dtype: torch.dtype) -> Tensor:
-    """The same, without quantizing, for weight-only layers."""
-    from dqc.kernels.fusion import kernel
+def _run(call: Call) -> list[Tensor]:
+    from dqc.kernels.fusion import check
 
-    values = _empty_values(inputs, program, group, dtype)
-    kernel.run(_parse(program), group, None, values, None, _extent(inputs, _parse(program))[1], inputs)
-    return values
+    return check.run(*call)
+
+
+@operator(lambda *arguments: _empty(_quantizing(*arguments)))
+def fused_quantize(
+    inputs: list[Tensor], program: str, group: int, element: str,
+    dtype: torch.dtype = torch.bfloat16, result: str = "codes", scale: str = "fp32", block_columns: int = WHOLE,
+    block_rows: int = 1, outer_block: Sequence[int] | None = None, tensor_scale: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    """`result` is "codes" with their scales, the same with "swizzled" block scales, or the rounded "values"."""
+    scheme = scale, block_columns, block_rows, outer_block, tensor_scale
+    return _run(_quantizing(inputs, program, group, element, dtype, result, *scheme))
+
+
+@operator(lambda *arguments: _empty(_rotating(*arguments)))
+def fused_rotate(inputs: list[Tensor], program: str, group: int, dtype: torch.dtype) -> list[Tensor]:
+    """For weight-only layers."""
+    return _run(_rotating(inputs, program, group, dtype))

@@ -6,8 +6,12 @@ import itertools
 import json
 from typing import NamedTuple
 
+from torch import Tensor
+
 # LOAD reads a tensor that has every row; BROADCAST, one with a row for each sample, or just one.
 LOAD, BROADCAST, CONSTANT, MEAN, CONCAT = "load", "broadcast", "constant", "mean", "concat"
+# It passes its operand on, and also writes it out for other readers, as the next of the kernel's side outputs.
+STORE = "store"
 # In Triton, on FP32 values.
 POINTWISE = {
     "add": "{0} + {1}",
@@ -48,6 +52,20 @@ class Program(NamedTuple):
     def width(self) -> int:
         return self.steps[-1].width
 
+    @property
+    def stores(self) -> list[int]:
+        return [index for index, step in enumerate(self.steps) if step.op == STORE]
+
+    @property
+    def loads(self) -> dict[int, Step]:
+        """The steps that read the kernel's inputs, in the inputs' order."""
+        return {index: step for index, step in enumerate(self.steps) if step.op in (LOAD, BROADCAST)}
+
+    def extent(self, inputs: list[Tensor]) -> tuple[int, int]:
+        """The samples and tokens that the inputs broadcast to."""
+        parts = next(step.operands for step in self.steps if step.op == LOAD)
+        return inputs[parts[0]].shape[0], sum(inputs[part].shape[1] for part in parts)
+
     def to_json(self) -> str:
         return json.dumps(self.steps, separators=(",", ":"))
 
@@ -72,7 +90,7 @@ class Program(NamedTuple):
             if step.op == CONCAT:
                 parts = zip(step.operands, self.offsets(step), strict=True)
                 own |= {offset + seam for part, offset in parts for seam in seams[part]}
-            elif step.op in POINTWISE:
+            elif step.op in POINTWISE or step.op == STORE:
                 own = own.union(*(seams[other] for other in step.operands if self.steps[other].width == step.width))
             seams.append(own)
         return seams[index]

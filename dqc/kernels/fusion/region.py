@@ -35,17 +35,23 @@ class Region:
     """The nodes that end in `root` and work row by row. `inside` are computed by the kernel, which loads the rest.
 
     Rows are numbered by sample and token. A node has all the rows, one for each sample, or just one.
+    With `may_store`, the kernel also computes what others read too, such as a residual sum, and writes it out for them.
     """
 
-    def __init__(self, root: fx.Node, consumer: fx.Node) -> None:
+    def __init__(self, root: fx.Node, consumer: fx.Node, may_store: bool) -> None:
         self.root, self.rows = root, _rows(root)
         self.samples, self.tokens = 1, self.rows
         self.inside: set[fx.Node] = set()
         self.loaded: list[fx.Node] = []
+        self.stored: set[fx.Node] = set()
         # Nodes that something else needs too, so that Inductor computes them whatever is fused.
         self._shared: set[fx.Node] = set()
+        # What must exist before the kernel runs, and so cannot be one of its outputs.
+        earlier: set[fx.Node] = set()
         has_samples = False
         for node in reversed(root.graph.nodes):
+            if not earlier.isdisjoint(node.users):
+                earlier.add(node)
             users = [user for user in node.users if user.target is not aten.sym_size.int]
             if (node is not root and self.inside.isdisjoint(users)) or not isinstance(value_of(node), Tensor):
                 continue
@@ -56,8 +62,13 @@ class Region:
                 self._shared.add(node)
             if self._can_compute(node) and (node not in self._shared or _is_free(node)):
                 self.inside.add(node)
+            elif may_store and node not in earlier and self._can_store(node):
+                self._shared.remove(node)
+                self.inside.add(node)
+                self.stored.add(node)
             else:
                 self.loaded.append(node)
+                earlier.add(node)
 
     def parts_of(self, loaded: fx.Node) -> list[fx.Node]:
         """The tensors to load for a node: itself, or those that it joins along their tokens, as FLUX's blocks do."""
@@ -67,27 +78,39 @@ class Region:
         return [loaded]
 
     def saves_traffic(self) -> bool:
-        """A tensor that Inductor would have computed on the fly must now be written, and read back."""
-        size = value_of(self.root).element_size()
-
-        def row_bytes_written(loaded: fx.Node) -> int:
-            own = value_of(loaded)
-            is_stored = all(map(_is_stored, self.parts_of(loaded)))
-            # Inductor stores a shared value, but may keep a wider intermediate in registers.
-            if is_stored or not self.has_all_rows(loaded) or (loaded in self._shared and own.element_size() <= size):
-                return 0
-            return int(own.shape[-1]) * own.element_size()
-
         is_trivial = all(map(_is_free, self.inside)) and all(len(self.parts_of(node)) == 1 for node in self.loaded)
         is_strided = any(
             not always_equal(value_of(part).stride(-1), 1) for node in self.loaded for part in self.parts_of(node)
         )
         if is_trivial or is_strided or not _is_wide(self.root):
             return False
-        return sum(map(row_bytes_written, self.loaded)) < int(value_of(self.root).shape[-1]) * size
+        # A side output spares one read, which anything added would outweigh.
+        return self.added_row_bytes() < (1 if self.stored else _row_bytes(self.root))
+
+    def added_row_bytes(self) -> int:
+        """A tensor that Inductor would have computed on the fly must now be written, and read back."""
+
+        def is_added(loaded: fx.Node) -> bool:
+            if not self.has_all_rows(loaded) or all(map(_is_stored, self.parts_of(loaded))):
+                return False
+            # Inductor stores a shared value, but may keep a wider intermediate in registers.
+            return loaded not in self._shared or value_of(loaded).element_size() > value_of(self.root).element_size()
+
+        return sum(_row_bytes(node) for node in self.loaded if is_added(node))
 
     def has_all_rows(self, node: fx.Node) -> bool:
         return always_equal(_rows(node), self.rows)
+
+    def _can_store(self, node: fx.Node) -> bool:
+        """The kernel writes contiguous rows, in the dtype of the quantizer's input."""
+        if not (self._can_compute(node) and _is_wide(node) and self.has_all_rows(node)):
+            return False
+        value = value_of(node)
+        is_contiguous = all(
+            always_equal(size, 1) or always_equal(value.stride(axis), math.prod(value.shape[axis + 1 :]))
+            for axis, size in enumerate(value.shape)
+        )
+        return is_contiguous and value.dtype == value_of(self.root).dtype and node.target is not aten.tanh.default
 
     def _can_compute(self, node: fx.Node) -> bool:
         if node.target is operator.getitem:
@@ -114,8 +137,9 @@ class Region:
                 return bool(node.args[1] == 2)
             case aten.tanh.default:
                 return all(map(is_tanh_plus_one, node.users))
-        is_finite = all(isinstance(argument, fx.Node) or math.isfinite(argument) for argument in node.args)  # type: ignore[arg-type]
-        return node.target in SIMPLE and not node.kwargs and is_finite
+        if node.target not in SIMPLE or node.kwargs:
+            return False
+        return all(isinstance(argument, fx.Node) or math.isfinite(argument) for argument in node.args)  # type: ignore[arg-type]
 
     def _lines_up(self, operand: fx.Node, node: fx.Node) -> bool:
         """Whether broadcasting gives each of the node's rows the operand's row of the same sample and token."""
@@ -147,6 +171,10 @@ def has_one_row(node: fx.Node) -> bool:
 
 def _rows(node: fx.Node) -> Any:
     return math.prod(value_of(node).shape[:-1])
+
+
+def _row_bytes(node: fx.Node) -> int:
+    return int(value_of(node).shape[-1]) * value_of(node).element_size()
 
 
 def always_equal(first: Any, second: Any) -> bool:

@@ -2,56 +2,67 @@
 
 from __future__ import annotations
 
-from functools import reduce
-
-from dqc.kernels.fusion.program import BROADCAST, CONCAT, CONSTANT, LOAD, MEAN, POINTWISE, Piece, Program
-from dqc.quant_methods.scales import fp32_scale_range
-from dqc.quant_methods.scheme import ELEMENTS
+from dqc.kernels.fusion.ending import Ending
+from dqc.kernels.fusion.program import BROADCAST, CONCAT, CONSTANT, LOAD, MEAN, POINTWISE, STORE, Piece, Program
 
 
 class Source:
-    """The kernel takes `out, scales, tokens`, then for each input its pointer, two strides and its count of tokens.
+    """The kernel takes `out, outer_scales, block_scales, given` as the plain quantizer does, and then `tokens`.
 
-    It stores codes of `element` and a scale, or without an element the rotated values.
+    The side outputs follow, and for each input its pointer, two strides and its count of tokens.
     """
 
-    def __init__(self, program: Program, width: int, group: int, element: str | None) -> None:
+    def __init__(self, program: Program, width: int, ending: Ending) -> None:
         self._program, self._width = program, width
         self._names: dict[tuple[int, Piece], str] = {}
         self._lines = [
             "row = tl.program_id(0)",
             "sample, token = (row // tokens).to(tl.int64), (row % tokens).to(tl.int64)",
             f"column = tl.arange(0, {width})",
-            f"out += row.to(tl.int64) * {program.width}",
         ]
-        loads = {index: step.operands for index, step in enumerate(program.steps) if step.op in (LOAD, BROADCAST)}
-        self._lines += [f"row{index} = {_row_pointer(parts, 'token')}" for index, parts in loads.items()]
+        self._lines += [f"row{index} = {_row_pointer(step.operands, 'token')}" for index, step in program.loads.items()]
+        for index in program.stores:
+            self._store_side_output(index)
         rotated = {piece: f"rotated{piece.start}" for piece in program.pieces(width)}
         for piece, name in rotated.items():
-            self._lines.append(f"{name} = hadamard.rotate({self._padded(len(program.steps) - 1, piece)}, {group})")
-        self._store(rotated, element)
+            values = self._padded(len(program.steps) - 1, piece)
+            self._lines.append(f"{name} = hadamard.rotate({values}, {ending.group})")
+        self._store_result(rotated, ending)
 
-        inputs = [f"x{number}" for parts in loads.values() for number in parts]
-        parameters = ", ".join(f"{x}, {x}_sample_stride, {x}_token_stride, {x}_tokens" for x in inputs)
-        self.name = "fused_quantize" if element else "fused_rotate"
-        self.token_counts = ["tokens", *(f"{x}_tokens" for x in inputs)]
-        header = f"def {self.name}(out, scales, tokens, {parameters}, CARD: tl.constexpr):"
+        widths = {f"x{number}": step.width for step in program.loads.values() for number in step.operands}
+        parameters = ["out, outer_scales, block_scales, given, tokens", *(f"side{index}" for index in program.stores)]
+        parameters += [f"{x}, {x}_sample_stride, {x}_token_stride, {x}_tokens" for x in widths]
+        self.name = "fused_quantize" if ending.scheme else "fused_rotate"
+        # The arguments that change with the resolution. Where rows have one value, so does a sample's stride.
+        self.counts = ["tokens", *(f"{x}_tokens" for x in widths)]
+        self.counts += [f"{x}_sample_stride" for x, columns in widths.items() if columns == 1]
+        header = f"def {self.name}({', '.join(parameters)}, CARD: tl.constexpr):"
         self.text = "\n    ".join([header, *self._lines]) + "\n"
 
-    def _store(self, rotated: dict[Piece, str], element: str | None) -> None:
-        stored = "numbers.narrow({}, out.dtype.element_ty)"
-        if element:
-            largest = ELEMENTS[element].largest
-            magnitudes = reduce(POINTWISE["maximum"].format, (f"tl.abs({name})" for name in rotated.values()))
-            self._lines += [
-                f"amax = tl.max(numbers.magnitude_bits({magnitudes})).to(tl.float32, bitcast=True)",
-                f"scale = numbers.fp32_scale(amax, {largest!r}, *{fp32_scale_range(largest)!r})",
-                "tl.store(scales + row, scale)",
-                "out = out.to(tl.pointer_type(tl.uint8))",
-            ]
-            stored = f"numbers.encode(numbers.divide({{}}, scale, CARD), {element!r}, CARD)"
+    def _store_side_output(self, index: int) -> None:
+        # All pieces are computed first, since no load can be issued ahead of a store that might change it.
+        names = {piece: self._value(index, piece) for piece in self._program.pieces(self._width, index)}
+        for piece, name in names.items():
+            self._store_run(f"side{index}", name, piece, self._program.steps[index].width)
+
+    def _store_result(self, rotated: dict[Piece, str], ending: Ending) -> None:
+        columns = self._program.width
+        if ending.scheme is None:
+            for piece, name in rotated.items():
+                self._store_run("out", f"numbers.narrow({name}, out.dtype.element_ty)", piece, columns)
+            return
+        constants, blank = ending.constants(), ending.scheme.empty(1, columns, "meta")
+        of_outer = ", ".join(repr(constants[name]) for name in ("ELEMENT", "OUTER", "TOP", "SMALLEST", "CEILING"))
+        pieces = ", ".join(rotated.values())
+        self._lines.append(f"outer = quantize_kernels.outer_scale(({pieces},), outer_scales, given, {of_outer})")
+        lengths = f"{columns}, {blank.codes.shape[1]}, {blank.scales.shape[1]}"
+        keywords = ", ".join(f"{name}={value!r}" for name, value in constants.items())
         for piece, name in rotated.items():
-            self._lines.append(f"tl.store(out + {piece.start} + column, {stored.format(name)}, {self._mask(piece)})")
+            arguments = f"{name}, outer, out, block_scales, {piece.start}, {lengths}, {piece.length}"
+            self._lines.append(f"quantize_kernels.quantize_piece({arguments}, {keywords}, CARD=CARD)")
+
+    def _store_run(self, pointer: str, values: str, piece: Piece, columns: int) -> None:
+        self._lines.append(f"quantize_kernels.store_run({pointer}, {values}, {piece.start}, {columns}, {piece.length})")
 
     def _padded(self, index: int, piece: Piece) -> str:
         """With zeros past the piece's end."""
@@ -66,6 +77,8 @@ class Source:
         step = self._program.steps[index]
         if step.op == CONSTANT:
             return f"({step.constant!r})"
+        if step.op == STORE:
+            return self._value(step.operands[0], piece)
         if step.op == CONCAT:
             parts = zip(self._program.offsets(step), step.operands, strict=True)
             offset, part = [(offset, part) for offset, part in parts if offset <= piece.start][-1]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from dqc.kernels.fusion.program import BROADCAST, CONCAT, CONSTANT, LOAD, MEAN, Program, Step
+from dqc.kernels.fusion.program import BROADCAST, CONCAT, CONSTANT, LOAD, MEAN, STORE, Program, Step
 from dqc.kernels.fusion.region import COPIES, SIMPLE, Region, aten, is_tanh_plus_one, value_of
 
 ROUNDINGS = {torch.bfloat16: "round_to_bfloat16", torch.float16: "round_to_float16"}
@@ -22,6 +22,8 @@ class Translation:
         self._results: dict[fx.Node, int] = {}
         # The kernel's inputs, each with the loaded node that it is, or is a part of.
         self.inputs: list[tuple[fx.Node, fx.Node]] = []
+        # What its side outputs stand for.
+        self.stored: list[fx.Node] = []
         last = self._result(region.root)
         self.program = Program(tuple(self._steps)[: last + 1])
 
@@ -30,7 +32,8 @@ class Translation:
             return self._add(Step(CONSTANT, 1, constant=float(argument)))
         if argument not in self._results:
             translate = self._compute if argument in self._region.inside else self._load
-            self._results[argument] = translate(argument)
+            result = translate(argument)
+            self._results[argument] = self._store(argument, result) if argument in self._region.stored else result
         return self._results[argument]
 
     def _load(self, node: fx.Node) -> int:
@@ -38,6 +41,11 @@ class Translation:
         self.inputs += [(part, node) for part in self._region.parts_of(node)]
         op = LOAD if self._region.has_all_rows(node) else BROADCAST
         return self._add(Step(op, _width(node), tuple(range(first, len(self.inputs)))))
+
+    def _store(self, node: fx.Node, result: int) -> int:
+        self.stored.append(node)
+        # The number keeps two nodes of equal value apart.
+        return self._add(Step(STORE, _width(node), (result,), len(self.stored)))
 
     def _compute(self, node: fx.Node) -> int:
         result, dtype = self._in_fp32(node), value_of(node).dtype

@@ -14,6 +14,7 @@ from dqc.kernels.gpu.quantize_launch import (
     NARROWEST_PIECE,
     WIDEST_ROW,
     covers,
+    empty_results,
     stored_scheme,
     tensors_of,
 )
@@ -27,6 +28,10 @@ __all__ = ["MOST_PIECES", "MOST_REGISTERS", "NARROWEST_PIECE", "WIDEST_ROW", "co
 def quantize(x: Tensor, scheme: Scheme) -> Quantized:
     codes, scales, *outer_scales = triton_quantize(x, *_flatten(scheme))
     return Quantized(stored_scheme(scheme), codes, scales, x.shape[1], *outer_scales)
+
+
+def quantize_swizzled(x: Tensor, scheme: Scheme) -> list[Tensor]:
+    return triton_quantize_swizzled(x, *_flatten(scheme))
 
 
 def fake_quantize(x: Tensor, scheme: Scheme) -> Tensor:
@@ -49,7 +54,7 @@ def _unflatten(
     return Scheme(*fields) if tensor_scale is None else StaticScheme(*fields, tensor_scale)
 
 
-@operator(lambda x, *scheme: tensors_of(stored_scheme(_unflatten(*scheme)).empty(x.shape[0], x.shape[1], x.device)))
+@operator(lambda x, *scheme: empty_results(_unflatten(*scheme), x.shape[0], x.shape[1], x.device, swizzled=False))
 def triton_quantize(
     x: Tensor, element: str, scale: str, block_columns: int, rotation: int,
     block_rows: int = 1, outer_block: Sequence[int] | None = None, tensor_scale: Tensor | None = None,
@@ -57,6 +62,15 @@ def triton_quantize(
     """The codes, the scales, and the outer scales if there are any."""
     scheme = _unflatten(element, scale, block_columns, rotation, block_rows, outer_block, tensor_scale)
     return tensors_of(quantize_launch.quantize(x, scheme))
+
+
+@operator(lambda x, *scheme: empty_results(_unflatten(*scheme), x.shape[0], x.shape[1], x.device, swizzled=True))
+def triton_quantize_swizzled(
+    x: Tensor, element: str, scale: str, block_columns: int, rotation: int,
+    block_rows: int = 1, outer_block: Sequence[int] | None = None, tensor_scale: Tensor | None = None,
+) -> list[Tensor]:  # fmt: skip
+    scheme = _unflatten(element, scale, block_columns, rotation, block_rows, outer_block, tensor_scale)
+    return quantize_launch.quantize_swizzled(x, scheme)
 
 
 @operator(lambda x, *scheme: x.new_empty(x.shape))

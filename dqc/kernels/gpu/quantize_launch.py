@@ -14,6 +14,7 @@ import torch
 import triton
 from torch import Tensor
 
+from dqc.kernels import swizzle
 from dqc.kernels.gpu import launch, quantize_kernels
 from dqc.quant_methods import WHOLE, Quantized, Scheme
 from dqc.quant_methods.rotation import group_for
@@ -59,6 +60,19 @@ def quantize(x: Tensor, scheme: Scheme) -> Quantized:
     return Quantized(plan.scheme, codes, scales, columns, outer_scales)
 
 
+def quantize_swizzled(x: Tensor, scheme: Scheme) -> list[Tensor]:
+    """The codes, the block scales as `swizzle` lays them out, and the outer scales if there are any."""
+    rows, columns = x.shape
+    plan, given = _plan_for(scheme, columns, x.device, swizzled=True)
+    if plan is None:
+        codes, scales, *outer_scales = tensors_of(scheme.quantize(x))
+        return [codes, swizzle.swizzle(scales), *outer_scales]
+    codes, tiles, *outer_scales = empty_results(plan.scheme, rows, columns, x.device, swizzled=True)
+    swizzle.zero_padding(tiles, rows, plan.results[1][1])
+    plan.run(x, rows, codes, outer_scales[0] if outer_scales else None, tiles, given)
+    return [codes, tiles, *outer_scales]
+
+
 def fake_quantize(x: Tensor, scheme: Scheme) -> Tensor:
     rows, columns = x.shape
     plan, given = _plan_for(scheme, columns, x.device)
@@ -84,6 +98,25 @@ def stored_scheme(scheme: Scheme) -> Scheme:
 
 def tensors_of(quantized: Quantized) -> list[Tensor]:
     return [own for own in (quantized.codes, quantized.scales, quantized.outer_scales) if own is not None]
+
+
+def empty_results(scheme: Scheme, rows: int, columns: int, device: torch.device, swizzled: bool) -> list[Tensor]:
+    codes, scales, *outer_scales = tensors_of(stored_scheme(scheme).empty(rows, columns, device))
+    return [codes, swizzle.empty_tiles(rows, scales.shape[1], device) if swizzled else scales, *outer_scales]
+
+
+def format_constants(scheme: Scheme, is_static: bool) -> dict[str, Any]:
+    """A scheme, as the kernels take it."""
+    outer = _outer_block(scheme)
+    source = "none" if outer is None else "static" if is_static else "span" if outer[0] == 1 else "measured"
+    top = ELEMENTS[scheme.element].largest * SCALES[scheme.scale].top
+    smallest, ceiling = fp32_scale_range(top)
+    constants = {"BLOCK": scheme.block_columns, "ELEMENT": scheme.element, "SCALE": scheme.scale, "OUTER": source}
+    return constants | {"TOP": top, "SMALLEST": smallest, "CEILING": ceiling}
+
+
+def _outer_block(scheme: Scheme) -> tuple[int, int] | None:
+    return scheme.outer_block or (None if scheme.block_columns else (scheme.block_rows, WHOLE))
 
 
 @dataclass(frozen=True, eq=False)
@@ -117,24 +150,22 @@ class _Plan:
         return launch.bind(quantize_kernels._quantize, grid, arguments, sizes | self.pieces | self.constants)
 
 
-def _plan_for(scheme: Scheme, columns: int, device: torch.device) -> tuple[_Plan | None, Tensor | None]:
+def _plan_for(
+    scheme: Scheme, columns: int, device: torch.device, swizzled: bool = False
+) -> tuple[_Plan | None, Tensor | None]:
     """With the static scale, which is no part of a plan."""
     if isinstance(scheme, StaticScheme):
-        return _plan(stored_scheme(scheme), True, columns, launch.card_of(device)), scheme.tensor_scale
-    return _plan(scheme, False, columns, launch.card_of(device)), None
+        return _plan(stored_scheme(scheme), True, swizzled, columns, launch.card_of(device)), scheme.tensor_scale
+    return _plan(scheme, False, swizzled, columns, launch.card_of(device)), None
 
 
 @cache
-def _plan(scheme: Scheme, is_static: bool, columns: int, card: launch.Card) -> _Plan | None:
+def _plan(scheme: Scheme, is_static: bool, swizzled: bool, columns: int, card: launch.Card) -> _Plan | None:
     if not covers(scheme, columns):
         return None
-    outer = scheme.outer_block or (None if scheme.block_columns else (scheme.block_rows, WHOLE))
-    source = "none" if outer is None else "static" if is_static else "span" if outer[0] == 1 else "measured"
+    outer = _outer_block(scheme)
     spans, pieces = _pieces(columns, (outer[1] or columns) if outer else USUAL_SPAN, scheme.rotation)
-    top = ELEMENTS[scheme.element].largest * SCALES[scheme.scale].top
-    smallest, ceiling = fp32_scale_range(top)
-    constants = {"BLOCK": scheme.block_columns, "ELEMENT": scheme.element, "SCALE": scheme.scale, "OUTER": source}
-    constants |= {"TOP": top, "SMALLEST": smallest, "CEILING": ceiling, "CARD": card.capability}
+    constants = format_constants(scheme, is_static) | {"SWIZZLED": swizzled, "CARD": card.capability}
     blanks = tensors_of(scheme.empty(2, columns, "meta"))  # What has two rows here has one for each of the input's.
     results = tuple((len(blank) % 2, blank.shape[1], blank.dtype) for blank in blanks)
     return _Plan(scheme, columns, results, spans, pieces, constants)

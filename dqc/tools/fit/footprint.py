@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,8 +29,6 @@ class Footprint:
     # The most of its weights that are on the card at once under block offloading.
     resident_bytes: int
     activation_bytes: int
-    # The swizzled copy of its block scales that cuBLAS needs, while all of it is on the card.
-    copy_bytes: int = 0
 
 
 @dataclass
@@ -57,7 +55,7 @@ class Sizer:
         own = self.activations[component]
         # A quantized layer holds its input's codes, and may decode its weight to 8 bits or more.
         scratch = (own.largest_input_bytes + largest_weight) // 2 if quantized else 0
-        return Footprint(total, resident, own.peak_bytes + scratch, _swizzled_bytes(model, quantized, setting))
+        return Footprint(total, resident, own.peak_bytes + scratch)
 
     def _quantized_layers(self, component: str, setting: Mapping[str, Any]) -> dict[str, int]:
         """Layer -> the bytes that quantizing it saves."""
@@ -88,20 +86,12 @@ class Sizer:
 def peak_bytes(footprints: Mapping[str, Footprint], offload: Offload) -> int:
     parts = footprints.values()
     if offload == Offload.NONE:
-        peak = sum(part.weight_bytes + part.copy_bytes for part in parts) + max(part.activation_bytes for part in parts)
+        peak = sum(part.weight_bytes for part in parts) + max(part.activation_bytes for part in parts)
     elif offload == Offload.MODEL:
-        peak = max(part.weight_bytes + part.copy_bytes + part.activation_bytes for part in parts)
+        peak = max(part.weight_bytes + part.activation_bytes for part in parts)
     else:
         peak = max(part.resident_bytes + part.activation_bytes for part in parts)
     return round(ALLOWANCE * peak)
-
-
-def _swizzled_bytes(model: nn.Module, layers: Iterable[str], setting: Mapping[str, Any]) -> int:
-    """One for each block. Only block-scaled tensor cores need it, and they take no weight-only layer."""
-    spec = Recipe.of(setting).spec
-    if spec is None or spec.activations is None or not spec.weights.block_columns:
-        return 0
-    return sum(layer_at(model, name).weight.numel() for name in layers) // spec.weights.block_columns
 
 
 def _own_bytes(model: nn.Module) -> Counter[str]:

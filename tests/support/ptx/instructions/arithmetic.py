@@ -80,13 +80,16 @@ COMPARISONS = ORDERINGS | {f"{name}u": _or_unordered(compare) for name, compare 
 COMPARISONS |= {"nan": _unordered, "num": lambda a, b: ~_unordered(a, b)}
 
 
-@instruction(*ON_FLOATS, *ON_INTEGERS, modifiers="rn rz rm rp ftz approx full NaN lo hi wide")
+@instruction(*ON_FLOATS, *ON_INTEGERS, modifiers="rn rz rm rp ftz approx full NaN lo hi wide relu")
 def arithmetic(opcode):
     if opcode.types[0].is_float:
         return _on_floats(opcode)
     if {"hi", "wide"} & set(opcode.modifiers):
         return _wide_product(opcode)
-    return lanewise(ON_INTEGERS[opcode.name], opcode.types[0])
+    function = ON_INTEGERS[opcode.name]
+    if "relu" in opcode.modifiers:
+        return lanewise(lambda a, b: function(a, b).clip(min=0), opcode.types[0])
+    return lanewise(function, opcode.types[0])
 
 
 def lanewise(function, type_):
@@ -101,7 +104,7 @@ def _on_floats(opcode):
     result_type, first_type = opcode.types[0], opcode.types[-1]
     rounding = opcode.choice({name: name for name in ROUNDINGS}, "rn")
     table = KEEPING_NAN if "NaN" in opcode.modifiers else ON_FLOATS if rounding == "rn" else WIDENED
-    require(opcode.name in table, opcode.text)
+    require(opcode.name in table and "relu" not in opcode.modifiers, opcode.text)
     require(result_type.element != "f64" or (opcode.name != "fma" and rounding == "rn"), opcode.text)
     function, flushes = table[opcode.name], "ftz" in opcode.modifiers
     if opcode.types == [TYPES["f32"]] and isinstance(function, np.ufunc) and not flushes:

@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from dqc.backends import attention_check, attention_peers, attention_triton, timing
+from dqc.backends.attention_check import TILE
 from dqc.backends.attention_problem import AttentionKernel, AttentionProblem, Operands, exact_attention
 from dqc.backends.race import UNQUANTIZED, Race, Result
 from dqc.errors import DqcError, RunError, suggest
@@ -60,11 +61,14 @@ class Size(NamedTuple):
     heads: int
     queries: int
     keys: int
+    # A kernel may be right only when the keys fill its tiles, as SageAttention 1 is.
+    fills_tiles: bool
 
     @classmethod
     def of(cls, operands: Operands) -> Size:
         batch, heads, queries, _ = operands.query.shape
-        return cls((batch * heads).bit_length(), queries.bit_length(), operands.key.shape[2].bit_length())
+        keys = operands.key.shape[2]
+        return cls((batch * heads).bit_length(), queries.bit_length(), keys.bit_length(), keys % TILE == 0)
 
     def distance(self, other: Size) -> int:
         return sum(abs(first - second) for first, second in zip(self, other, strict=True))
@@ -131,7 +135,8 @@ def _choose(problem: AttentionProblem, host: str, operands: Operands) -> Attenti
     is_recording = problem.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     # `compile_blocks` sets this for `forbid_recompiles`, which promises that no request stalls.
     if winners and (is_recording or torch._dynamo.config.error_on_recompile):
-        return winners[min(list(winners), key=size.distance)]
+        checked = [raced for raced in list(winners) if size.fills_tiles or not raced.fills_tiles]
+        return winners[min(checked, key=size.distance)] if checked else HOSTS[host]
     if is_recording:
         raise RunError("Attention's kernels cannot be timed while a CUDA graph is recorded. Call dqc.warm_up first.")
     with _racing:

@@ -22,11 +22,13 @@ TOLERANCE = {"int8": 0.03, "fp8": 0.08}
 PEER_TOLERANCE = {"exact": 0.01, "int8": 0.025, "fp8": 0.06}
 # A peer's worst row may be this many times further off.
 WORST_ROW = 3
+# The keys that a kernel takes in one step, or a divisor of that.
+TILE = 64
 
 
 def fault(problem: AttentionProblem, kernel: AttentionKernel, queries: int = 150, keys: int = 200) -> str | None:
-    """What is wrong with the kernel's results, or None. The lengths are cut down, and leave the same remainders."""
-    operands = awkward_operands(problem, 128 + queries % 64, 128 + keys % 64)
+    """What is wrong with the kernel's results, or None. If `keys` leaves a tile part empty, so does the check."""
+    operands = awkward_operands(problem, 2 * TILE + queries % TILE, 2 * TILE + (7 if keys % TILE else 0))
     originals = [tensor.clone() for tensor in operands[:3]]
     actual = kernel.attend(operands, problem.mode)
     if not all(map(torch.equal, originals, operands[:3])):

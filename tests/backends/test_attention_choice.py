@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn import functional as F
 
 import dqc
 from dqc.backends import attention, attention_peers
@@ -114,6 +115,18 @@ def test_a_warm_server_that_forbids_stalls_takes_the_nearest_races_winner(card):
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert (card.winner(10), card.winner(600)) == ("the host's", "peer")
     assert len(card.calls) == 2
+
+
+def test_a_win_on_whole_tiles_does_not_stand_for_other_lengths(card):
+    def pad_keys(operands):
+        key, value = (F.pad(part, (0, 0, 0, -part.shape[2] % 64)) for part in operands[1:3])
+        return operands._replace(key=key, value=value)
+
+    card.start(peer=taking(0.1, change=pad_keys))
+    assert card.winner(128) == "peer"
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert card.winner(130) == "the host's"
+    assert card.winner(191) == "the host's"
 
 
 def test_a_variable_narrows_the_race(card, monkeypatch):

@@ -71,7 +71,7 @@ def _add_keys(
     shrink = tl.exp2(before - highest)
     if values.dtype.element_ty == tl.float8e4nv:
         # An FP8 tensor core's sums keep about 14 bits, so each step's is moved to FP32.
-        sums = tl.fma(sums, shrink[:, None], tl.dot(rounded, value))
+        sums = tl.fma(sums, shrink[:, None], numbers.dot(rounded, value))
     else:
         sums = tl.dot(rounded, value, sums * shrink[:, None])
     return sums, total * shrink + tl.sum(weights, 1), highest

@@ -45,7 +45,7 @@ def _int8_tokens(
     scale = numbers.fp32_scale(amax, 127.0, 2.0**-126, 3e38)
     rows = head * tl.cdiv(tokens, TOKENS) * TOKENS + t
     tl.store(scales + rows, scale)
-    encoded = numbers.encode(numbers.divide(values, scale[:, None], CARD), "int8")
+    encoded = numbers.encode(numbers.divide(values, scale[:, None]), "int8")
     tl.store(codes + rows[:, None] * PADDED + c, encoded.to(tl.int8, bitcast=True))
 
 
@@ -56,7 +56,9 @@ def _fp8_channels(
 ):  # fmt: skip
     head, t, tile = _load_tile(source, heads, tokens, batch_stride, head_stride, token_stride, WIDTH, PADDED, TOKENS)
     c = tl.arange(0, PADDED)[None, :]
-    values = numbers.divide(tile.to(tl.float32), tl.load(scales + head * WIDTH + c, c < WIDTH, 1), CARD)
+    scale = tl.load(scales + head * WIDTH + c, c < WIDTH, 1)
+    # A masked key had no say in the scale, and its quotient could overflow into NaN.
+    values = numbers.divide(numbers.clamp(tile.to(tl.float32), 512 * scale), scale)
     length = tl.cdiv(tokens, TOKENS) * TOKENS
     tl.store(codes + (head * PADDED + c) * length + t[:, None], numbers.encode(values, "e4m3", CARD))
 

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import re
+from collections import Counter
 
 import pytest
 import torch
@@ -84,12 +86,70 @@ def test_calibration_with_every_technique_lowers_the_error(card):
     assert relative_error(paint(fitted), expected) < relative_error(paint(toy(base, device="cuda")), expected)
 
 
-def test_tune_ranks_by_a_backward_pass_on_the_card(card, monkeypatch):
+def test_tune_ranks_the_layers_on_the_card_as_on_a_cpu(monkeypatch):
+    measure = sensitivity.measure
+
+    def tune(device):
+        ranking = Counter()
+
+        def recorded(*arguments):
+            ranking.update(sensitivities := measure(*arguments))
+            return sensitivities
+
+        monkeypatch.setattr(sensitivity, "measure", recorded)
+        recipe = {"method": "fp8", "include": ["single_transformer_blocks.[01].*"]}
+        options = {"min_psnr": 20, "seeds": 1, "dtype": "float32", "device": device}
+        return dqc.tune(TOY_FLUX, recipe, TOY_PROMPTS[:2], **options, **QUICK), dict(ranking)
+
     monkeypatch.setattr(sensitivity, "CALLS", 2)
-    recipe = {"method": "fp8", "include": ["single_transformer_blocks.[01].*"]}
-    tuning = dqc.tune(TOY_FLUX, recipe, TOY_PROMPTS[:2], min_psnr=20, seeds=1, device="cuda", **QUICK)
+    _, on_cpu = tune("cpu")
+    with simulated_card(memory=SMALL):
+        tuning, on_card = tune("cuda")
     assert tuning.passed
     assert tuning.environment["hardware"] == "Simulated card sm90"
+    assert max(on_cpu.values()) > 10 * min(on_cpu.values()) > 0, "the layers differ, so their order means something"
+    assert on_card == pytest.approx(on_cpu, rel=0.01, abs=0)
+
+
+def main_job(device, folder):
+    """The report, and all that was printed."""
+    made = dqc_command("quantize", TOY_FLUX, "-m", "fp8", "--device", device, "-o", folder / "fp8")
+    flags = "--device", device, *TOY_FLAGS, "--steps", 1, "--prompt", TOY_PROMPTS[0], "--seeds", 1, "--json"
+    compared = dqc_command("compare", TOY_FLUX, folder / "fp8", "int8", *flags, "-o", folder / "report")
+    assert (made.exit_code, compared.exit_code) == (0, 0), made.output + compared.output
+    return json.loads(compared.stdout), made.output + compared.output
+
+
+def layer_errors(candidate):
+    return {layer["name"]: layer["relative_l2"] for layer in candidate["layers"]}
+
+
+@pytest.fixture(scope="module")
+def report_on_a_cpu(tmp_path_factory):
+    return main_job("cpu", tmp_path_factory.mktemp("cpu"))[0]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "matmuls"),
+    [((8, 9), {"_scaled_matmul"}), ((9, 0), {"_scaled_matmul", "_persistent_matmul", "_overlapped_matmul"})],
+    ids=["sm89", "sm90"],
+)
+def test_the_main_job_gives_the_cpus_scores_with_tritons_machine_code(
+    report_on_a_cpu, capability, matmuls, tmp_path, monkeypatch, caplog
+):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("DQC_CACHE", str(tmp_path / "cache"))
+    with simulated_card(capability, memory=SMALL, triton=True) as card:
+        report, output = main_job("cuda", tmp_path)
+    assert not re.search("failed its check|left out", output + caplog.text)
+    assert {"_quantize", *matmuls} <= set(card.launches)
+    for candidate, expected in zip(report["candidates"], report_on_a_cpu["candidates"], strict=True):
+        assert all(kernel.startswith("triton") for kernel in candidate["eager"]["kernels"])
+        # The backends round their BF16 outputs at other places, and each such difference changes later codes.
+        assert candidate["psnr"]["mean"] == pytest.approx(expected["psnr"]["mean"], abs=1)
+        assert 1 - candidate["ssim"]["mean"] == pytest.approx(1 - expected["ssim"]["mean"], rel=0.2)
+        assert layer_errors(candidate) == pytest.approx(layer_errors(expected), rel=0.05)
 
 
 @pytest.mark.slow

@@ -113,7 +113,10 @@ class Warp:
 
     def read_bytes(self, operands, type_=U32):
         """[lanes, bytes] of a vector."""
-        return np.array([self.read(operand, type_) for operand in operands]).T.copy().view("u1")
+        vector = np.empty((self.registers.lanes, len(operands)), type_.dtype)
+        for place, operand in enumerate(operands):
+            vector[:, place] = self.read(operand, type_)
+        return vector.view("u1")
 
     def write(self, register, values):
         """A wider register is filled with the sign of a signed value."""

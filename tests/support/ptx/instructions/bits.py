@@ -90,11 +90,14 @@ def insert_field(opcode):
 @instruction("prmt")
 def permute_bytes(opcode):
     def execute(warp, result, low, high, selector):
-        nibbles = warp.read(selector, U32)[:, None] >> np.arange(0, 16, 4) & 15
         source = warp.read_bytes([low, high])
-        chosen = source.take((nibbles & 7) + np.arange(0, source.size, 8)[:, None])
-        chosen = np.where(nibbles & 8, (chosen >> 7) * 255, chosen)  # The top bit asks for the byte's sign.
-        warp.write(result, chosen.view("u4").ravel())
+        if type(selector) is int and not selector & 0x8888:  # The usual case, and much quicker.
+            chosen = source[:, [selector >> shift & 7 for shift in (0, 4, 8, 12)]]
+        else:
+            nibbles = warp.read(selector, U32)[:, None] >> np.arange(0, 16, 4) & 15
+            chosen = np.take_along_axis(source, nibbles & 7, 1)
+            chosen = np.where(nibbles & 8, (chosen >> 7) * 255, chosen)  # The top bit asks for the byte's sign.
+        warp.write(result, np.ascontiguousarray(chosen).view("u4").ravel())
 
     return execute
 

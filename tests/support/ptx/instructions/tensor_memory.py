@@ -29,8 +29,8 @@ OPERAND_TYPES = {
     "f16": {0: "f16", 1: "bf16"},
     "tf32": {2: "tf32"},
     "i8": {0: "u8", 1: "s8"},
-    "f8f6f4": {0: "e4m3"},
-    "mxf8f6f4": {0: "e4m3"},
+    "f8f6f4": {0: "e4m3", 5: "e2m1"},
+    "mxf8f6f4": {0: "e4m3", 5: "e2m1"},
     "mxf4": {1: "e2m1"},
     "mxf4nvf4": {1: "e2m1"},
 }
@@ -142,7 +142,8 @@ def copy_scales(opcode):
 @instruction("tcgen05.mma", modifiers=f"{COMMON} kind block_scale block32 scale_vec", collective=True)
 def multiply(opcode):
     require("cta_group::1" in opcode.text, opcode.text)
-    type_names = OPERAND_TYPES[re.search(r"kind::(\w+)", opcode.text)[1]]
+    kind = re.search(r"kind::(\w+)", opcode.text)[1]
+    type_names = OPERAND_TYPES[kind]
 
     def execute(warp, result, a, b, descriptor, *others):
         *scale_addresses, keeps_sums = others
@@ -153,6 +154,7 @@ def multiply(opcode):
 
         require(len(warp.active_lanes()) == 1, "a product issued by several lanes")
         require(not field(2, 1) and not field(13, 2), "a sparse or negated operand")
+        require({field(7, 3), field(10, 3)} <= type_names.keys(), f"the operands' types in {word:#x}")
         left_type, right_type = (TYPES[type_names[field(start, 3)]] for start in (7, 10))
         rows, columns = 128 * field(27, 2) if scale_addresses else 16 * field(24, 5), 8 * field(17, 6)
         sum_type = TYPES["f32" if scale_addresses else SUM_TYPES[field(4, 2)]]
@@ -166,9 +168,12 @@ def multiply(opcode):
         keeps = warp.uniform(keeps_sums, PRED)
 
         def read(matrix):
-            if isinstance(matrix, SharedMatrix):
-                return matrix.numbers(warp.batch.shared.peek(matrix.cells, 16))
-            return numbers(core.memory[matrix], left_type)
+            if not isinstance(matrix, SharedMatrix):
+                return numbers(core.memory[matrix], left_type)
+            pieces = warp.batch.shared.peek(matrix.cells, 16)
+            # Where FP4 may meet FP8, it fills only the first half of every 16 bytes.
+            is_padded = kind.endswith("f8f6f4") and matrix.type.element == "e2m1"
+            return matrix.numbers(pieces[..., :8] if is_padded else pieces)
 
         def finish():
             matrices = read(left), read(right)

@@ -145,6 +145,7 @@ def test_torchs_own_shape_checks_pass_on_fake_cuda_tensors(monkeypatch, backend,
         return made
 
     monkeypatch.setattr(torch_cuda, "_block_scaled_mm", described_truly)
+    monkeypatch.setattr("dqc.backends.hardware.cuda_capability", lambda device: (10, 0))
     spec = SPECS[name]
     with FakeTensorMode():
         for rows, channels, columns in SHAPES:

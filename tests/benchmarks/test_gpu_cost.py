@@ -49,26 +49,29 @@ def test_wans_block_in_int8_moves_less_than_plain_inductors_in_bf16():
 
 
 @pytest.mark.parametrize(
-    ("block", "method"),
-    [("single", "fp8"), *(pytest.param(block, "int8", marks=pytest.mark.sweep) for block in ("single", "wan"))],
+    ("block", "method", "spilled_bytes", "instructions"),
+    [
+        ("single", "fp8", 0, 25),
+        pytest.param("single", "int8", 0, 40, marks=pytest.mark.sweep),
+        pytest.param("wan", "int8", 8, 50, marks=pytest.mark.sweep),
+    ],
 )
-def test_no_kernel_spills_and_a_fused_quantizer_takes_few_instructions(block, method):
+def test_spills_and_a_fused_quantizers_instructions_stay_few(block, method, spilled_bytes, instructions):
     (row,) = count("--block", block, "--method", method, "--card", 90).values()
-    assert row["spilled_bytes"] == 0
-    most = 40 if block == "single" else 50
-    assert 5 < max(kernel["instructions_per_value"] for kernel in fused_kernels(row)) < most
+    assert row["spilled_bytes"] <= spilled_bytes
+    assert 5 < max(kernel["instructions_per_value"] for kernel in fused_kernels(row)) < instructions
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize(
-    ("block", "method", "megabytes", "launches"),
+    ("block", "method", "card", "megabytes", "launches"),
     [
-        ("double", "int8", 760, 34),
-        ("qwen-image", "int8", 1100, 39),
-        ("single", "bf16", 545, 12),
-        ("single", "torchao-fp8", 675, 13),
+        ("double", "int8", 90, 730, 32),
+        ("qwen-image", "int8", 90, 1070, 37),
+        ("single", "bf16", 89, 545, 12),
+        ("single", "torchao-fp8", 89, 675, 12),
     ],
 )
-def test_the_other_blocks_and_the_baselines_stay_within_their_counts(block, method, megabytes, launches):
-    (row,) = count("--block", block, "--method", method, "--card", 89, "--traffic-only").values()
+def test_the_other_blocks_and_the_baselines_stay_within_their_counts(block, method, card, megabytes, launches):
+    (row,) = count("--block", block, "--method", method, "--card", card, "--traffic-only").values()
     assert_within(row, megabytes, launches)

@@ -19,7 +19,7 @@ from dqc.kernels.gpu import hadamard, launch, numbers, quantize_kernels
 from dqc.kernels.gpu.quantize import MOST_PIECES, MOST_REGISTERS, NARROWEST_PIECE, WIDEST_ROW
 
 # With contraction, LLVM joins a BF16 product and sum into one instruction, which skips the rounding between them.
-OPTIONS = {"enable_fp_fusion": False}
+OPTIONS: dict[str, Any] = {"enable_fp_fusion": False}
 # Wan's norms spill below 168 registers. With up to four warps a row, a multiprocessor still holds three rows then.
 FEW_WARPS, REGISTERS_OF_FEW_WARPS = 4, 168
 

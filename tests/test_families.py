@@ -12,6 +12,7 @@ from dqc.planning.structure import repeated_blocks
 from tests.support import pipelines
 from tests.support.families import FAMILIES
 from tests.support.models import relative_error
+from tests.support.tiers import slow_but
 
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
@@ -33,14 +34,15 @@ def test_quantize_save_load_compile_and_forward(family, tmp_path):
     assert 0 < stats.graphs <= len(set(map(repr, repeated_blocks(loaded).values())))
 
 
-@every_family
-def test_the_default_plan_at_real_size(family):
+@pytest.mark.parametrize("name", slow_but(["FLUX.1", "Wan 2.2 TI2V", "SD 1.5"], FAMILIES))
+def test_the_default_plan_at_real_size(name):
+    family = FAMILIES[name]
     model, recipe = build_on_meta(family.model_class, family.real, torch.bfloat16), dqc.Recipe.of("fp8")
     assert model.num_parameters() / 1e9 == pytest.approx(family.billions, abs=0.06)
     selection = select(recipe, {"": recipe}, {"": model})
-    for name, decision in selection[""].items():
+    for layer, decision in selection[""].items():
         if decision.spec:
-            install(model, name, decision.spec)
+            install(model, layer, decision.spec)
     plan = describe({"": model}, selection)
     assert plan.bytes / plan.source_bytes <= family.share
     assert not [row.name for row in plan if row.spec and "blocks" not in row.name and "embed" in row.name]
@@ -57,6 +59,7 @@ def test_exactly_the_layers_that_see_no_tokens_are_weight_only(family):
     assert {name for name in rows if rows[name] == 1} == {name for name in rows if not linears[name].spec.activations}
 
 
+@pytest.mark.slow
 def test_both_of_wans_denoisers_are_quantized_and_compiled_and_its_fp32_parts_survive(tmp_path):
     pipe = pipelines.video()
     type(pipe)(

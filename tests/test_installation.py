@@ -16,7 +16,9 @@ sys.modules.update(triton=None, vllm=None)
 import dqc
 assert dqc.__file__.startswith(sys.argv[1])
 from dqc.cli.main import app
-from dqc.tools import demo
+from dqc.cli.session import session
+with session(as_json=False, debug=False):  # The command imports it so, which quiets the libraries.
+    from dqc.tools import demo
 demo.TOY_PROMPTS = demo.TOY_PROMPTS[: int(sys.argv[3])]
 app(["demo"])
 """

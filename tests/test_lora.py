@@ -70,6 +70,7 @@ def test_quantizing_or_saving_with_adapters_is_refused(loras, tmp_path):
         dqc.save(pipe, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_hot_swapping_does_not_recompile(loras):
     pipe, fresh = toy("fp8"), toy("fp8")
     pipe.enable_lora_hotswap(target_rank=4)

@@ -79,6 +79,7 @@ def test_a_users_file_in_the_way_stops_the_replacement(flux_folder, tmp_path):
 
 
 @pytest.mark.parametrize("lists_its_files", [True, False])
+@pytest.mark.slow
 def test_a_new_report_replaces_only_the_earlier_ones_files(tmp_path, lists_its_files):
     earlier = dqc.compare(TOY_FLUX, "fp8", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
     if not lists_its_files:
@@ -117,6 +118,7 @@ def test_a_resumed_run_trusts_nothing_that_is_gone(flux_folder, tmp_path, monkey
     assert (tmp_path / "out" / WEIGHTS).read_bytes() == (tmp_path / "whole" / WEIGHTS).read_bytes()
 
 
+@pytest.mark.slow
 def test_damaged_calibrations_and_references_are_made_again(tmp_path, monkeypatch):
     def results():
         report = dqc.compare(TOY_FLUX, [CALIBRATED], TOY_PROMPTS[:1], probes=0, **QUICK)

@@ -139,7 +139,7 @@ def test_from_pipe_and_deep_copy_keep_the_stored_bytes():
     assert relative_error(paint(other, image=expected.float(), strength=0.5), expected) < 0.3
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_inference_mode_and_autocast(compiled):
     with torch.inference_mode():
         pipe = toy("int8", dtype="float32")

@@ -1,5 +1,5 @@
 import gc
-from statistics import fmean
+from statistics import fmean, median
 
 import pytest
 import torch
@@ -28,6 +28,13 @@ def denoiser_errors(*pipes):
     return [fmean(relative_error(pipe.transformer(**keys)[0], out) for keys, out in calls) for pipe in pipes]
 
 
+def picture_errors(*pipes):
+    """The median of several pictures, for that reason."""
+    prompts = [UNSEEN, *TOY_PROMPTS[4:]] * 2
+    dense = paint(toy(), prompts)
+    return [median(map(relative_error, paint(pipe, prompts), dense)) for pipe in pipes]
+
+
 @pytest.mark.slow
 def test_every_technique_survives_files_lora_and_compile(tmp_path):
     live = toy()
@@ -36,8 +43,11 @@ def test_every_technique_survives_files_lora_and_compile(tmp_path):
     assert all(any(word in row.label for row in plan) for word in ("smoothed", "rank-8", "gptq", "static"))
     calibrated, plain = denoiser_errors(live, toy(SOME))
     assert calibrated < 0.9 * plain
-    expected = paint(live, UNSEEN)
+    calibrated, plain = picture_errors(live, toy(SOME))
+    assert calibrated < plain
+    assert calibrated < 0.04
 
+    expected = paint(live, UNSEEN)
     dqc.save(live, tmp_path / "saved")
     assert quantize_files(TOY_FLUX, dqc.Recipe.of(RECIPE), tmp_path / "streamed").bytes == plan.bytes
     for pipe in (toy(RECIPE), dqc.load(tmp_path / "saved"), dqc.load(tmp_path / "streamed")):

@@ -104,6 +104,7 @@ def test_modelopts_extras_are_ignored_and_its_swizzled_scales_noticed(tmp_path, 
     assert_holds(opened, model.state_dict(), **EXACT)
 
 
+@pytest.mark.slow
 def test_a_modular_pipeline_opens_wherever_its_components_are(tmp_path):
     def picture(pipe):
         settings = {"num_inference_steps": 2, "output_type": "pt", "output": "images"} | TOY_ARGUMENTS

@@ -16,13 +16,15 @@ from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command
 from tests.support.exports import EXPORTS, export
 from tests.support.models import CALIBRATION, QUICK, paint, relative_error
+from tests.support.tiers import slow_but
 
 CPU = torch.device("cpu")
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 LAYER = "single_transformer_blocks.0.proj_mlp"
+ONE_FOR_EACH_LAYOUT = ["vllm-omni int8", "modelopt fp8-static", "compressed-tensors mixed"]
 
 
-@pytest.mark.parametrize("case", EXPORTS)
+@pytest.mark.parametrize("case", slow_but(ONE_FOR_EACH_LAYOUT, EXPORTS))
 def test_an_export_opens_as_the_model_that_was_planned(case, tmp_path, monkeypatch):
     monkeypatch.setattr("dqc.layers.weight_pieces.CPU_PIECE", 20_000)
     export(case, tmp_path / "out")

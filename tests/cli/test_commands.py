@@ -11,7 +11,7 @@ from dqc.cli.session import session
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.report.schema import Report
 from tests.support.cli import TOY_FLAGS, dqc_command, python, torchrun
-from tests.support.forks import forked_python
+from tests.support.forks import forked_python, two_ranks
 from tests.support.models import flux
 
 pytestmark = pytest.mark.usefixtures("with_lpips")
@@ -104,27 +104,19 @@ def test_a_dry_run_on_the_hub_downloads_no_weights(tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
+def under_torchrun(*arguments):
+    result = python(*torchrun(2), *arguments, OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
+    assert result.returncode == 0, result.stderr
+    return [result.stdout]
+
+
 @pytest.mark.slow
-def test_two_ranks_give_the_scores_of_one_process(tmp_path):
-    arguments = (
-        "-m",
-        "dqc",
-        "compare",
-        TOY_FLUX,
-        "fp8",
-        *TOY_FLAGS,
-        "--prompt",
-        "a",
-        "--seeds",
-        3,
-        "--no-cache",
-        "--json",
-    )
-    reports = []
-    for launch in (forked_python, partial(python, *torchrun(2))):
-        result = launch(*arguments, "-o", tmp_path / "report", OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo")
-        assert result.returncode == 0, result.stderr
-        reports.append(Report.model_validate_json(result.stdout))
+@pytest.mark.parametrize("launch", [two_ranks, pytest.param(under_torchrun, marks=pytest.mark.sweep)])
+def test_two_ranks_give_the_scores_of_one_process(tmp_path, launch):
+    sampling = *TOY_FLAGS, "--prompt", "a", "--seeds", 3
+    arguments = "-m", "dqc", "compare", TOY_FLUX, "fp8", *sampling, "--no-cache", "--json", "-o", tmp_path / "report"
+    printed = forked_python(*arguments).stdout, "".join(launch(*arguments))
+    reports = [Report.model_validate_json(text) for text in printed]
     alone, shared = (report.candidates[0] for report in reports)
     assert reports[1].environment["ranks"] == "2"
     assert (shared.samples, shared.trajectory, shared.layers) == (alone.samples, alone.trajectory, alone.layers)

@@ -34,6 +34,7 @@ def quantized_flux(recipe="int8", **depths):
 
 @pytest.mark.parametrize("recipe", [pytest.param(EVERY_RECIPE_AT_ONCE, id="mixed"), *EACH_RECIPE])
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_one_unbroken_graph_for_each_kind_of_block_at_any_length(recipe):
     model, graphs = quantized_flux(recipe, dual=3, single=4), []
     sizes = [(16, 16), (35, 9), (300, 40)]
@@ -77,6 +78,7 @@ def test_inductor_gives_eagers_numbers_at_ragged_sizes():
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_layers_that_share_an_input_quantize_it_once():
     class Block(torch.nn.Module):
         def __init__(self):
@@ -225,6 +227,7 @@ def test_a_slice_from_the_block_before_is_neither_copied_nor_given_a_graph_of_it
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_a_layer_that_meets_an_unexpected_dtype_chooses_without_a_graph_break():
     model = quantized_flux("fp8", dual=0)
     stats = dqc.compile_blocks(model, backend="eager", fullgraph=True)

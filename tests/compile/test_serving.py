@@ -15,7 +15,9 @@ RESOLUTIONS = [(96, 96), (32, 32), (64, 128), (128, 64), (40, 72), (72, 40), (24
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("method", "backend"), [("int8", "inductor"), ("nvfp4", "eager")])
+@pytest.mark.parametrize(
+    ("method", "backend"), [("int8", "inductor"), pytest.param("nvfp4", "eager", marks=pytest.mark.sweep)]
+)
 def test_after_a_warm_up_no_resolution_prompt_length_or_batch_recompiles(method, backend):
     pipe = toy(method, dtype="float32")
     del pipe.transformer.single_transformer_blocks[:]
@@ -86,6 +88,7 @@ def test_reaching_the_limit_of_graphs_is_never_silent(fallback, monkeypatch, cap
     assert ("Tiny" in stats.fallbacks, "runs eagerly: it has reached the limit" in caplog.text) == (fallback, fallback)
 
 
+@pytest.mark.slow
 def test_a_report_shows_the_fallback(without_lpips, monkeypatch):
     monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", lambda *arguments, **options: 1 / 0)
     pipe = toy()

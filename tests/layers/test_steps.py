@@ -76,6 +76,7 @@ def test_any_pipeline_is_followed_after_a_reload_and_a_new_scheduler(tmp_path):
 
 
 @pytest.mark.oldest
+@pytest.mark.slow
 def test_compiled_requests_at_different_steps_neither_recompile_nor_leak():
     pipe = toy(POLICY, dtype="float32")
     del pipe.transformer.transformer_blocks[:]

@@ -24,6 +24,7 @@ def test_an_update_equals_a_fresh_load_in_the_same_storage(flux_folder, recipe):
     assert places == [(id(parameter), parameter.data_ptr()) for parameter in model.parameters()]
 
 
+@pytest.mark.slow
 def test_a_compiled_pipeline_with_an_adapter_takes_new_weights_without_recompiling(tmp_path):
     pipe, fresh = toy("int8"), toy()
     fresh.transformer.load_state_dict(new := retrained(fresh.transformer))

@@ -99,6 +99,7 @@ def test_the_layer_ranking_finds_the_one_coarse_layer():
     assert (len(layers), layers[0].name) == (52, "transformer.transformer_blocks.1.ff.net.2")
 
 
+@pytest.mark.slow
 def test_the_reference_is_reused_until_something_that_affects_it_changes(tmp_path, generated):
     source = shutil.copytree(TOY_FLUX, tmp_path / "model")
 
@@ -115,6 +116,7 @@ def test_the_reference_is_reused_until_something_that_affects_it_changes(tmp_pat
         assert count() == 1
 
 
+@pytest.mark.slow
 def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, generated, monkeypatch):
     def run():
         return dqc.compare(TOY_FLUX, "fp8", TOY_PROMPTS[:3], out=tmp_path, probes=0, cache=False, **QUICK)
@@ -136,6 +138,7 @@ def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, gener
     assert [sample.index for sample in generated] == [1, 2]
 
 
+@pytest.mark.slow
 def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
     models, pictures, load, output = [], [], candidates.load_into_memory, store.Record.output
 
@@ -159,6 +162,7 @@ def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["NaN or Inf", "blank"])
+@pytest.mark.slow
 def test_a_broken_output_fails_and_shows_no_speedup(tmp_path, fault):
     pipe = toy("int8")
     if fault == "blank":

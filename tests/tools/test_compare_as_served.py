@@ -35,6 +35,7 @@ def with_additions(pipe, lora):
     return pipe
 
 
+@pytest.mark.slow
 def test_a_live_pipeline_keeps_its_cache_adapters_and_scheduler_and_stays_as_it_was(tmp_path):
     lora = write_lora(tmp_path, 1)
     live, served = (with_additions(toy(recipe, dtype="float32"), lora) for recipe in (None, "int8"))
@@ -79,6 +80,7 @@ def test_each_component_can_have_its_own_dtype():
     assert (report.dtype, report.candidates[0].psnr.mean) == ("vae=float32,default=bfloat16", 100)
 
 
+@pytest.mark.slow
 def test_a_merged_lora_is_not_reported_as_quantization_error(tmp_path):
     lora = f"{write_lora(tmp_path, 1)}:0.8"
     quantize_files(TOY_FLUX, dqc.Recipe.of("int8"), tmp_path / "styled", lora=lora)

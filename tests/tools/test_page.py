@@ -13,6 +13,8 @@ from dqc.tools.report.markdown import render_markdown
 from dqc.tools.report.page import write_page
 from tests.support.models import QUICK
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = '</p><img src=x onerror="document.title=1"><script>document.title=1</script> | [a](b) $x^$ {{ 7*7 }} 量化'
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]

@@ -16,7 +16,7 @@ def color_and_position(picture):
     return color, min(POSITIONS, key=lambda name: np.linalg.norm(center - POSITIONS[name]))
 
 
-@pytest.mark.parametrize("recipe", [None, "mxfp4"])
+@pytest.mark.parametrize("recipe", [None, pytest.param("mxfp4", marks=pytest.mark.slow)])
 def test_pictures_follow_the_prompt_in_color_and_position(recipe):
     rng = np.random.default_rng(5)
     scenes = [

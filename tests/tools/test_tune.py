@@ -53,6 +53,7 @@ def recording():
         yield recording
 
 
+@pytest.mark.slow
 def test_one_backward_pass_predicts_each_layers_own_effect(recording):
     dense, calls = flux(1, 1), []
     with dense.register_forward_pre_hook(lambda _, a, k: calls.append(recording.add(a, k)), with_kwargs=True):
@@ -119,6 +120,7 @@ def test_it_finds_the_planted_layer_and_confirms_on_other_samples(planted, tmp_p
     assert "--force" in dqc_command(*command).stderr
 
 
+@pytest.mark.slow
 def test_a_budget_out_of_reach_is_status_1_with_the_closest_recipe(planted, tmp_path):
     result = dqc_command("tune", planted, "-m", "mxfp4", "--max-size", "1kB", "-o", tmp_path / "r.json", *FLAGS)
     assert result.exit_code == 1

@@ -88,6 +88,7 @@ def test_it_keeps_only_the_step_cache_where_quantizing_is_slower_and_resumes(mod
     assert dqc.Tuning.load(tmp_path / "fast.report.json").recipe == recipe
 
 
+@pytest.mark.slow
 def test_it_combines_what_is_faster_on_a_live_pipeline_and_splits_the_gain(model, device):
     device.update(weights=0.5, attention=0.8)
     tuning = dqc.tune(pipe := dqc.load(model), goal="speed", min_psnr=10, compile=True, **SAMPLING)
@@ -100,6 +101,7 @@ def test_it_combines_what_is_faster_on_a_live_pipeline_and_splits_the_gain(model
     assert not Speedups.of(pipe.unet)
 
 
+@pytest.mark.slow
 def test_a_fast_method_that_misses_the_budget_gets_its_worst_layers_promoted(model, device):
     device.update(weights=0.2)
     tuning = dqc.tune(model, "int8", min_psnr=35, **WEIGHTS_ALONE)
@@ -108,6 +110,7 @@ def test_a_fast_method_that_misses_the_budget_gets_its_worst_layers_promoted(mod
     assert tuning.speed.speedup > 1.2
 
 
+@pytest.mark.slow
 def test_a_size_limit_keeps_a_slower_method_and_says_so(model, device):
     limit = math.floor(0.8 * dqc.plan_of(dqc.load(model)).bytes)
     tuning = dqc.tune(model, min_psnr=10, max_size=limit, **WEIGHTS_ALONE)

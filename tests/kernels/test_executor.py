@@ -17,6 +17,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
+from dqc.kernels.gpu.overlapped_matmul import gluon_overlapped_matmul
 from dqc.kernels.gpu.persistent_matmul import triton_persistent_matmul
 from dqc.kernels.gpu.scaled_matmul import triton_scaled_matmul
 
@@ -76,7 +77,15 @@ def matmul_by(launcher):
 
 
 OTHERS = {"torchao": torchao_matmul, "sageattention": sageattention, "library": tritons_library}
-KERNELS = OTHERS | {"matmul": matmul_by(triton_scaled_matmul), "persistent": matmul_by(triton_persistent_matmul)}
+KERNELS = OTHERS | {
+    "matmul": matmul_by(triton_scaled_matmul),
+    "persistent": matmul_by(triton_persistent_matmul),
+    "overlapped": matmul_by(gluon_overlapped_matmul),
+}
+
+
+def without_barriers(match):
+    return re.sub(r"bar\.sync\s+0;", "", match[0])
 
 
 def one_group_too_few(match):
@@ -91,6 +100,7 @@ WRONG, STALE = (WrongValue, None), ((WrongValue, Fault), None)
 DAMAGE = {
     "no barriers": ("library", EVERY_CARD, r"bar\.sync\s+0;", "", STALE),
     "no barriers in a pipeline": ("matmul", (89, 90, 120), r"bar\.sync\s+0;", "", RACE),
+    "no barriers before TMA": ("overlapped", (90,), r"(?s)wgmma\.wait_group.*?cp\.async\.bulk", without_barriers, RACE),
     "a barrier for one warp": ("library", EVERY_CARD, r"\bret;", f"{ONE_WARP} ret;", (Fault, "deadlock")),
     "unmasked loads": ("library", EVERY_CARD, r"@%p\d+ (ld\.global)", r"\1", OUT_OF_BOUNDS),
     "unmasked stores": ("library", EVERY_CARD, r"@%p\d+ (st\.global)", r"\1", OUT_OF_BOUNDS),

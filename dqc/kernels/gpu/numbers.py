@@ -15,7 +15,7 @@ def clamp(values, largest):
 
 
 @triton.jit
-def divide(values, scale, CARD: tl.constexpr = 0):
+def divide(values, scale):
     """The correctly rounded quotient in three instructions, where `div_rn` takes ten. `scale` must be normal.
 
     It is Markstein's step: multiply by the reciprocal, then correct by the remainder, which an FMA gives exactly.

@@ -1,4 +1,4 @@
-"""Launch a matmul kernel with the tiling that is fastest on this card. Each is timed once, and its time kept on disk."""
+"""Launch a matmul kernel with the tiling that is fastest on this card. Their times are kept on disk."""
 
 from __future__ import annotations
 

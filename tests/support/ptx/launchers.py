@@ -26,7 +26,7 @@ def executing_ptx(capability, tiling=0, **options):
     of `driver.Options`. New tensors hold NaN, so an output that is not written shows, unless `last_blocks` is given.
     """
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(hardware, "cuda_capability", new=lambda device: divmod(capability, 10)))
+        stack.enter_context(mock.patch.multiple(hardware, cuda_capability=lambda device: divmod(capability, 10)))
         if not options.get("last_blocks"):
             stack.enter_context(_poisoning_new_tensors())
         yield stack.enter_context(launching_ptx(capability, tiling, **options))

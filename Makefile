@@ -55,6 +55,8 @@ test-oldest: .venv-oldest/.installed
 .venv/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip $(INSTALL) "$(TORCH)" --editable ".[dev]"
+	# Tests read these kernels' interfaces. On the path, other libraries would take them for usable.
+	$(BIN)/pip $(INSTALL) --no-deps --upgrade --target .venv/peers fa3-fwd==0.0.3 flash-attn-4==4.0.0b43
 	-$(BIN)/python -m compileall -qq -j0 .venv/lib
 	touch $@
 

@@ -4,7 +4,7 @@
         quantize(torch.empty(64, 3072, dtype=torch.bfloat16), scheme)
     launches[0].registers
 
-Nothing runs, so outputs stay uninitialized. Triton must have been imported without TRITON_INTERPRET.
+Nothing runs, so outputs stay uninitialized.
 """
 
 from __future__ import annotations

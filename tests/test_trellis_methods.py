@@ -108,7 +108,7 @@ def test_gptq_lowers_the_error_on_new_inputs():
 
 @pytest.mark.parametrize(("triton", "backend"), [(False, "trellis_int_mm"), (True, "trellis_triton_int8")])
 def test_a_card_encodes_the_same_bytes_and_keeps_no_decoded_copy(triton, backend, monkeypatch):
-    # The interpreter takes minutes over the backend's check and a whole search. The kernels' own tests cover those.
+    # The PTX executor is slow over the backend's check and a whole search. The kernels' own tests cover those.
     monkeypatch.setattr("dqc.backends.check.Trial.fault", lambda trial, backend: None)
     monkeypatch.setattr("dqc.kernels.gpu.trellis.search", search_in_torch)
     original, x = nn.Linear(32, 4), torch.randn(20, 32)

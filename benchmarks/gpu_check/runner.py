@@ -19,6 +19,7 @@ NO_GPU = 77
 GPU_TESTS = (
     "tests/gpu",
     "tests/kernels/test_triton.py",
+    "tests/kernels/test_quantizer.py",
     "tests/kernels/test_attention.py",
     "tests/kernels/test_fusion.py",
 )

@@ -26,6 +26,10 @@ class Fault(NamedTuple):
     is_lasting: bool
 
 
+class _DeviceLostError(RunError):
+    kernel: str
+
+
 class _ThisThread(threading.local):
     # Of the innermost trial. A backend's check may start that of a kernel which it uses.
     mark: Entry | None = None
@@ -47,6 +51,10 @@ def fault_of(kernel: str, device: torch.device, check: Callable[[], str | None])
         _leave(mark)
         try:
             return _attempt(kernel, device, check)
+        except _DeviceLostError as error:
+            if error.kernel != kernel:  # A kernel that this one uses is to blame, and has its own mark.
+                mark.remove()
+            raise
         finally:
             _thread.mark = outer
             if _is_usable(device):
@@ -80,14 +88,16 @@ def _attempt(kernel: str, device: torch.device, check: Callable[[], str | None])
     try:
         text = check()
         synchronize(device)
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, _DeviceLostError):
         raise
     except Exception as error:  # Drivers and compilers raise anything.
         if not _is_usable(device):
-            raise RunError(
+            lost = _DeviceLostError(
                 f"The kernel {kernel} left {device} unusable for this process ({first_line(error)}). "
                 "Start again, and dqc will leave that kernel out."
-            ) from error
+            )
+            lost.kernel = kernel
+            raise lost from error
         return Fault(f"it raised {type(error).__name__}: {first_line(error)}", is_lasting=False)
     return None if text is None else Fault(text, is_lasting=True)
 

@@ -130,6 +130,18 @@ def test_a_kernel_that_poisons_the_device_costs_one_start(plant, card, caplog):
     assert "dqc doctor --retry" in caplog.text
 
 
+def test_a_tiling_that_poisons_the_device_does_not_ban_its_backend(card):
+    with pytest.MonkeyPatch.context() as first_start:
+
+        def poison():
+            first_start.setattr(torch.accelerator, "synchronize", lambda device: raising(RuntimeError())(None, None))
+
+        with pytest.raises(RunError, match="kernel tiling left"):
+            probation.fault_of("backend", ON_CARD.device, lambda: probation.fault_of("tiling", ON_CARD.device, poison))
+    assert probation.fault_of("backend", ON_CARD.device, lambda: None) is None
+    assert probation.fault_of("tiling", ON_CARD.device, lambda: None).text == probation.UNFINISHED
+
+
 def test_a_kernel_that_hangs_until_the_process_is_killed_costs_one_start(plant, card, monkeypatch):
     plant(Planted("hanging", lambda result, x: os._exit(9)), 0.1)
     if (child := os.fork()) == 0:

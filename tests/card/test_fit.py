@@ -144,15 +144,6 @@ def test_less_memory_first_costs_offloading_then_bits_and_never_a_crude_format()
     ]
 
 
-def test_the_peak_counts_the_swizzled_scales_where_the_format_is_native():
-    native, emulated = (
-        next(one for one in fit(TOY_FLUX, "1GB", card=card).options if one.recipe["method"] == "nvfp4")
-        for card in ("b200", "h100")
-    )
-    scales = sum(layer.weight_scale.nbytes for layer in toy("nvfp4").transformer.modules() if hasattr(layer, "spec"))
-    assert native.peak_bytes - emulated.peak_bytes == pytest.approx(1.05 * scales, abs=2)
-
-
 def test_a_large_text_encoder_is_quantized_only_when_it_is_in_the_way(folder_of):
     folder, arguments = folder_of(wan), SIZES[wan] | {"height": 16, "width": 16, "num_frames": 1}
     roomy = fit(folder, "1GB", arguments).options

@@ -12,7 +12,7 @@ from dqc.kernels.attention import reference_attention
 from tests.support.attention import hard_operands
 from tests.support.models import relative_error
 from tests.support.ptx import executing_ptx
-from tests.support.ptx.cards import on_cards
+from tests.support.ptx.cards import on_any_gpu, on_cards
 
 kernel = pytest.importorskip("dqc.kernels.gpu.attention")
 from benchmarks.ahead_of_time import CARDS, compiling_for  # noqa: E402
@@ -32,19 +32,19 @@ SHAPES = {
 }
 
 
-def both(capability, mode, query, key, value, mask=None, is_causal=False, tiling=0):
-    operands = query, key, value, mask, is_causal, query.shape[3] ** -0.5, mode
-    with executing_ptx(capability):
-        actual = kernel.triton_attention(*operands, kernel.tilings_for(max(query.shape[3], value.shape[3]))[tiling])
-    return actual, reference_attention(*operands)
+def both(device, mode, query, key, value, mask=None, is_causal=False, tiling=0):
+    tensors = [None if tensor is None else tensor.to(device) for tensor in (query, key, value, mask)]
+    operands = *tensors, is_causal, query.shape[3] ** -0.5, mode
+    tilings = kernel.tilings_for(max(query.shape[3], value.shape[3]))
+    return kernel.triton_attention(*operands, tilings[tiling]), reference_attention(*operands)
 
 
-@on_cards(
+@on_any_gpu(
     "mode shape",
     [(mode, shape) for mode in MODES for shape in SHAPES],
     slow=[(89, "fp8", "keys"), (90, "int8", "plain"), (90, "fp8", "causal"), (89, "int8", "bias")],
 )
-def test_the_kernel_is_the_reference(capability, mode, shape):
+def test_the_kernel_is_the_reference(gpu, mode, shape):
     heads, lengths, widths, dtype = SHAPES[shape]
     query = torch.randn(2, lengths[0], heads[0], widths[0], dtype=dtype).transpose(1, 2)
     key, value = (torch.randn(2, lengths[1], heads[1], width, dtype=dtype).transpose(1, 2) for width in widths)
@@ -52,18 +52,18 @@ def test_the_kernel_is_the_reference(capability, mode, shape):
     rows[:, :, 0], rows[..., :64] = False, False
     bias = torch.randn(1, heads[0], *lengths, dtype=dtype).masked_fill(~rows, -torch.inf)
     mask = {"rows": rows, "bias": bias, "keys": rows[:, :, 1:2]}.get(shape)
-    actual, expected = both(capability, mode, query, key, value, mask, shape == "causal")
+    actual, expected = both(gpu, mode, query, key, value, mask, shape == "causal")
     assert relative_error(actual, expected) < CLOSE[dtype]
     assert (actual[:, 0] == 0).all() == (shape in ("rows", "bias"))
 
 
-@on_cards("mode", [(mode,) for mode in MODES], slow=[(89, "fp8")])
-def test_hard_operands_stay_finite_nan_is_kept_and_every_tiling_gives_the_same_bits(capability, mode):
+@on_any_gpu("mode", [(mode,) for mode in MODES], slow=[(89, "fp8")])
+def test_hard_operands_stay_finite_nan_is_kept_and_every_tiling_gives_the_same_bits(gpu, mode):
     query, key, value, mask = hard_operands(FP16)
-    actual, expected = both(capability, mode, query, key, value, mask)
+    actual, expected = both(gpu, mode, query, key, value, mask)
     assert relative_error(actual, expected) < 0.02  # K's rotation rounds beside 30,000.
     query[0, 0, 5, 0] = torch.nan
-    other = both(capability, mode, query, key, value, mask, tiling=1)[0]
+    other = both(gpu, mode, query, key, value, mask, tiling=1)[0]
     assert other.isnan().any(-1).nonzero().tolist() == [[0, 5, 0]]
     assert torch.equal(other[:, 6:], actual[:, 6:])
 
@@ -86,12 +86,12 @@ def test_sageattention_1_passes_its_check_only_where_the_keys_fill_its_tiles(cap
         assert "off by" in fault(problem, sage, keys=4607)
 
 
-@on_cards(quick=[(89,)])
-def test_fp8_values_under_the_mask_do_not_coarsen_the_others(capability):
+@on_any_gpu(quick=[(89,)])
+def test_fp8_values_under_the_mask_do_not_coarsen_the_others(gpu):
     problem = AttentionProblem("fp8", BF16, CPU, 64, 64, Masking(torch.bool, has_rows=False), is_grouped=True)
     query, key, value, mask, _, _ = usual_operands(problem, 2, 33, 135)
-    clean = both(capability, "fp8", query, key, value, mask)
-    dirty = both(capability, "fp8", query, key, value.masked_fill(~mask.mT, 1e38), mask)
+    clean = both(gpu, "fp8", query, key, value, mask)
+    dirty = both(gpu, "fp8", query, key, value.masked_fill(~mask.mT, 1e38), mask)
     assert all(map(torch.equal, dirty, clean))
 
 

@@ -9,9 +9,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from dqc.backends import scale_tiles
 from dqc.checkpoint.lazy_tensors import Computed, reshaped
 from dqc.checkpoint.tensor_files import ReadableTensor
+from dqc.kernels import swizzle as scale_tiles
 
 TILE_ROWS, TILE_COLUMNS = 128, 4
 

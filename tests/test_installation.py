@@ -19,6 +19,7 @@ from dqc.cli.main import app
 from dqc.cli.session import session
 with session(as_json=False, debug=False):  # The command imports it so, which quiets the libraries.
     from dqc.tools import demo
+demo.BLOCK_ROUNDS = 1
 demo.TOY_PROMPTS = demo.TOY_PROMPTS[: int(sys.argv[3])]
 app(["demo"])
 """

@@ -106,7 +106,7 @@ def test_gptq_lowers_the_error_on_new_inputs():
     assert not after.dequantize()[5].any()
 
 
-@pytest.mark.parametrize(("triton", "backend"), [(False, "trellis_int_mm"), (True, "trellis_triton_int8")])
+@pytest.mark.parametrize(("triton", "backend"), [(False, "trellis_plain_int_mm"), (True, "trellis_triton_int8")])
 def test_a_card_encodes_the_same_bytes_and_keeps_no_decoded_copy(triton, backend, monkeypatch):
     # The PTX executor is slow over the backend's check and a whole search. The kernels' own tests cover those.
     monkeypatch.setattr("dqc.backends.check.Trial.fault", lambda trial, backend: None)

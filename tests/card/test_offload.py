@@ -35,6 +35,7 @@ def on_both_cards(half, job):
     return results
 
 
+@pytest.mark.slow
 def test_compare_scores_the_same_and_marks_the_speeds(half, with_lpips, tmp_path, monkeypatch):
     def compare(memory):
         monkeypatch.setenv("DQC_CACHE", str(tmp_path / f"cache-{memory}"))
@@ -50,6 +51,7 @@ def test_compare_scores_the_same_and_marks_the_speeds(half, with_lpips, tmp_path
     assert ("(offloaded)" in marked, "(offloaded)" in plain) == (True, False)
 
 
+@pytest.mark.slow
 def test_a_time_that_was_taken_under_offload_is_not_reused_without_it(card, tmp_path, monkeypatch):
     monkeypatch.setenv("DQC_CACHE", str(tmp_path))
     recipe = {"method": "fp8", "include": SOME_LAYERS}

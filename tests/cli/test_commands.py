@@ -137,9 +137,11 @@ def test_the_demo_quantizes_compiles_and_compares_with_no_network(tmp_path, monk
     monkeypatch.setattr("dqc.tools.demo.DEMO_STEPS", 3)
     monkeypatch.setattr("dqc.tools.demo.MIN_PSNR", 20)
     monkeypatch.setattr("dqc.tools.demo.TOY_PROMPTS", TOY_PROMPTS[:2])
+    monkeypatch.setattr("dqc.tools.demo.BLOCK_ROUNDS", 1)
     result = dqc_command("demo", "-o", tmp_path / "demo")
     assert result.exit_code == 0, result.stderr
     assert "is a toy" in result.stdout
+    assert "as fast in" in result.stdout
     assert "Where the speed comes from: compiling" in result.stdout
     assert str(tmp_path / "demo" / "report" / "report.html") in result.stdout
     report = Report.load(tmp_path / "demo" / "report")

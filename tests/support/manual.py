@@ -12,6 +12,7 @@ import dqc
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 from tests.support.cli import dqc_command
 from tests.support.loras import write_lora
+from tests.support.models import quick_vae
 
 ROOT = Path(__file__).parents[2]
 STAND_INS = {"black-forest-labs/FLUX.1-dev": str(TOY_FLUX), '"cuda"': '"cpu"', "1024": "64"}
@@ -22,6 +23,7 @@ def run_page(page, folder, monkeypatch):
     call = diffusers.FluxPipeline.__call__
 
     @functools.wraps(call)
+    @quick_vae()
     def small(*arguments, **keys):
         return call(*arguments, **keys | TOY_ARGUMENTS | {"num_inference_steps": 2})
 

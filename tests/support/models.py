@@ -1,6 +1,8 @@
 """Real diffusers classes at small sizes."""
 
 import functools
+from contextlib import contextmanager, nullcontext
+from contextvars import ContextVar
 
 import diffusers
 import torch
@@ -29,18 +31,30 @@ CALIBRATION = {"prompts": list(TOY_PROMPTS[:4]), "steps": 3, "arguments": TOY_AR
 QUICK = {"steps": 2, "arguments": TOY_ARGUMENTS}
 
 
+_is_painting = ContextVar("is_painting", default=False)
+
+
 def _with_fast_bf16(forward):
     @functools.wraps(forward)
     def widened(module, sample, *others):
-        with fast_bf16(sample.device, sample.dtype):
+        with fast_bf16(sample.device, sample.dtype) if _is_painting.get() else nullcontext():
             return forward(module, sample, *others)
 
     return widened
 
 
-# On a CPU without BF16 instructions, the VAE's convolutions would be nine tenths of the time of each toy picture.
 for _half in (vae.Encoder, vae.Decoder):
     _half.forward = _with_fast_bf16(_half.forward)
+
+
+@contextmanager
+def quick_vae():
+    """On a CPU without BF16 instructions, the VAE would take nine tenths of the time of each toy picture."""
+    token = _is_painting.set(True)
+    try:
+        yield
+    finally:
+        _is_painting.reset(token)
 
 
 def flux(dual=2, single=2):
@@ -99,6 +113,7 @@ def toy(recipe=None, **options):
     return pipe
 
 
+@quick_vae()
 def paint(pipe, prompt="a red striped circle at the top left on sand", steps=2, **arguments):
     generator = torch.Generator().manual_seed(0)
     return pipe(prompt, num_inference_steps=steps, generator=generator, output_type="pt", **TOY_ARGUMENTS | arguments)[

@@ -114,7 +114,9 @@ shutil.copytree(PLACE, EARLIER)
 events = run_with(None, None)[1]
 # The last renames, which replace the output, are tried one by one.
 renames = [point for point, event in enumerate(events) if event == "os.rename"]
-points = sorted({*range(0, len(events), -(-len(events) // MOST_POINTS)), *renames[-5:], len(events) - 1})
+# So is each removal, where a run is quick.
+removals = [point for point, event in enumerate(events) if event == "os.remove" and COMMAND == "quantize"]
+points = sorted({*range(0, len(events), -(-len(events) // MOST_POINTS)), *renames[-5:], *removals, len(events) - 1})
 FAULTS = [("kill", {-9}), ("interrupt", {130}), ("full", {2, 3})]
 statuses = set()
 for number, point in enumerate(points):

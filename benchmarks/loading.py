@@ -22,9 +22,9 @@ import torch
 from diffusers import FluxTransformer2DModel, TorchAoConfig
 
 import dqc
-from dqc.checkpoint.classes import default_dtype
 from dqc.kernels.cpu import library
 from dqc.loading.file_to_file import quantize_files
+from dqc.models.classes import default_dtype
 from dqc.tools.memory import PeakMemory
 
 

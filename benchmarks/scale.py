@@ -16,12 +16,12 @@ import torch
 from diffusers import FluxTransformer2DModel
 
 import dqc
-from dqc.checkpoint import classes
 from dqc.checkpoint.layout import disk_tensors
 from dqc.checkpoint.model_files import ModelWriter
 from dqc.checkpoint.tensor_files import COPY_PIECE, Piece
 from dqc.kernels.cpu import library
 from dqc.loading.file_to_file import quantize_files
+from dqc.models import classes
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload
 from dqc.tools.memory import PeakMemory
 

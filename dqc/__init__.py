@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from dqc.api import compile_blocks, load, plan_of, quantize, save
     from dqc.compile.compiler import CompileStats
     from dqc.integrations.pretrained import DqcConfig, register
-    from dqc.layers.steps import denoising_step
-    from dqc.planning.plan import Plan
+    from dqc.layers.step_policy import denoising_step
+    from dqc.plan import Plan
     from dqc.planning.recipe import Recipe
     from dqc.serving.replicas import send_weights
     from dqc.serving.updates import RankResult, update_weights
@@ -42,8 +42,8 @@ _HOMES = {
     "Peer": "serving.wire",
     "DqcConfig": "integrations.pretrained",
     "register": "integrations.pretrained",
-    "denoising_step": "layers.steps",
-    "Plan": "planning.plan",
+    "denoising_step": "models.request",
+    "Plan": "plan",
     "Recipe": "planning.recipe",
     "warm_up": "serving.warm_up",
     "compare": "tools.compare",

@@ -25,8 +25,9 @@ from dqc.kernels.fusion.rewrite import fuse_quantizers
 from dqc.loading.dtypes import DtypesLike, parse_dtypes
 from dqc.loading.in_place import quantize_in_place
 from dqc.loading.load_plan import LoadPlan
-from dqc.planning import convert, structure
-from dqc.planning.plan import Plan
+from dqc.models import structure
+from dqc.plan import Plan
+from dqc.planning import convert
 from dqc.planning.recipe import Recipe, RecipeLike
 from dqc.serving.start import load_from_anywhere
 from dqc.serving.wire import Peer

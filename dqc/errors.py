@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import difflib
+import logging
 from collections.abc import Iterable
+from functools import cache
 
 
 class DqcError(Exception):
@@ -23,3 +25,9 @@ def suggest(word: str, options: Iterable[str]) -> str:
 def first_line(error: BaseException) -> str:
     """Shorten another library's error to what fits in one of ours."""
     return next((line.strip() for line in str(error).splitlines() if line.strip()), type(error).__name__)
+
+
+@cache
+def warn_once(message: str) -> None:
+    """For what would otherwise be said for each layer or each step."""
+    logging.getLogger("dqc").warning("%s", message)

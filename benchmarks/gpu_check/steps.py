@@ -20,7 +20,7 @@ from benchmarks.gpu_check.failures import noting_failure
 from benchmarks.gpu_check.results import Row
 from dqc.backends.hardware import best_device
 from dqc.kernels.probation import synchronize
-from dqc.planning.plan import Plan
+from dqc.plan import Plan
 from dqc.tools.bench.peers import installed_peers
 from dqc.tools.bench.timing import time_in_turns
 from dqc.tools.bench.workloads import ARCHITECTURES

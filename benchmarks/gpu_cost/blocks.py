@@ -14,8 +14,9 @@ from torch._subclasses import FakeTensorMode
 from benchmarks.gpu_cost.pretend_card import DEVICE
 from dqc.backends import expected
 from dqc.errors import DqcError
-from dqc.planning import convert, selection, structure
-from dqc.planning.plan import Plan
+from dqc.models import structure
+from dqc.plan import Plan
+from dqc.planning import convert, selection
 from dqc.planning.recipe import Recipe
 from dqc.tools.bench.peers import installed_peers
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload

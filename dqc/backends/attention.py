@@ -6,13 +6,11 @@ used. A CPU runs the reference, which is slower than exact attention but predict
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -22,11 +20,9 @@ from dqc.backends import attention_check, attention_peers, attention_triton, tim
 from dqc.backends.attention_check import TILE
 from dqc.backends.attention_problem import AttentionKernel, AttentionProblem, Operands, exact_attention
 from dqc.backends.race import UNQUANTIZED, Race, Result
-from dqc.errors import DqcError, RunError, suggest
+from dqc.errors import DqcError, RunError, suggest, warn_once
 from dqc.kernels.attention import reference_attention
 from dqc.kernels.operator import operator
-
-logger = logging.getLogger(__name__)
 
 REFERENCE, EXACT = "reference (emulated)", "exact attention"
 TORCH = "torch"
@@ -127,7 +123,6 @@ def kernel_label(mode: str, dtype: torch.dtype, device: torch.device) -> str:
 def forget_choices() -> None:
     """Drop what this process remembers. What is on disk stays."""
     _winners.clear()
-    _warn_once.cache_clear()
 
 
 def _choose(problem: AttentionProblem, host: str, operands: Operands) -> AttentionKernel:
@@ -165,10 +160,10 @@ def _race(problem: AttentionProblem, host: HostKernel, operands: Operands) -> At
     try:
         result = race.result()
     except torch.OutOfMemoryError:
-        _warn_once(f"attention: {problem.mode} runs as {host.label}: {problem.device} had no room to try its kernels.")
+        warn_once(f"attention: {problem.mode} runs as {host.label}: {problem.device} had no room to try its kernels.")
         return host
     for name, found in result.faults.items():
-        _warn_once(f"The attention kernel {name} failed its check on {problem.device}: {found.text}.")
+        warn_once(f"The attention kernel {name} failed its check on {problem.device}: {found.text}.")
     return kernels[_winner(problem, kernels, result, lengths)]
 
 
@@ -185,10 +180,5 @@ def _winner(
         why = f"dqc's kernel {refusal}"
     else:
         why = "no quantized kernel took the call and passed its check"
-    _warn_once(f"attention: {problem.mode} runs as {kernels[exact].label} on {problem.device}, because {why}.")
+    warn_once(f"attention: {problem.mode} runs as {kernels[exact].label} on {problem.device}, because {why}.")
     return exact
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from dqc.backends.refusals import triton_refusal
+from dqc.errors import warn_once
 from dqc.kernels import probation
 from dqc.kernels.cpu import library
 from dqc.kernels.cpu import trellis as cpu_trellis
@@ -72,7 +73,7 @@ def _decode(codes: Tensor, scales: Tensor, levels: Tensor, bits: int, columns: i
 @trellis_search.register_kernel(_DEVICES)
 def _search(targets: Tensor, seams: Tensor | None, levels: Tensor, bits: int) -> Tensor:
     if isinstance(kernels := _kernels(targets.device, bits), str):
-        _warn_once(f"Trellis coding on {targets.device} runs in plain torch, many times slower: its kernel {kernels}.")
+        warn_once(f"Trellis coding on {targets.device} runs in plain torch, many times slower: its kernel {kernels}.")
         return search_in_torch(targets, seams, levels, bits)
     return kernels.search(targets, seams, levels, bits)
 
@@ -117,8 +118,3 @@ def _matches_twins(kernels: Kernels, device: torch.device, bits: int) -> bool:
     return decoded.cpu().equal(decode_in_torch(*weight, bits, columns)) and found.cpu().equal(
         search_in_torch(targets, seams, levels, bits)
     )
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)

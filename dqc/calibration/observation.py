@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqc.layers import GroupedLinear
+from dqc.models.experts import GroupedLinear
 
 # Tokens, or patches of a convolution, that one call contributes.
 ROWS_PER_CALL = 1024

@@ -18,8 +18,8 @@ from dqc.generation.bf16 import fast_bf16
 from dqc.generation.calls import Call
 from dqc.generation.offload import CPU, execution_device, free_bytes, leave_the_card
 from dqc.layers.weight_pieces import WeightSource
+from dqc.models.inventory import experts_as_modules
 from dqc.planning.convert import matrix_of
-from dqc.planning.inventory import experts_as_modules
 from dqc.quant_methods import QuantSpec
 
 logger = logging.getLogger(__name__)

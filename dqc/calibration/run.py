@@ -16,7 +16,7 @@ from dqc.errors import RunError
 from dqc.generation.calls import Recording
 from dqc.io import progress
 from dqc.io.cache import Cache, Entry
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.planning.selection import Decision, Selection, chosen_layers
 from dqc.quant_methods import Fields, QuantSpec
 

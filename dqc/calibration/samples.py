@@ -13,7 +13,7 @@ from dqc.generation.generator import Generator
 from dqc.generation.offload import execution_device
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.planning.recipe import Calibration
 
 CALLS_PER_SAMPLE = 6

@@ -9,11 +9,10 @@ from typing import Any
 
 from torch import nn
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX, Location
 from dqc.errors import DqcError
 from dqc.io.text import read_json_object
-from dqc.planning import structure
+from dqc.models import classes, structure
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from pydantic import TypeAdapter, ValidationError
 from torch import Tensor, nn
 
 from dqc.errors import DqcError
-from dqc.planning.convert import quant_layers
+from dqc.layers import quant_layers
+from dqc.models.classes import CONFIG_KEY
 from dqc.planning.speedups import Speedups
 from dqc.quant_methods import Fields, QuantSpec
 
 # The newest that this dqc reads. A checkpoint is written in the oldest that can hold it, for a mixed fleet.
 FORMAT_VERSION = 2
-CONFIG_KEY = "quantization_config"
 COMPUTE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # transformers skips a quantization method that it does not know, and would read the codes as weights.
 # Under this variant's file names it finds no weights at all.

@@ -10,16 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.components import is_modular, self_contained
+from dqc.checkpoint.configs import config_of
 from dqc.checkpoint.foreign.export import FolderLayout
-from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
-from dqc.checkpoint.location import MODULAR_INDEX
-from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX, StoredModel
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
+from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX
+from dqc.checkpoint.stored_model import StoredModel
 from dqc.checkpoint.tensor_files import Piece, StoredTensor, create_file
 from dqc.io import progress
 from dqc.io.text import json_text
-from dqc.planning import convert
+from dqc.layers import quant_layers
+from dqc.models import classes
+from dqc.models.classes import CONFIG_KEY
 
 SHARD_BYTES = 5 * 10**9
 
@@ -37,10 +39,10 @@ class ModelWriter:
 
     def write(self, model: nn.Module, pieces: Iterable[Piece] | None = None) -> None:
         """In dqc's format. Without `pieces`, the model holds its own tensors."""
-        self._write(type(model), classes.config_of(model), disk_tensors(model), pieces or whole_tensors(model))
+        self._write(type(model), config_of(model), disk_tensors(model), pieces or whole_tensors(model))
 
     def export(self, model: nn.Module, pieces: Iterable[Piece], layout: FolderLayout) -> None:
-        layers = convert.quant_layers(model)
+        layers = quant_layers(model)
 
         def exported(own: Iterable[Piece]) -> Iterator[Piece]:
             for piece in own:
@@ -48,7 +50,7 @@ class ModelWriter:
                 yield from layout.pieces(piece, field, layers[layer].spec) if layer in layers else [piece]
 
         shapes = {piece.name: piece.values for piece in exported(whole_tensors(model))}
-        config = classes.config_of(model) | {CONFIG_KEY: layout.config(model)}
+        config = config_of(model) | {CONFIG_KEY: layout.config(model)}
         self._write(type(model), config, shapes, exported(pieces))
 
     def copy(self, stored: StoredModel, pieces: Iterable[Piece]) -> None:

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.components import MODEL_CONFIG, Component
 from dqc.checkpoint.foreign import comfy
 from dqc.checkpoint.foreign.layers import has_quantized_tensors
 from dqc.checkpoint.foreign.model import read_model
-from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.errors import DqcError
 from dqc.io.text import read_json_object
+from dqc.models import classes
+from dqc.models.classes import CONFIG_KEY
 
 
 class ModelFolder:

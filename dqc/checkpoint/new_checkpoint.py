@@ -9,14 +9,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from dqc.checkpoint.layout import CONFIG_KEY
+from dqc.checkpoint.location import MODEL_CONFIG
 from dqc.checkpoint.manifest import MANIFEST, Manifest, Provenance, checksums, written_by_dqc
 from dqc.checkpoint.model_card import MODEL_CARD, model_card
-from dqc.checkpoint.source import MODEL_CONFIG
 from dqc.errors import DqcError
 from dqc.io.disk import require_room, sync_all
 from dqc.io.publish import Staging, publish_folder
 from dqc.io.text import read_json_object
+from dqc.models.classes import CONFIG_KEY
 
 # Beside the weights, and for people. The user's own version of one takes precedence over dqc's.
 DOCUMENTS = (MODEL_CARD, "LICENSE", "NOTICE")

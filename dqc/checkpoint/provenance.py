@@ -15,7 +15,7 @@ from dqc.checkpoint.manifest import Manifest, Provenance, folder_with_manifest
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import read_metadata
 from dqc.errors import DqcError
-from dqc.planning import structure
+from dqc.models import structure
 
 _ATTRIBUTE = "_dqc_provenance"
 

@@ -7,18 +7,19 @@ from typing import Any
 
 from torch import nn
 
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import config_of, without_origin
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
+from dqc.checkpoint.location import MODEL_CONFIG
 from dqc.checkpoint.manifest import MANIFEST
 from dqc.checkpoint.model_files import ModelWriter, write_pipeline_index
 from dqc.checkpoint.new_checkpoint import new_checkpoint, seal
 from dqc.checkpoint.provenance import provenance_of_live
-from dqc.checkpoint.source import MODEL_CONFIG
 from dqc.errors import DqcError
 from dqc.io.publish import publish_files
 from dqc.io.text import json_text, read_json_object
-from dqc.planning import convert, structure
-from dqc.planning.plan import weight_bytes
+from dqc.layers import quant_layers
+from dqc.models import classes, structure
+from dqc.models.inventory import weight_bytes
 
 
 def save_checkpoint(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) -> None:
@@ -59,7 +60,7 @@ def _drop_local_paths(component_folder: Path) -> None:
     """diffusers and transformers note in a config where they loaded it from."""
     for path in component_folder.rglob("*config.json"):
         config = read_json_object(path)
-        if (cleaned := classes.without_origin(config)) != config:
+        if (cleaned := without_origin(config)) != config:
             path.write_text(json_text(cleaned, allow_nan=True))
 
 
@@ -70,9 +71,9 @@ def _require_rebuildable(label: str, model: nn.Module, compare_tensors: bool) ->
         raise DqcError(f"{label} has LoRA adapters, which a checkpoint does not hold. Call unload_lora_weights().")
     if not compare_tensors:
         return
-    config = classes.config_of(model)
+    config = config_of(model)
     fresh = classes.build_on_meta(classes.find_class(classes.library_of(type(model)), type(model).__name__), config)
-    layers = convert.quant_layers(model)
+    layers = quant_layers(model)
     ours = model.state_dict().keys() - {f"{name}.{field}" for name, layer in layers.items() for field in layer.fields}
     weights = {layer.weight_name(name) for name, layer in layers.items()}
     if odd := sorted((ours | weights) ^ fresh.state_dict().keys()):

@@ -16,7 +16,6 @@ from dqc.checkpoint.foreign.bundles import Part, parts_of
 from dqc.checkpoint.foreign.gguf import read_gguf
 from dqc.checkpoint.foreign.model import decode, read_model
 from dqc.checkpoint.foreign.weights import Tensors
-from dqc.checkpoint.layout import CONFIG_KEY
 from dqc.checkpoint.location import HubOptions, Location
 from dqc.checkpoint.model_folder import ModelFolder
 from dqc.checkpoint.source import Source
@@ -24,7 +23,8 @@ from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor, read_header, some_names
 from dqc.errors import DqcError
 from dqc.io.text import StrPath, read_json_object
-from dqc.planning import structure
+from dqc.models import structure
+from dqc.models.classes import CONFIG_KEY
 
 logger = logging.getLogger(__name__)
 

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 
 from dqc.checkpoint.components import Component, list_components, lone_component
-from dqc.checkpoint.location import MODEL_CONFIG, PIPELINE_INDEX, HubOptions, Location
+from dqc.checkpoint.location import HubOptions, Location
 from dqc.checkpoint.model_folder import ModelFolder
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.io.text import StrPath
-from dqc.planning import structure
+from dqc.models import structure
 
-__all__ = ["MODEL_CONFIG", "PIPELINE_INDEX", "Source", "StoredModel"]
 logger = logging.getLogger(__name__)
 
 

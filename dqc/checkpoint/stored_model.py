@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from dqc.checkpoint.layout import COMPUTE_DTYPES, CONFIG_KEY, QuantizationConfig
+from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
+from dqc.models.classes import CONFIG_KEY
 from dqc.planning.speedups import Speedups
 
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from dqc.io.sizes import format_bytes
 
 if TYPE_CHECKING:
-    from dqc.planning.plan import LayerPlan, Plan
+    from dqc.plan import LayerPlan, Plan
     from dqc.tools.report.schema import Report
 
 

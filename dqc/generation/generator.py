@@ -17,10 +17,10 @@ from torch import Tensor
 
 from dqc.errors import DqcError, RunError, first_line
 from dqc.generation.bf16 import fast_bf16
-from dqc.generation.pipeline_call import pixels_of
 from dqc.generation.sampling import Sample, Sampling
 from dqc.kernels.probation import synchronize
-from dqc.layers import steps
+from dqc.layers import step_policy
+from dqc.models.pipeline_info import pixels_of
 
 # Sees each denoising step's latents, and returns those that the pipeline should go on with.
 StepHook = Callable[[int, Tensor], Tensor]
@@ -69,8 +69,8 @@ class Generator:
         """Two steps meet every shape, unless the arguments tie the pipeline to its own number of steps."""
         tied = {"sigmas", "timesteps", "strength", "image"} & {*self.sampling.arguments, *sample.arguments}
         shorten = not tied and self.sampling.arguments.get("num_inference_steps", 0) > 2
-        for wide in steps.kinds_in(self.pipe.components.values()):
-            with steps.forced(wide):
+        for wide in step_policy.kinds_in(self.pipe.components.values()):
+            with step_policy.forced(wide):
                 self.generate(sample, None, **({"num_inference_steps": 2} if shorten else {}))
 
     def _call(self, **arguments: Any) -> Any:

@@ -14,8 +14,9 @@ from torch import nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from dqc.errors import DqcError, RunError, first_line, suggest
-from dqc.planning import structure
-from dqc.planning.plan import Plan, weight_bytes
+from dqc.models import structure
+from dqc.models.inventory import weight_bytes
+from dqc.plan import Plan
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")

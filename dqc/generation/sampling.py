@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
 from dqc.generation.pictures import with_pictures
-from dqc.generation.pipeline_call import Signature
 from dqc.generation.prompts import Prompt, Prompts, builtin_prompts, prompts_of
 from dqc.io.keys import key_of
+from dqc.models import classes
+from dqc.models.pipeline_info import Signature
 
 DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8

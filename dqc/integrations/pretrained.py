@@ -25,16 +25,17 @@ from transformers.utils.quantization_config import QuantizationConfigMixin as Tr
 
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.checkpoint.layout import CONFIG_KEY, TRANSFORMERS_VARIANT, parse_dtype
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.save import save_as_pretrained
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.io.sizes import parse_bytes
+from dqc.layers import quant_layers
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory
-from dqc.planning.inventory import quant_layers
+from dqc.models.classes import CONFIG_KEY
 from dqc.planning.recipe import Recipe, RecipeLike
 from dqc.planning.speedups import Speedups
 

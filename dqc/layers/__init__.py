@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from torch import nn
 
-from dqc.layers.base import QuantLayer
+from dqc.layers.base import QuantLayer, quant_layers
 from dqc.layers.conv import QuantConv2d
-from dqc.layers.experts import GroupedLinear, QuantExperts
+from dqc.layers.experts import QuantExperts
 from dqc.layers.linear import QuantLinear
+from dqc.models.experts import GroupedLinear
 
 REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
     nn.Linear: QuantLinear,
@@ -17,4 +18,4 @@ REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
 # The layers that a backend runs.
 MatmulLayer = QuantLinear | QuantExperts
 
-__all__ = ["REPLACEMENTS", "GroupedLinear", "MatmulLayer", "QuantConv2d", "QuantExperts", "QuantLayer", "QuantLinear"]
+__all__ = ["REPLACEMENTS", "MatmulLayer", "QuantConv2d", "QuantExperts", "QuantLayer", "QuantLinear", "quant_layers"]

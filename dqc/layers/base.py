@@ -115,3 +115,7 @@ class QuantLayer(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, method={self.spec.label}"
+
+
+def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
+    return {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}

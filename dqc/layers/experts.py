@@ -4,78 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dqc.backends import BACKENDS, Problem, choose, relative_time
-from dqc.layers import steps
+from dqc.layers import step_policy
 from dqc.layers.base import QuantLayer
-from dqc.layers.expert_view import ExpertView, dispatch
-from dqc.layers.grouped_product import grouped_matmul, segments
+from dqc.layers.grouped_product import grouped_matmul
 from dqc.layers.weight_pieces import WeightSource
+from dqc.models.experts import GroupedLinear
 from dqc.quant_methods import Fields, QuantSpec
 
 
-class GroupedLinear(nn.Module):
-    """A 3-D parameter as a module, which answers as that parameter would. See `expert_view.py`."""
+def experts_as_matrix(layer: GroupedLinear, source: WeightSource) -> WeightSource:
+    """From a source with a row for each expert, the matrix [experts × out, in]."""
 
-    def __init__(self, weight: nn.Parameter, is_transposed: bool) -> None:
-        """`weight` is [experts, out, in], or [experts, in, out] if `is_transposed`."""
-        super().__init__()
-        self.weight, self.bias, self.is_transposed = weight, None, is_transposed
-        self.shape = weight.shape
-        self.num_experts, self.out_features, self.in_features = (weight.mT if is_transposed else weight).shape
+    @lru_cache(maxsize=1)  # An expert is several pieces.
+    def matrix(expert: int) -> Tensor:
+        values = source.read(expert, expert + 1).reshape(layer.shape[1:])
+        return values.T.contiguous() if layer.is_transposed else values
 
-    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        """[rows, in] -> [rows, out]. The rows are sorted by expert, and each expert's end where `ends` says."""
-        result = rows.new_zeros(rows.shape[0], self.out_features)
-        for expert, own in segments(ends):
-            result[own] = F.linear(rows[own], self.weight[expert].T if self.is_transposed else self.weight[expert])
-        return result
+    def read(start: int, stop: int) -> Tensor:
+        firsts = range(start - start % layer.out_features, stop, layer.out_features)
+        return torch.cat([matrix(at // layer.out_features)[max(start - at, 0) : stop - at] for at in firsts])
 
-    def as_matrix(self, source: WeightSource) -> WeightSource:
-        """From a source with a row for each expert, the matrix [experts × out, in]."""
-
-        @lru_cache(maxsize=1)  # An expert is several pieces.
-        def matrix(expert: int) -> Tensor:
-            values = source.read(expert, expert + 1).reshape(self.shape[1:])
-            return values.T.contiguous() if self.is_transposed else values
-
-        def read(start: int, stop: int) -> Tensor:
-            firsts = range(start - start % self.out_features, stop, self.out_features)
-            return torch.cat([matrix(at // self.out_features)[max(start - at, 0) : stop - at] for at in firsts])
-
-        return WeightSource(source.name, self.num_experts * self.out_features, self.in_features, read)
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return self.weight.dtype
-
-    @property
-    def device(self) -> torch.device:
-        return self.weight.device
-
-    def numel(self) -> int:
-        return self.shape.numel()
-
-    def transpose(self, first: int, second: int) -> ExpertView | Tensor:
-        return ExpertView(self).transpose(first, second)
-
-    def __getitem__(self, experts: Any) -> ExpertView | Tensor:
-        if isinstance(experts, int):
-            return ExpertView(self, range(self.num_experts)[experts])  # The IndexError ends an iteration.
-        is_index = isinstance(experts, Tensor) and experts.ndim < 2 and experts.dtype != torch.bool
-        return ExpertView(self, experts) if is_index else self.weight[experts]
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(func, args, kwargs or {})
-
-    def extra_repr(self) -> str:
-        return f"num_experts={self.num_experts}, in_features={self.in_features}, out_features={self.out_features}"
+    return WeightSource(source.name, layer.num_experts * layer.out_features, layer.in_features, read)
 
 
 class QuantExperts(QuantLayer, GroupedLinear):  # type: ignore[override, misc]
@@ -91,7 +47,7 @@ class QuantExperts(QuantLayer, GroupedLinear):  # type: ignore[override, misc]
         super().__init__(original, spec, fields)
         self._spec_json = spec.to_json()
 
-    as_matrix = GroupedLinear.as_matrix
+    as_matrix = experts_as_matrix
 
     @staticmethod
     def weight_name(layer_name: str) -> str:
@@ -136,7 +92,7 @@ class QuantExperts(QuantLayer, GroupedLinear):  # type: ignore[override, misc]
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         if not rows.is_meta and torch.is_autocast_enabled(rows.device.type):
             rows = rows.to(torch.get_autocast_dtype(rows.device.type))
-        fields, wide = self.fields, bool(self.spec.wide_steps) and steps.current.wide
+        fields, wide = self.fields, bool(self.spec.wide_steps) and step_policy.current.wide
         layer = list(fields.values()), " ".join(fields), self._spec_json, self.out_features
         return grouped_matmul(rows, ends, *layer, wide, " ".join(self.pin))
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from functools import cache
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -13,13 +11,9 @@ from torch import Tensor
 
 from dqc.backends import Problem, choose
 from dqc.layers.product import dense_weight, multiply
+from dqc.models.experts import segments
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import field_blocks, part_of
-
-
-def segments(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    """(expert, its rows) for each expert that has any."""
-    return ((expert, slice(*span)) for expert, span in enumerate(pairwise([0, *ends.tolist()])) if span[0] < span[1])
 
 
 @cache

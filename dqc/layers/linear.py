@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dqc.backends import BACKENDS, Problem, choose, relative_time
-from dqc.layers import steps
+from dqc.layers import step_policy
 from dqc.layers.base import QuantLayer
 from dqc.layers.product import multiply
 from dqc.layers.shortcut import Shortcut
@@ -75,7 +75,7 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
     def _multiply(self, rows: Tensor, bias: Tensor | None) -> Tensor:
         if rows.shape[0] == 0:
             return rows.new_empty(0, self.out_features)
-        wide = bool(self.spec.wide_steps) and steps.current.wide
+        wide = bool(self.spec.wide_steps) and step_policy.current.wide
         backend = self.wide_backend if wide else self.backend
         # Offload hooks and autocast bring inputs of another device or dtype without telling the layer.
         if backend is None or self._prepared_for != (rows.device, rows.dtype):

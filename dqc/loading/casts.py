@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqc.planning import structure
+from dqc.models import structure
 
 # A denoiser's arguments that come from the VAE or a text encoder. Timesteps and positions must keep their precision.
 HANDED_OVER = ("hidden_states", "sample", "encoder_hidden_states", "pooled_projections")

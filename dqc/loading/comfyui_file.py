@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import config_of
 from dqc.checkpoint.foreign.export_comfyui import flag_tensors, layer_pieces
 from dqc.checkpoint.layout import disk_tensors
 from dqc.checkpoint.lazy_tensors import Run, splice
@@ -19,6 +19,7 @@ from dqc.checkpoint.tensor_files import Piece, ReadableTensor, create_file, piec
 from dqc.io import progress
 from dqc.layers.weight_pieces import require_finite
 from dqc.loading.stream import Stream
+from dqc.models import classes
 from dqc.quant_methods.weight import Fields, empty_fields, field_blocks, part_of
 
 
@@ -27,7 +28,7 @@ class ComfyFile:
         self.stream, self.device = stream, device
         self.specs = {f"{name}.weight": layer.spec for name, layer in stream.to_quantize.items()}
         self.targets = disk_tensors(stream.model)
-        self.tensors = maker_tensors(classes.build_on_meta(type(stream.model), classes.config_of(stream.model)))
+        self.tensors = maker_tensors(classes.build_on_meta(type(stream.model), config_of(stream.model)))
 
     def write(self, path: Path, provenance: Provenance) -> None:
         shapes = flag_tensors(self.stream.model)

@@ -9,7 +9,7 @@ import torch
 from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
-from dqc.planning import structure
+from dqc.models import structure
 
 DEFAULT = "default"
 # One for all, or one for each component that is named and a DEFAULT for the others, as in diffusers.

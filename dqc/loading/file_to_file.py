@@ -19,7 +19,7 @@ from dqc.loading.dtypes import DtypesLike, parse_dtypes
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_comfyui import write_for_comfyui
 from dqc.loading.to_files import write_to_files
-from dqc.planning.plan import Plan
+from dqc.plan import Plan
 from dqc.planning.recipe import Recipe
 
 

@@ -13,15 +13,16 @@ import torch
 from torch import nn
 
 from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_sampling, with_fitted_decisions
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import mark_quantized
 from dqc.checkpoint.provenance import note_provenance, provenance_of_live
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.layers.weight_pieces import quantize_weight
-from dqc.planning import convert, structure
-from dqc.planning.plan import Plan
+from dqc.models import structure
+from dqc.plan import Plan
+from dqc.planning import convert
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
 from dqc.planning.speedups import choose_speedups
@@ -50,7 +51,7 @@ def quantize_in_place(
         own.apply(models[component])
     provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})
     for component in selection:
-        classes.mark_quantized(models[component])
+        mark_quantized(models[component])
         note_provenance(models[component], provenance)
     return convert.describe(models, selection)
 

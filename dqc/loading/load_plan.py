@@ -14,17 +14,18 @@ from torch import nn
 
 from dqc.backends.hardware import best_device
 from dqc.calibration import Fitted, with_fitted_decisions
-from dqc.checkpoint import classes
 from dqc.checkpoint.foreign.export import Layout
 from dqc.checkpoint.lora import Loras, read_changes
-from dqc.checkpoint.source import Source, StoredModel
+from dqc.checkpoint.source import Source
+from dqc.checkpoint.stored_model import StoredModel
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
 from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
 from dqc.loading.stream import Stream
-from dqc.planning import convert, structure
-from dqc.planning.inventory import weighted_layers
-from dqc.planning.plan import ComponentSize, Plan
+from dqc.models import classes, structure
+from dqc.models.inventory import weighted_layers
+from dqc.plan import ComponentSize, Plan
+from dqc.planning import convert
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
 from dqc.planning.speedups import choose_speedups, require_no_speedups, sped_up_components

@@ -8,13 +8,13 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import with_current_names
 from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_fields, disk_name, disk_tensors, tied_names
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.checkpoint.tensor_files import ReadableTensor, some_names
 from dqc.errors import DqcError
-from dqc.layers import QuantLayer
-from dqc.planning.convert import quant_layers
+from dqc.layers import QuantLayer, quant_layers
+from dqc.models import classes
 
 logger = logging.getLogger(__name__)
 
@@ -25,7 +25,7 @@ def match_tensors(model: nn.Module, source: StoredModel) -> dict[str, ReadableTe
     """A quantized layer needs its codes and scales from a quantized source, and its weight from any other."""
     wanted, layers = disk_tensors(model), quant_layers(model)
     fields = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
-    found = dict(source.tensors) if source.needs_dqc else classes.with_current_names(model, source.tensors)
+    found = dict(source.tensors) if source.needs_dqc else with_current_names(model, source.tensors)
     if source.quantization:
         _restore_true_dtypes(found, wanted, layers)
     else:

@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import nn
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.components import is_modular, self_contained
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.loading.casts import cast_between_components
 from dqc.loading.dtypes import Dtypes, dtype_of
+from dqc.models import classes
 
 
 def build_pipeline(source: Source, models: dict[str, nn.Module], dtypes: Dtypes) -> Any:

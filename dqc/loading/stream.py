@@ -15,13 +15,12 @@ from torch import Tensor, nn
 from dqc.calibration import FittedLayer
 from dqc.checkpoint.layout import disk_name, disk_tensors
 from dqc.checkpoint.lora import MergedTensor, ModelChanges, with_loras
-from dqc.checkpoint.source import StoredModel
+from dqc.checkpoint.stored_model import StoredModel
 from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of
 from dqc.errors import DqcError
-from dqc.layers import QuantLayer
+from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.weight_pieces import WeightSource, largest_magnitude, quantize_pieces, require_finite
 from dqc.loading.matching import UNQUANTIZED_DTYPES, match_tensors
-from dqc.planning.convert import quant_layers
 from dqc.quant_methods import WHOLE
 from dqc.quant_methods.scales import E8M0_NAN
 from dqc.quant_methods.weight import Fields, field_blocks, fields_of

@@ -20,7 +20,7 @@ from dqc.loading.comfyui_file import ComfyFile
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_files import input_paths, unchanged_inputs
 from dqc.loading.to_memory import provenance_of, ready_to_stream
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.planning.selection import chosen_layers
 
 logger = logging.getLogger(__name__)

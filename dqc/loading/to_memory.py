@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_sampling
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import mark_quantized
 from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.layout import disk_tensors, tied_names
 from dqc.checkpoint.manifest import Provenance, verifying
@@ -25,7 +25,8 @@ from dqc.io.cache import Cache
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.pipelines import build_pipeline
 from dqc.loading.stream import Stream
-from dqc.planning import convert, structure
+from dqc.models import structure
+from dqc.planning import convert
 from dqc.planning.recipe import Recipe
 
 
@@ -109,7 +110,7 @@ def fill(
         for name, start, values in chain.from_iterable(stream.pieces(device, round_first)):
             targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
             advance(values.nbytes)
-    classes.mark_quantized(stream.model)
+    mark_quantized(stream.model)
     return stream.model
 
 

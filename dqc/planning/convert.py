@@ -11,14 +11,16 @@ from torch import Tensor, nn
 from dqc.backends import Problem, choose
 from dqc.backends.hardware import best_device
 from dqc.errors import DqcError
-from dqc.layers import REPLACEMENTS, GroupedLinear, MatmulLayer, QuantLayer, QuantLinear
-from dqc.layers.experts import QuantExperts, QuantSwiGLUExperts
+from dqc.layers import REPLACEMENTS, MatmulLayer, QuantLayer, QuantLinear, quant_layers
+from dqc.layers.experts import QuantExperts, QuantSwiGLUExperts, experts_as_matrix
 from dqc.layers.weight_pieces import WeightSource, require_finite
-from dqc.planning import notes, structure
-from dqc.planning.inventory import expert_stacks, layer_at
-from dqc.planning.inventory import quant_layers as quant_layers
-from dqc.planning.plan import ComponentSize, LayerPlan, Plan, Role, qualified, weight_bytes
-from dqc.planning.roles import role_of
+from dqc.models import structure
+from dqc.models.experts import GroupedLinear
+from dqc.models.inventory import expert_stacks, layer_at, weight_bytes
+from dqc.models.roles import Role, role_of
+from dqc.models.structure import qualified
+from dqc.plan import ComponentSize, LayerPlan, Plan
+from dqc.planning import notes
 from dqc.planning.rows import device_of, rows_of
 from dqc.planning.selection import Selection, chosen_layers
 from dqc.planning.speed_notes import speed_notes
@@ -39,7 +41,7 @@ def matrix_of(model: nn.Module, name: str) -> WeightSource:
     """An unquantized layer's weight as the matrix that is quantized."""
     layer = layer_at(model, name)
     source = WeightSource.of(name, layer.weight)
-    return layer.as_matrix(source) if isinstance(layer, GroupedLinear) else source
+    return experts_as_matrix(layer, source) if isinstance(layer, GroupedLinear) else source
 
 
 def build(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:

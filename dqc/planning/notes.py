@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dqc.io.sizes import format_bytes
-from dqc.planning.plan import ComponentSize, LayerPlan, qualified
+from dqc.models.structure import qualified
+from dqc.plan import ComponentSize, LayerPlan
 from dqc.planning.selection import Decision
 
 # 8 bits in place of 16 leave a little over half.

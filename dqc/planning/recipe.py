@@ -23,10 +23,10 @@ from pydantic import (
 from dqc.errors import DqcError, suggest
 from dqc.io.documents import read_document
 from dqc.io.text import StrPath
-from dqc.layers.step_schedule import MAX_STEP, StepSchedule, parse_schedule
 from dqc.quant_methods import METHODS, QuantSpec, spec_for
 from dqc.quant_methods.methods import activation_methods
 from dqc.quant_methods.rotation import GROUPS
+from dqc.speedups.step_cache.schedule import MAX_STEP, StepSchedule, parse_schedule
 
 METHOD_NAMES = (*METHODS, "none")
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json")

@@ -11,9 +11,9 @@ from torch import nn
 
 from dqc.backends import BACKENDS, Backend, expected
 from dqc.layers import MatmulLayer, QuantLayer
-from dqc.planning.inventory import other_tensors, weighted_layers
-from dqc.planning.plan import LayerPlan, Role
-from dqc.planning.roles import role_of
+from dqc.models.inventory import other_tensors, weighted_layers
+from dqc.models.roles import Role, role_of
+from dqc.plan import LayerPlan
 from dqc.planning.selection import Decision
 
 UNQUANTIZED_KERNEL = "dense"

@@ -10,14 +10,14 @@ from torch import nn
 
 from dqc.errors import DqcError, suggest
 from dqc.layers import REPLACEMENTS, QuantLayer
-from dqc.planning import structure
-from dqc.planning.attention import attention_layers
-from dqc.planning.fusion import fused_parts
-from dqc.planning.inventory import other_tensors, weighted_layers
-from dqc.planning.patterns import Patterns
-from dqc.planning.plan import Role, qualified
+from dqc.models import structure
+from dqc.models.attention import attention_layers
+from dqc.models.fusions import fused_parts
+from dqc.models.inventory import other_tensors, weighted_layers
+from dqc.models.patterns import Patterns
+from dqc.models.roles import Role, role_of
+from dqc.models.structure import qualified
 from dqc.planning.recipe import Recipe, Setting
-from dqc.planning.roles import role_of
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
 

@@ -11,7 +11,8 @@ from dqc.backends import hardware, native_methods
 from dqc.backends.choice import recommended_method
 from dqc.backends.race import SLOWER
 from dqc.backends.refusals import missing_triton
-from dqc.planning.plan import LayerPlan, Role
+from dqc.models.roles import Role
+from dqc.plan import LayerPlan
 
 
 def speed_notes(rows: Iterable[LayerPlan], device: torch.device) -> Iterator[str]:

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 
 from dqc.backends.attention import kernel_label
-from dqc.layers.attention import quantized_attentions
-from dqc.layers.step_cache import step_cache_of
-from dqc.layers.step_schedule import StepSchedule, schedule_label
-from dqc.planning.attention import attention_layers
-from dqc.planning.plan import LayerPlan, Role
+from dqc.models.attention import attention_layers
+from dqc.models.roles import Role
+from dqc.plan import LayerPlan
+from dqc.speedups.attention import quantized_attentions
+from dqc.speedups.step_cache.forward import step_cache_of
+from dqc.speedups.step_cache.schedule import StepSchedule, schedule_label
 
 
 def attention_rows(component: str, model: nn.Module, default_device: torch.device) -> Iterator[LayerPlan]:

@@ -9,13 +9,13 @@ from typing import Any
 from torch import nn
 
 from dqc.errors import DqcError, suggest
-from dqc.layers import step_cache
-from dqc.layers.attention import quantized_attentions, set_attention
-from dqc.layers.step_schedule import StepSchedule, parse_schedule
-from dqc.planning import structure
-from dqc.planning.attention import attention_layers
-from dqc.planning.patterns import Patterns
+from dqc.models import structure
+from dqc.models.attention import attention_layers
+from dqc.models.patterns import Patterns
 from dqc.planning.recipe import Recipe
+from dqc.speedups.attention import quantized_attentions, set_attention
+from dqc.speedups.step_cache import forward
+from dqc.speedups.step_cache.schedule import StepSchedule, parse_schedule
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class Speedups:
     @classmethod
     def of(cls, model: nn.Module) -> Speedups:
         modes = {name: layer.attention_mode for name, layer in quantized_attentions(model).items()}
-        return cls(modes, step_cache.step_cache_of(model))
+        return cls(modes, forward.step_cache_of(model))
 
     @classmethod
     def parse(cls, stored: Any) -> Speedups:
@@ -58,7 +58,7 @@ class Speedups:
             )
         for name, layer in (layers | quantized_attentions(model)).items():
             set_attention(layer, self.attention.get(name, "none"))
-        step_cache.set_step_cache(model, self.step_cache)
+        forward.set_step_cache(model, self.step_cache)
 
 
 def sped_up_components(recipe: Recipe) -> list[str]:
@@ -120,7 +120,7 @@ def _step_cache(component: str, model: nn.Module, schedule: StepSchedule | None)
     if schedule and not structure.is_denoiser(component):
         raise DqcError(f"step_cache is for denoisers, and {component} has no steps. Remove it there.")
     if schedule:
-        step_cache.require_workable(model, None, {})
+        forward.require_workable(model, None, {})
     return schedule
 
 

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import distributed, nn
 
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import mark_quantized
 from dqc.checkpoint.fingerprint import sampled_key
 from dqc.checkpoint.layout import disk_tensors
 from dqc.errors import DqcError, first_line
 from dqc.io import progress
 from dqc.io.keys import key_of
+from dqc.layers import quant_layers
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import allocate, assemble
-from dqc.planning import convert, structure
+from dqc.models import structure
+from dqc.planning import convert
 from dqc.serving import wire
 from dqc.serving.wire import Peer
 
@@ -30,7 +32,7 @@ def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
     _require_group()
     models = structure.models_of(pipe_or_module)
     for component, model in models.items():
-        if structure.is_denoiser(component) or convert.quant_layers(model):
+        if structure.is_denoiser(component) or quant_layers(model):
             convert.require_not_offloaded(component, model, "Send from a replica that is not.")
     try:
         wanted = wire.receive_json(peer)
@@ -62,7 +64,7 @@ def receive(load_plan: LoadPlan, peer: Peer, device: torch.device, pin: tuple[st
         return None
     for model in models.values():
         convert.choose_backends(model, pin, device)
-        classes.mark_quantized(model)
+        mark_quantized(model)
     return assemble(load_plan, models, device)
 
 
@@ -86,7 +88,7 @@ def _receive_model(name: str, model: nn.Module, peer: Peer, device: torch.device
 
 def _plan_key(model: nn.Module) -> str:
     tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in disk_tensors(model).items()}
-    return key_of(tensors, {name: repr(layer.spec) for name, layer in convert.quant_layers(model).items()})
+    return key_of(tensors, {name: repr(layer.spec) for name, layer in quant_layers(model).items()})
 
 
 def _mismatch(name: str, model: nn.Module | None, plan_key: str, origin: str) -> str | None:

@@ -11,7 +11,7 @@ from dqc.generation.offload import Offload
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory, ready_to_stream
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.serving import replicas
 from dqc.serving.weight_cache import WeightCache
 from dqc.serving.wire import Peer

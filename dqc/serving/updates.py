@@ -10,10 +10,11 @@ import torch
 from torch import Tensor, distributed
 
 from dqc.errors import DqcError, RunError, first_line, suggest
-from dqc.layers import QuantLayer
+from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
-from dqc.planning import convert, structure
-from dqc.planning.plan import qualified
+from dqc.models import structure
+from dqc.models.structure import qualified
+from dqc.planning import convert
 from dqc.quant_methods.weight import fields_of
 from dqc.serving.wire import device_of
 
@@ -66,7 +67,7 @@ def _targets(module: Any, tensors: Mapping[str, Tensor]) -> Targets:
     known: Targets = {}
     for component, model in structure.models_of(module).items():
         own: Targets = dict(model.state_dict(keep_vars=True))
-        for name, layer in convert.quant_layers(model).items():
+        for name, layer in quant_layers(model).items():
             for field in layer.fields:
                 del own[f"{name}.{field}"]
             own[layer.weight_name(name)] = layer

@@ -8,10 +8,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
+from dqc.backends import choose
 from dqc.errors import DqcError
-from dqc.layers import steps
-from dqc.layers.tuning import tune_kernels
+from dqc.layers import MatmulLayer, step_policy
+from dqc.layers.product import multiply
+from dqc.quant_methods.weight import empty_fields
 
 # Dynamo treats a size of 1 as a case of its own, and every larger size alike.
 BATCH_SIZES = (1, 2)
@@ -28,8 +31,38 @@ def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments:
         raise DqcError("warm_up needs a pipeline. For a lone model, call it once with a batch of 1 and once with 2.")
     tune_kernels(pipe)
     parameters = inspect.signature(pipe.__call__).parameters
-    for shape, batch, wide in itertools.product(shapes, BATCH_SIZES, steps.kinds_in(pipe.components.values())):
-        with steps.forced(wide):
+    for shape, batch, wide in itertools.product(shapes, BATCH_SIZES, step_policy.kinds_in(pipe.components.values())):
+        with step_policy.forced(wide):
             defaults = {"prompt": ["warm-up"] * batch, "class_labels": [0] * batch, "batch_size": batch}
             defaults |= {"num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}
             pipe(**{**{key: value for key, value in defaults.items() if key in parameters}, **arguments, **shape})
+
+
+@torch.no_grad()
+def tune_kernels(pipe: Any) -> None:
+    """Run one layer of each kind with each size class of rows, as the pipeline would in the present autocast mode."""
+    # Only diffusers knows where an offloaded pipeline runs, and only under this name.
+    device = getattr(pipe, "_execution_device", None) or pipe.device
+    if device.type != "cuda":
+        return
+    autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
+    models = (model for model in pipe.components.values() if isinstance(model, nn.Module))
+    layers = (layer for model in models for layer in model.modules() if isinstance(layer, MatmulLayer))
+    kinds = {
+        (layer.problem(device, autocast or layer.compute_dtype, wide), layer.pin, layer.spec, wide, _bias_dtype(layer))
+        for layer in layers
+        for wide in (False, bool(layer.spec.wide_steps))
+    }
+    for problem, pin, spec, wide, bias_dtype in sorted(kinds, key=repr):
+        backend, channels, columns = choose(problem, pin), problem.out_features, problem.in_features
+        # The layer's own weight may be offloaded. Only the time matters here, so any bytes will do.
+        fields = empty_fields(spec, channels, columns, device)
+        bias = None if bias_dtype is None else torch.zeros(channels, dtype=bias_dtype, device=device)
+        with torch.autocast("cuda", enabled=False):
+            for rows in backend.warm_up_rows():
+                x = torch.ones(rows, columns, dtype=problem.dtype, device=device)
+                multiply(backend, spec, fields, x, bias, wide)
+
+
+def _bias_dtype(layer: MatmulLayer) -> torch.dtype | None:
+    return None if layer.bias is None else layer.bias.dtype

@@ -12,9 +12,9 @@ from torch import nn
 from dqc.checkpoint.foreign.export_kinds import Inputs, LayerKind
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
-from dqc.planning import structure
-from dqc.planning.inventory import layer_at
-from dqc.planning.plan import Role
+from dqc.models import structure
+from dqc.models.inventory import layer_at
+from dqc.models.roles import Role
 from dqc.planning.recipe import Recipe, Setting
 from dqc.planning.selection import Decision, Selection
 from dqc.quant_methods import QuantSpec, spec_for

@@ -18,7 +18,7 @@ from dqc.checkpoint.foreign.swizzle import swap_nibbles, swizzle
 from dqc.checkpoint.maker_names import maker_tensors
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.planning.selection import Decision, Selection
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.rotation import group_for

@@ -15,8 +15,9 @@ from dqc.checkpoint.foreign.export_comfyui import ComfyUI
 from dqc.checkpoint.foreign.export_kinds import Inputs, LayerKind
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError, suggest
-from dqc.planning.inventory import quant_layers, weighted_layers
-from dqc.planning.plan import Role
+from dqc.layers import quant_layers
+from dqc.models.inventory import weighted_layers
+from dqc.models.roles import Role
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Decision
 from dqc.quant_methods import QuantSpec, fp4

@@ -15,16 +15,16 @@ from typing import Any
 
 import torch
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.foreign import comfy, configs, layers, renaming
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
-from dqc.checkpoint.layout import COMPUTE_DTYPES, CONFIG_KEY, QuantizationConfig, tied_names
+from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig, tied_names
 from dqc.checkpoint.lazy_tensors import reshaped, runs_of
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype, read_metadata, some_names
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
-from dqc.planning import structure
+from dqc.models import classes, structure
+from dqc.models.classes import CONFIG_KEY
 
 
 def read_model(

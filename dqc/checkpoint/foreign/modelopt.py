@@ -14,8 +14,8 @@ from torch import Tensor
 from dqc.checkpoint.foreign import swizzle
 from dqc.checkpoint.foreign.layers import quantized_layers
 from dqc.checkpoint.foreign.weights import Tensors
-from dqc.checkpoint.layout import CONFIG_KEY
 from dqc.checkpoint.tensor_files import ReadableTensor, read_metadata
+from dqc.models.classes import CONFIG_KEY
 from dqc.quant_methods import METHODS, fp4
 
 logger = logging.getLogger(__name__)

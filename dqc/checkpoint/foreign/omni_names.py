@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from dqc.planning.fusion import FUSED_IN_VLLM
+from dqc.models.fusions import FUSED_IN_VLLM
 
 # Model class -> the layers in its blocks that Omni builds in BF16, whatever the config says.
 ALWAYS_DENSE = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import with_current_names
 from dqc.checkpoint.foreign.tracing import Converted, Converter, on_meta, trace
 from dqc.checkpoint.foreign.weights import Tensors
 from dqc.checkpoint.layout import tied_names
@@ -31,7 +31,7 @@ def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converte
     own, prefix = _respelt(tensors), prefix or _wrapper_of(tensors)
     bare = _without(prefix, own)
     for candidate in (own, bare):
-        if not (fewest := _missing(named := classes.with_current_names(model, candidate), model)):
+        if not (fewest := _missing(named := with_current_names(model, candidate), model)):
             return Converted(named, [])
     problem = f"it lacks {some_names(fewest)}"
     if convert := _converter(model):
@@ -43,7 +43,7 @@ def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converte
                 if not wanted:
                     problem += f", and diffusers' converter stops at {type(error).__name__}: {first_line(error)}"
                 continue
-            if not (missing := _missing(named := classes.with_current_names(model, named), model)):
+            if not (missing := _missing(named := with_current_names(model, named), model)):
                 return Converted(named, [name.removeprefix(wanted) for name in overlooked])
             if len(missing) < len(fewest):
                 fewest, problem = missing, f"it lacks {some_names(missing)}"

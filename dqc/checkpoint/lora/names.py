@@ -8,13 +8,13 @@ from dataclasses import replace
 
 from torch import nn
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.layout import tied_names
 from dqc.checkpoint.lora.keys import Layer, flattened
 from dqc.checkpoint.lora.matrices import MisfitError, matrix_shape
 from dqc.checkpoint.lora.updates import Update
 from dqc.checkpoint.maker_names import Rows, maker_tensors
-from dqc.planning.fusion import FUSED_IN_DIFFUSERS
+from dqc.models import classes
+from dqc.models.fusions import FUSED_IN_DIFFUSERS
 
 # Other spellings of flattened names, applied in turn when the name itself is unknown.
 _RESPELLINGS = {

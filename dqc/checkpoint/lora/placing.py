@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.lora.fitting import fit
 from dqc.checkpoint.lora.keys import Kind, Part
 from dqc.checkpoint.lora.merging import ModelChanges
@@ -20,7 +19,7 @@ from dqc.checkpoint.lora.request import Lora, Loras, parse_loras
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import some_names
 from dqc.errors import DqcError, suggest
-from dqc.planning import structure
+from dqc.models import classes, structure
 
 logger = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.lora.converted import loaders_for, with_converted_names
 from dqc.checkpoint.lora.keys import Kind, Layer, Part, group_keys
 from dqc.checkpoint.lora.matrices import MisfitError
@@ -16,7 +15,7 @@ from dqc.checkpoint.lora.updates import Update, updates_of
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import read_header, read_metadata, some_names
 from dqc.errors import DqcError
-from dqc.planning import structure
+from dqc.models import classes, structure
 
 Layers = list[tuple[Layer, list[Update]]]
 # Their trainers note one alpha for the whole file in its header, and diffusers honours it for them alone.

@@ -19,8 +19,8 @@ from dqc.checkpoint.foreign import omni_names
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.errors import DqcError, suggest
 from dqc.integrations.vllm.linear import DqcLinearMethod, PlainLinearMethod
-from dqc.planning import structure
-from dqc.planning.patterns import Patterns
+from dqc.models import structure
+from dqc.models.patterns import Patterns
 from dqc.planning.recipe import Recipe, RecipeLike
 from dqc.planning.selection import decide_unseen
 from dqc.quant_methods import QuantSpec

@@ -16,7 +16,7 @@ from dqc.errors import DqcError
 from dqc.integrations.vllm.sharding import Part, parts_of
 from dqc.layers import QuantLinear
 from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields, field_blocks, fields_of, part_of
 

@@ -22,7 +22,7 @@ from vllm_omni.diffusion.model_metadata import get_diffusion_model_metadata
 from dqc.backends.attention import HOSTS, TORCH, HostKernel, quantized_attention
 from dqc.backends.attention_problem import SIXTEEN_BITS, Operands
 from dqc.errors import DqcError
-from dqc.planning import structure
+from dqc.models import structure
 
 NAME = DiffusionAttentionBackendEnum.TORCH_SDPA
 

@@ -11,16 +11,18 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import cached_file
 
-from dqc.checkpoint.layout import CONFIG_KEY, disk_fields
-from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.layout import disk_fields
+from dqc.checkpoint.location import MODEL_CONFIG, HubOptions
 from dqc.checkpoint.manifest import verifying
-from dqc.checkpoint.source import MODEL_CONFIG, Source, StoredModel
+from dqc.checkpoint.source import Source
+from dqc.checkpoint.stored_model import StoredModel
 from dqc.integrations.vllm.linear import SMOOTHING_ALIAS, DqcLinearMethod
 from dqc.io.text import read_json_object
-from dqc.layers import QuantLayer
+from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.base import freeze
 from dqc.loading.load_plan import skeleton
-from dqc.planning import convert, structure
+from dqc.models import structure
+from dqc.models.classes import CONFIG_KEY
 
 logger = logging.getLogger(__name__)
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -34,7 +36,7 @@ def as_the_server_takes_them(tensors: NamedTensors, source: Any, pipeline: nn.Mo
     modules = (module for name, module in pipeline.named_modules() if f"{name}.".startswith(source.prefix))
     methods = (getattr(module, "quant_method", None) for module in modules)
     taken = {name for method in methods if isinstance(method, DqcLinearMethod) for name in method.checkpoint_names}
-    layers = convert.quant_layers(skeleton(stored, stored.dtype))
+    layers = quant_layers(skeleton(stored, stored.dtype))
     others = {name: layer for name, layer in layers.items() if name not in taken}
     held_back = {source.prefix + key for name, own in others.items() for key in disk_fields(name, own.spec, own.fields)}
     with verifying(stored.files):

@@ -9,7 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from dqc.planning.plan import Plan, Role
+from dqc.models.roles import Role
+from dqc.plan import Plan
 
 
 def _torchao(model: nn.Module, plan: Plan, method: str) -> nn.Module:

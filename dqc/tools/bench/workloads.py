@@ -12,12 +12,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dqc import api
-from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.generator import Generator
 from dqc.generation.sampling import Sampling
-from dqc.planning import structure
+from dqc.models import classes, structure
 
 Inputs = dict[str, Any]
 

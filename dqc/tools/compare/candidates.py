@@ -23,8 +23,8 @@ from dqc.loading.dtypes import Dtypes
 from dqc.loading.load_plan import LoadPlan, skeleton
 from dqc.loading.stream import Stream
 from dqc.loading.to_memory import load_into_memory, ready_to_stream
-from dqc.planning import structure
-from dqc.planning.plan import Plan
+from dqc.models import structure
+from dqc.plan import Plan
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
 from dqc.tools.compare.command import distinct, without_local_path
 from dqc.tools.compare.conditions import Conditions

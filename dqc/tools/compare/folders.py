@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dqc.backends.hardware import best_device
-from dqc.checkpoint.source import MODEL_CONFIG, PIPELINE_INDEX
+from dqc.checkpoint.location import MODEL_CONFIG, PIPELINE_INDEX
 from dqc.errors import DqcError
 from dqc.io import progress
 from dqc.io.text import StrPath

@@ -24,8 +24,8 @@ from dqc.io.cache import Cache
 from dqc.loading.casts import cast_between_components
 from dqc.loading.dtypes import dtype_of
 from dqc.loading.in_place import quantize_in_place
-from dqc.planning import structure
-from dqc.planning.plan import Plan
+from dqc.models import structure
+from dqc.plan import Plan
 from dqc.planning.recipe import Recipe
 from dqc.tools.compare.conditions import Conditions
 from dqc.tools.compare.pipeline_copy import copy_sharing_weights, require_quantized_layers_to_run, without_adapters

@@ -24,7 +24,7 @@ from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.disk import require_room
 from dqc.io.keys import key_of
-from dqc.planning.plan import LayerPlan, Plan
+from dqc.plan import LayerPlan, Plan
 from dqc.planning.speed_notes import speed_notes
 from dqc.tools.compare.candidates import AnyCandidate
 from dqc.tools.compare.conditions import Conditions

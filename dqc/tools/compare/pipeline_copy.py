@@ -12,7 +12,8 @@ from typing import Any
 from torch import nn
 
 from dqc.errors import DqcError, first_line
-from dqc.planning import convert, structure
+from dqc.layers import quant_layers
+from dqc.models import structure
 
 _CURE = "Quantize or compile a second pipeline yourself, and pass that to compare as a live candidate."
 
@@ -58,7 +59,7 @@ def _rebound(value: Any, copies: dict[int, Any]) -> Any:
 def require_quantized_layers_to_run(pipe: Any) -> None:
     """Code that reaches the original some other way would make the copy score as if quantizing cost nothing."""
     for name, model in structure.models_of(pipe).items():
-        if layers := convert.quant_layers(model):
+        if layers := quant_layers(model):
             _watch_first_call(name, model, list(layers.values()))
 
 

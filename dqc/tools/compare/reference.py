@@ -18,7 +18,7 @@ from dqc.errors import DqcError
 from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sampling
 from dqc.loading.dtypes import DEFAULT, DtypesLike, parse_dtypes
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.tools.compare.candidates import REFERENCE, AnyCandidate, Candidate
 from dqc.tools.compare.command import without_local_path
 from dqc.tools.compare.conditions import Conditions

@@ -10,11 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.generation.sampling import Sampling
-from dqc.planning import structure
+from dqc.models import classes, structure
 from dqc.tools.fit.weightless import Activations, WeightlessRun
 
 

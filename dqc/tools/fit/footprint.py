@@ -10,9 +10,9 @@ from typing import Any
 from torch import nn
 
 from dqc.generation.offload import WEIGHTS_SHARE, Offload, moves_whole_blocks
-from dqc.planning import convert, structure
-from dqc.planning.inventory import layer_at
-from dqc.planning.plan import weight_bytes
+from dqc.models import structure
+from dqc.models.inventory import layer_at, weight_bytes
+from dqc.planning import convert
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import chosen_layers, recipes_by_component, select
 from dqc.tools.fit.weightless import Activations

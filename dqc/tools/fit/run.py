@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from dqc.checkpoint import classes
 from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
@@ -19,8 +18,8 @@ from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sampling
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import skeleton
-from dqc.planning import structure
-from dqc.planning.plan import weight_bytes
+from dqc.models import classes, structure
+from dqc.models.inventory import weight_bytes
 from dqc.tools.fit.activations import trace_activations
 from dqc.tools.fit.cards import Card
 from dqc.tools.fit.choices import Choice, combined_snr, denoiser_choices, text_encoder_choices

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from dqc.errors import DqcError, first_line
 from dqc.generation.offload import free_bytes
-from dqc.planning.plan import weight_bytes
+from dqc.models.inventory import weight_bytes
 from dqc.tools.metrics.backbone import HOW_TO_SUPPLY
 from dqc.tools.metrics.pixels import Frames
 

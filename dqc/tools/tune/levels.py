@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dqc.planning import structure
-from dqc.planning.plan import LayerPlan, Plan
+from dqc.models import structure
+from dqc.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import METHODS
 

@@ -7,8 +7,8 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from dqc.planning.patterns import Patterns
-from dqc.planning.plan import LayerPlan, Plan
+from dqc.models.patterns import Patterns
+from dqc.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe, Setting
 
 

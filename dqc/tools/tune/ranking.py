@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from dqc.checkpoint.foreign.omni_names import fused_name
 from dqc.generation.sampling import Sample
 from dqc.loading.load_plan import LoadPlan
-from dqc.planning.plan import LayerPlan, Plan
+from dqc.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe, Setting
 from dqc.tools.compare.live import LiveCandidate
 from dqc.tools.compare.model_run import ModelRun

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
-from dqc.planning import structure
+from dqc.models import structure
 from dqc.planning.recipe import Recipe
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.compare.scoring import Scorer

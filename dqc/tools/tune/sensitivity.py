@@ -35,10 +35,12 @@ from dqc.generation.offload import (
 from dqc.generation.sampling import Sample
 from dqc.io import progress
 from dqc.io.cache import Cache, Entry
+from dqc.layers import quant_layers
 from dqc.loading.to_memory import fill
-from dqc.planning import convert, structure
-from dqc.planning.inventory import experts_as_modules
-from dqc.planning.plan import qualified
+from dqc.models import structure
+from dqc.models.inventory import experts_as_modules
+from dqc.models.structure import qualified
+from dqc.planning import convert
 from dqc.tools.compare.candidates import AnyCandidate
 from dqc.tools.compare.live import LiveCandidate
 from dqc.tools.compare.model_run import ModelRun
@@ -129,7 +131,7 @@ def _quantized_twins(run: ModelRun, denoisers: Iterable[str], offload: Offload) 
 
 
 def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Sensitivities:
-    layers = convert.quant_layers(twin)
+    layers = quant_layers(twin)
     if not layers:
         return {}
     dense.requires_grad_(False)

@@ -6,14 +6,13 @@ import inspect
 from dataclasses import dataclass
 
 from dqc.backends import native_methods
-from dqc.checkpoint import classes
 from dqc.errors import DqcError
 from dqc.io.sizes import format_bytes
-from dqc.layers.step_cache import obstacle
-from dqc.layers.step_schedule import StepSchedule, computed_steps
-from dqc.planning import structure
+from dqc.models import classes, structure
 from dqc.planning.recipe import Recipe
 from dqc.quant_methods import METHODS
+from dqc.speedups.step_cache.forward import obstacle
+from dqc.speedups.step_cache.schedule import StepSchedule, computed_steps
 from dqc.tools.compare.live import LiveCandidate
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.tune.ranking import uncalibrated_plan

@@ -17,8 +17,8 @@ from dqc.generation.generator import Generator
 from dqc.generation.offload import Offload, leave_the_card
 from dqc.generation.sampling import Sample
 from dqc.io import progress
-from dqc.planning import structure
-from dqc.planning.plan import Plan
+from dqc.models import structure
+from dqc.plan import Plan
 from dqc.planning.recipe import Recipe, Setting
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.tune.levels import WEIGHT_NOISE, Option, weight_only

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dqc.checkpoint import classes
 from dqc.errors import DqcError, suggest
+from dqc.models import classes
 
 # dqc sets these itself, so that both sides get the same and their outputs can be read.
 RESERVED = ("prompt", "class_labels", "generator", "output_type", "return_dict")

@@ -3,17 +3,34 @@
 from __future__ import annotations
 
 import re
+from enum import StrEnum
 from itertools import islice
 
 from torch import nn
 
-from dqc.layers import GroupedLinear
-from dqc.planning import structure
-from dqc.planning.inventory import expert_stacks
-from dqc.planning.plan import Role
+from dqc.models import structure
+from dqc.models.experts import GroupedLinear
+from dqc.models.inventory import expert_stacks
 
 # The field's names for a module that conditions on the timestep: adaptive norms (AdaLN), FiLM and their kin.
 CONDITIONER = re.compile(r"(Ada|Conditional)\w*Norm|Modulation|FiLM|TimestepBlock")
+
+
+class Role(StrEnum):
+    """What a layer does in its model."""
+
+    LINEAR = "linear"
+    # It turns the timestep into shifts, scales and gates (AdaLN).
+    MODULATION = "modulation"
+    CONVOLUTION = "convolution"
+    # One 3-D weight with a matrix for each expert of a mixture (MoE).
+    EXPERTS = "experts"
+    # It sends each token to its experts.
+    ROUTER = "router"
+    # A sizeable tensor of no layer that dqc can quantize, such as an embedding.
+    OTHER = "other"
+    # Q·K and P·V, which have no weights. The projections around them are linear layers.
+    ATTENTION = "attention"
 
 
 def role_of(model: nn.Module, name: str, layer: nn.Module) -> Role:

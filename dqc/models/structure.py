@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from dqc.errors import DqcError
-from dqc.layers import GroupedLinear
+from dqc.models.experts import GroupedLinear
 
 DENOISER = re.compile(r"(transformer|unet)(_\d+)?|.+_transformer|prior")
 # The usual names of layers that turn the timestep into shifts, scales and gates. `roles.py` finds the others.
@@ -36,6 +36,10 @@ def models_of(pipe_or_module: Any) -> dict[str, nn.Module]:
 
 def is_denoiser(component: str) -> bool:
     return component == ALONE or DENOISER.fullmatch(component) is not None
+
+
+def qualified(component: str, name: str) -> str:
+    return f"{component}.{name}" if component else name
 
 
 def is_modulation(layer_name: str) -> bool:

@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from dqc.layers import GroupedLinear, QuantLayer
-from dqc.planning.plan import qualified, weight_bytes
-from dqc.planning.structure import WEIGHTED
+from dqc.models.experts import GroupedLinear
+from dqc.models.structure import WEIGHTED, qualified
 
 # A tensor that belongs to no layer gets a row in the plan if it has this many values, or this share of the bytes.
 SIZEABLE_VALUES, SIZEABLE_SHARE = 1_000_000, 0.01
 
 
-def quant_layers(model: nn.Module) -> dict[str, QuantLayer]:
-    return {name: module for name, module in model.named_modules() if isinstance(module, QuantLayer)}
+def weight_bytes(model: nn.Module) -> int:
+    """The bytes of every stored tensor, tied ones once. It works on `meta`, and on offloaded models."""
+    return sum({id(tensor): tensor.nbytes for tensor in model.state_dict(keep_vars=True).values()}.values())
 
 
 def weighted_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:

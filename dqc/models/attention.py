@@ -7,7 +7,7 @@ import re
 
 from torch import nn
 
-from dqc.planning import structure
+from dqc.models import structure
 
 NAMED_SO = re.compile(r"Attention|Attn")
 # Parts of an attention layer that have the word in their names too.

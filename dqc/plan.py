@@ -4,29 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
-from enum import StrEnum
 from typing import Any
 
-from torch import nn
-
+from dqc.models.roles import Role
+from dqc.models.structure import qualified
 from dqc.quant_methods import QuantSpec
-
-
-class Role(StrEnum):
-    """What a layer does in its model."""
-
-    LINEAR = "linear"
-    # It turns the timestep into shifts, scales and gates (AdaLN).
-    MODULATION = "modulation"
-    CONVOLUTION = "convolution"
-    # One 3-D weight with a matrix for each expert of a mixture (MoE).
-    EXPERTS = "experts"
-    # It sends each token to its experts.
-    ROUTER = "router"
-    # A sizeable tensor of no layer that dqc can quantize, such as an embedding.
-    OTHER = "other"
-    # Q·K and P·V, which have no weights. The projections around them are linear layers.
-    ATTENTION = "attention"
 
 
 @dataclass(frozen=True)
@@ -104,12 +86,3 @@ class Plan:
             "step_cache": self.step_cache,
             "layers": [{"method": row.method, **asdict(row)} for row in self.rows],
         }
-
-
-def qualified(component: str, name: str) -> str:
-    return f"{component}.{name}" if component else name
-
-
-def weight_bytes(model: nn.Module) -> int:
-    """The bytes of every stored tensor, tied ones once. It works on `meta`, and on offloaded models."""
-    return sum({id(tensor): tensor.nbytes for tensor in model.state_dict(keep_vars=True).values()}.values())

@@ -14,10 +14,10 @@ import torch
 from torch import nn
 
 from dqc.errors import DqcError
-from dqc.layers import steps
-from dqc.layers.step_clock import Step, step_of, watch_pipelines
-from dqc.layers.step_predictor import CallIdentity, Predictor
-from dqc.layers.step_schedule import StepSchedule, computed_steps
+from dqc.layers import step_policy
+from dqc.models.request import Step, step_of, watch_pipelines
+from dqc.speedups.step_cache.predictor import CallIdentity, Predictor
+from dqc.speedups.step_cache.schedule import StepSchedule, computed_steps
 
 logger = logging.getLogger(__name__)
 
@@ -92,10 +92,10 @@ class CachedForward:
 
     @torch.compiler.disable
     def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-        if self.schedule is None or steps.current.forced is not None:
+        if self.schedule is None or step_policy.current.forced is not None:
             return None
         if (step := step_of(self.model, args, kwargs)) is None:
-            steps.warn_of_unknown_step(type(self.model).__name__, "step_cache", "computed")
+            step_policy.warn_of_unknown_step(type(self.model).__name__, "step_cache", "computed")
             return None
         if self not in step.state:
             request = step.request

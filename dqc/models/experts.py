@@ -6,21 +6,69 @@ them become one call of the module, so the model's own `forward` stays, and hook
 
 from __future__ import annotations
 
-import logging
-from functools import cache
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional as F
 
-if TYPE_CHECKING:
-    from dqc.layers.experts import GroupedLinear
-
-logger = logging.getLogger(__name__)
+from dqc.errors import warn_once
 
 _MATMULS = ("matmul", "__matmul__", "mm", "bmm")
 # The last is transformers' operator for where torch's cannot run.
 _GROUPED_MATMULS = ("grouped_mm", "_grouped_mm", "grouped_mm_fallback")
+
+
+def segments(ends: Tensor) -> Iterator[tuple[int, slice]]:
+    """(expert, its rows) for each expert that has any."""
+    return ((expert, slice(*span)) for expert, span in enumerate(pairwise([0, *ends.tolist()])) if span[0] < span[1])
+
+
+class GroupedLinear(nn.Module):
+    """A 3-D parameter as a module, which answers as that parameter would."""
+
+    def __init__(self, weight: nn.Parameter, is_transposed: bool) -> None:
+        """`weight` is [experts, out, in], or [experts, in, out] if `is_transposed`."""
+        super().__init__()
+        self.weight, self.bias, self.is_transposed = weight, None, is_transposed
+        self.shape = weight.shape
+        self.num_experts, self.out_features, self.in_features = (weight.mT if is_transposed else weight).shape
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        """[rows, in] -> [rows, out]. The rows are sorted by expert, and each expert's end where `ends` says."""
+        result = rows.new_zeros(rows.shape[0], self.out_features)
+        for expert, own in segments(ends):
+            result[own] = F.linear(rows[own], self.weight[expert].T if self.is_transposed else self.weight[expert])
+        return result
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.weight.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.weight.device
+
+    def numel(self) -> int:
+        return self.shape.numel()
+
+    def transpose(self, first: int, second: int) -> ExpertView | Tensor:
+        return ExpertView(self).transpose(first, second)
+
+    def __getitem__(self, experts: Any) -> ExpertView | Tensor:
+        if isinstance(experts, int):
+            return ExpertView(self, range(self.num_experts)[experts])  # The IndexError ends an iteration.
+        is_index = isinstance(experts, Tensor) and experts.ndim < 2 and experts.dtype != torch.bool
+        return ExpertView(self, experts) if is_index else self.weight[experts]
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return dispatch(func, args, kwargs or {})
+
+    def extra_repr(self) -> str:
+        return f"num_experts={self.num_experts}, in_features={self.in_features}, out_features={self.out_features}"
 
 
 class ExpertView:
@@ -60,7 +108,7 @@ class ExpertView:
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
         if not torch.compiler.is_compiling():
-            _warn_once(name)
+            _warn_of_dequantizing(name)
         return getattr(self.values(), name)
 
     def apply_to(self, x: Tensor) -> Tensor:
@@ -94,12 +142,12 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if isinstance(left, ExpertView) and isinstance(right, Tensor) and name == "bmm" and not left.is_input_major:
         return left.apply_to(right.mT).mT
     if not torch.compiler.is_compiling():
-        _warn_once(name)
+        _warn_of_dequantizing(name)
     return func(*_with_values(args), **{key: _with_values(value) for key, value in kwargs.items()})
 
 
 def _as_view(value: Any) -> Any:
-    return ExpertView(cast("GroupedLinear", value)) if isinstance(value, torch.nn.Module) else value
+    return ExpertView(cast(GroupedLinear, value)) if isinstance(value, torch.nn.Module) else value
 
 
 def _with_values(value: Any) -> Any:
@@ -109,6 +157,5 @@ def _with_values(value: Any) -> Any:
     return view.values() if isinstance(view, ExpertView) else value
 
 
-@cache
-def _warn_once(name: str) -> None:
-    logger.warning("Quantized experts are dequantized for %s, which is right but slow. --ignore them for speed.", name)
+def _warn_of_dequantizing(name: str) -> None:
+    warn_once(f"Quantized experts are dequantized for {name}, which is right but slow. --ignore them for speed.")

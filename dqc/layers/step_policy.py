@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from dqc.layers.base import QuantLayer
-from dqc.layers.step_clock import denoising_step, step_of, step_of_own_pipeline, watch_pipelines
+from dqc.models.request import denoising_step, step_of, step_of_own_pipeline, watch_pipelines
 
 __all__ = ["current", "denoising_step", "follow_steps", "forced", "kinds_in"]
 

@@ -1,0 +1,61 @@
+"""A live model as its own library saves and loads it: its config, and its tensors' names."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from dqc.checkpoint.layout import QuantizationConfig
+from dqc.checkpoint.stored_model import is_quantized_by_dqc
+from dqc.checkpoint.tensor_files import ReadableTensor
+from dqc.checkpoint.transformers_conversion import as_the_model_holds
+from dqc.checkpoint.transformers_saving import SaveAsVariant
+from dqc.errors import DqcError
+from dqc.layers.state import answer_for_weights
+from dqc.layers.step_policy import follow_steps
+from dqc.models.classes import CONFIG_KEY, build_on_meta, library_of
+
+
+def with_current_names(model: Any, tensors: dict[str, ReadableTensor]) -> dict[str, ReadableTensor]:
+    """The tensors of files as the model's library would rename and convert them."""
+    if library_of(type(model)) == "diffusers":
+        return model._fix_state_dict_keys_on_load(dict(tensors))
+    return as_the_model_holds(build_on_meta(type(model), model.config.to_dict()), tensors)
+
+
+def config_of(model: Any) -> dict[str, Any]:
+    """What the model's config.json should hold."""
+    if hasattr(model, "to_json_string"):
+        config = json.loads(model.to_json_string())
+    elif library_of(type(model)) == "transformers":
+        config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    else:
+        raise DqcError(
+            f"{type(model).__name__} is not a diffusers or transformers model, so nothing could rebuild it from a "
+            "checkpoint. Save its state_dict() instead."
+        )
+    config = without_origin(config)
+    if is_quantized_by_dqc(config):
+        del config[CONFIG_KEY]  # An unquantized ControlNet copies it from the model that it is built from.
+    quantization = QuantizationConfig.of(model)
+    return config | {CONFIG_KEY: quantization.to_dict()} if quantization else config
+
+
+def without_origin(config: Any) -> Any:
+    """diffusers and transformers note where they loaded a model from, also in the configs of its parts."""
+    if not isinstance(config, dict):
+        return config
+    return {key: without_origin(value) for key, value in config.items() if not key.endswith("name_or_path")}
+
+
+def mark_quantized(model: Any) -> None:
+    """Fit a quantized model to its library. The config entry makes a plain `from_pretrained` refuse what it saves."""
+    if (quantization := QuantizationConfig.of(model)) and quantization.layers:
+        answer_for_weights(model)
+        if wide_steps := next((spec.wide_steps for spec in quantization.layers.values() if spec.wide_steps), None):
+            follow_steps(model, wide_steps)
+        if hasattr(model, "register_to_config"):
+            model.register_to_config(**{CONFIG_KEY: quantization.to_dict()})
+        elif library_of(type(model)) == "transformers":
+            setattr(model.config, CONFIG_KEY, quantization.to_dict())
+            model.save_pretrained = SaveAsVariant(model)

@@ -26,8 +26,9 @@ from dqc.loading.dtypes import DtypesLike, parse_dtypes
 from dqc.loading.in_place import quantize_in_place
 from dqc.loading.load_plan import LoadPlan
 from dqc.models import structure
+from dqc.models.components import denoisers_of, models_of
 from dqc.plan import Plan
-from dqc.planning import convert
+from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe, RecipeLike
 from dqc.serving.start import load_from_anywhere
 from dqc.serving.wire import Peer
@@ -92,7 +93,7 @@ def quantize(
 
 def plan_of(pipe_or_module: Any) -> Plan:
     """What each layer of a live model holds, and which kernel runs it."""
-    return convert.describe(structure.models_of(pipe_or_module), {})
+    return describe(models_of(pipe_or_module), {})
 
 
 def compile_blocks(
@@ -108,7 +109,7 @@ def compile_blocks(
     With `fallback`, a kind of block that fails to compile runs eagerly, with a warning. `cache` is a folder for
     compiled artefacts. They are code, so name only a folder that you trust.
     """
-    denoisers = [model for name, model in structure.models_of(pipe_or_module).items() if structure.is_denoiser(name)]
+    denoisers = denoisers_of(pipe_or_module).values()
     blocks = {id(block): block for model in denoisers for block in structure.repeated_blocks(model).values()}
     if not blocks:
         raise DqcError(

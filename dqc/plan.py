@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from dqc.models.components import Kind, qualified
 from dqc.models.roles import Role
-from dqc.models.structure import qualified
 from dqc.quant_methods import QuantSpec
 
 
@@ -51,6 +51,7 @@ class ComponentSize:
     name: str
     source_bytes: int
     bytes: int
+    kind: Kind
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,8 @@ class Plan:
     rows: tuple[LayerPlan, ...]
     components: tuple[ComponentSize, ...]
     notes: tuple[str, ...] = ()
-    # Component -> the share of the steps that it computes, or those steps.
-    step_cache: dict[str, float | tuple[int, ...]] = field(default_factory=dict, hash=False)
+    # Speed-up -> component -> what it does there.
+    speedups: dict[str, dict[str, Any]] = field(default_factory=dict, hash=False)
 
     def __iter__(self) -> Iterator[LayerPlan]:
         return iter(self.rows)
@@ -77,12 +78,21 @@ class Plan:
     def bytes(self) -> int:
         return sum(component.bytes for component in self.components)
 
+    @property
+    def kinds(self) -> dict[str, Kind]:
+        return {component.name: component.kind for component in self.components}
+
+    @property
+    def step_cache(self) -> dict[str, float | tuple[int, ...]]:
+        """Component -> the share of the steps that it computes, or those steps."""
+        return self.speedups["step_cache"]
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "source_bytes": self.source_bytes,
             "bytes": self.bytes,
             "components": [asdict(component) for component in self.components],
             "notes": list(self.notes),
-            "step_cache": self.step_cache,
+            **self.speedups,
             "layers": [{"method": row.method, **asdict(row)} for row in self.rows],
         }

@@ -14,9 +14,10 @@ from torch._subclasses import FakeTensorMode
 from benchmarks.gpu_cost.pretend_card import DEVICE
 from dqc.backends import expected
 from dqc.errors import DqcError
-from dqc.models import structure
+from dqc.models.components import models_of
 from dqc.plan import Plan
 from dqc.planning import convert, selection
+from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
 from dqc.tools.bench.peers import installed_peers
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload
@@ -78,8 +79,8 @@ def on_card(like: Tensor, mode: FakeTensorMode) -> Tensor:
 
 
 def _install(model: nn.Module, method: str) -> Plan:
-    recipe, models = Recipe.of(method), structure.models_of(model)
+    recipe, models = Recipe.of(method), models_of(model)
     chosen = selection.select(recipe, selection.recipes_by_component(recipe, models), models)
     for _, name, spec in selection.chosen_layers(chosen):
         convert.install(model, name, spec)
-    return convert.describe(models, chosen)
+    return describe(models, chosen)

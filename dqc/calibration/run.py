@@ -16,7 +16,7 @@ from dqc.errors import RunError
 from dqc.generation.calls import Recording
 from dqc.io import progress
 from dqc.io.cache import Cache, Entry
-from dqc.models import structure
+from dqc.models.components import models_of
 from dqc.planning.selection import Decision, Selection, chosen_layers
 from dqc.quant_methods import Fields, QuantSpec
 
@@ -81,7 +81,7 @@ def with_fitted_decisions(selection: Selection, fitted: Fitted) -> Selection:
 
 @torch.no_grad()
 def _fit(jobs: Sequence[_Job], data: CalibrationData, all_static: bool) -> None:
-    models, components = structure.models_of(data.pipe_or_module), dict.fromkeys(job.component for job in jobs)
+    models, components = models_of(data.pipe_or_module), dict.fromkeys(job.component for job in jobs)
     with Recording() as recording:
         try:
             recorded = data.record(components, recording)

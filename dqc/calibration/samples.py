@@ -13,7 +13,7 @@ from dqc.generation.generator import Generator
 from dqc.generation.offload import execution_device
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
-from dqc.models import structure
+from dqc.models.components import ALONE, models_of
 from dqc.planning.recipe import Calibration
 
 CALLS_PER_SAMPLE = 6
@@ -32,9 +32,9 @@ class CalibrationData:
     def record(self, components: Collection[str], recording: Recording) -> list[dict[str, list[Call]]]:
         """For each sample, each component's calls."""
         if not isinstance(self.samples, Sampling):
-            return [{structure.ALONE: [recording.add((), keywords)]} for keywords in self.samples]
+            return [{ALONE: [recording.add((), keywords)]} for keywords in self.samples]
         pipe = self.pipe_or_module
-        models: dict[str, Any] = {component: structure.models_of(pipe)[component] for component in components}
+        models: dict[str, Any] = {component: models_of(pipe)[component] for component in components}
         first = next(iter(models.values()))
         generator, calls = Generator(pipe, self.samples, execution_device(first), first.dtype), []
         with progress.task("Generating samples to calibrate on", len(self.samples.samples)) as advance:

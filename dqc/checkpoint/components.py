@@ -12,7 +12,8 @@ from torch import nn
 from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX, Location
 from dqc.errors import DqcError
 from dqc.io.text import read_json_object
-from dqc.models import classes, structure
+from dqc.models import classes
+from dqc.models.components import ALONE
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Component:
 
 def lone_component(location: Location, model_class: Any) -> dict[str, Component]:
     location.fetch_small_files([])
-    return {structure.ALONE: Component(model_class, location, "", location.options.variant)}
+    return {ALONE: Component(model_class, location, "", location.options.variant)}
 
 
 def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str, Component]]:

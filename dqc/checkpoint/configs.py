@@ -14,6 +14,7 @@ from dqc.errors import DqcError
 from dqc.layers.state import answer_for_weights
 from dqc.layers.step_policy import follow_steps
 from dqc.models.classes import CONFIG_KEY, build_on_meta, library_of
+from dqc.models.pipeline_hooks import watch_pipelines
 
 
 def with_current_names(model: Any, tensors: dict[str, ReadableTensor]) -> dict[str, ReadableTensor]:
@@ -52,6 +53,7 @@ def mark_quantized(model: Any) -> None:
     """Fit a quantized model to its library. The config entry makes a plain `from_pretrained` refuse what it saves."""
     if (quantization := QuantizationConfig.of(model)) and quantization.layers:
         answer_for_weights(model)
+        watch_pipelines()  # So that `update_weights` can wait for their requests.
         if wide_steps := next((spec.wide_steps for spec in quantization.layers.values() if spec.wide_steps), None):
             follow_steps(model, wide_steps)
         if hasattr(model, "register_to_config"):

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
+from pydantic_core import to_jsonable_python
 from torch import Tensor, nn
 
 from dqc.errors import DqcError
 from dqc.layers import quant_layers
 from dqc.models.classes import CONFIG_KEY
-from dqc.planning.speedups import Speedups
 from dqc.quant_methods import Fields, QuantSpec
+from dqc.speedups import States, parse_states, states_of
 
-# The newest that this dqc reads. A checkpoint is written in the oldest that can hold it, for a mixed fleet.
+# What this dqc writes. It reads all earlier ones.
 FORMAT_VERSION = 2
 COMPUTE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # transformers skips a quantization method that it does not know, and would read the codes as weights.
@@ -29,27 +30,24 @@ _SPECS = TypeAdapter(dict[str, QuantSpec], config={"extra": "forbid"})
 class QuantizationConfig:
     dtype: torch.dtype
     layers: dict[str, QuantSpec]
-    format_version: int = 1
-    speedups: Speedups = dataclasses.field(default_factory=Speedups)
+    speedups: States = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, model: nn.Module) -> QuantizationConfig | None:
-        layers, speedups = quant_layers(model), Speedups.of(model)
+        layers, speedups = quant_layers(model), states_of(model)
         if not layers and not speedups:
             return None
         # FP32 islands may be among the layers, so the narrowest dtype is the model's.
         dtypes = {layer.compute_dtype for layer in layers.values()} or {own.dtype for own in model.parameters()}
         dtype = min((own for own in dtypes if own.is_floating_point), key=lambda dtype: dtype.itemsize)
-        versions = (max(layer.format_version, layer.spec.format_version) for layer in layers.values())
-        version = 2 if speedups else max(versions)
-        return cls(dtype, {name: layer.spec for name, layer in layers.items()}, version, speedups)
+        return cls(dtype, {name: layer.spec for name, layer in layers.items()}, speedups)
 
     @classmethod
     def parse(cls, stored: Any, path: Path) -> QuantizationConfig:
         require_known_version(stored.get("format_version"), path)
         try:
             layers = _SPECS.validate_python(stored["layers"])
-            return cls(COMPUTE_DTYPES[stored["dtype"]], layers, stored["format_version"], Speedups.parse(stored))
+            return cls(COMPUTE_DTYPES[stored["dtype"]], layers, parse_states(stored))
         except (KeyError, TypeError, ValidationError) as error:
             detail = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error
             raise DqcError(
@@ -60,12 +58,12 @@ class QuantizationConfig:
     def to_dict(self) -> dict[str, Any]:
         return {
             "quant_method": "dqc",
-            "format_version": self.format_version,
+            "format_version": FORMAT_VERSION,
             # At such a key, vLLM-Omni reads each denoiser's own config, and does not reuse the first one's.
             "is_checkpoint_dqc_serialized": True,
             "dtype": dtype_name(self.dtype),
             "layers": _SPECS.dump_python(self.layers, mode="json", exclude_defaults=True),
-            **self.speedups.to_dict(),
+            **to_jsonable_python(self.speedups),
         }
 
 

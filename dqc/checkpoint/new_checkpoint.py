@@ -9,14 +9,12 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from dqc.checkpoint.location import MODEL_CONFIG
+from dqc.checkpoint.layout import FORMAT_VERSION
 from dqc.checkpoint.manifest import MANIFEST, Manifest, Provenance, checksums, written_by_dqc
 from dqc.checkpoint.model_card import MODEL_CARD, model_card
 from dqc.errors import DqcError
 from dqc.io.disk import require_room, sync_all
 from dqc.io.publish import Staging, publish_folder
-from dqc.io.text import read_json_object
-from dqc.models.classes import CONFIG_KEY
 
 # Beside the weights, and for people. The user's own version of one takes precedence over dqc's.
 DOCUMENTS = (MODEL_CARD, "LICENSE", "NOTICE")
@@ -43,9 +41,8 @@ def seal(staging: Staging, provenance: Provenance) -> None:
     """List the staged files in a manifest."""
     folder, names = staging.folder, [name for name in staging.files if name != MANIFEST]
     documents = [name for name in names if name.startswith(DOCUMENTS)]
-    configs = (read_json_object(folder / name) for name in names if Path(name).name == MODEL_CONFIG)
     Manifest(
-        format_version=max(((c.get(CONFIG_KEY) or {}).get("format_version", 1) for c in configs), default=1),
+        format_version=FORMAT_VERSION,
         xxh3_128=checksums(folder, [name for name in names if name not in documents]),
         documents=checksums(folder, documents),
         provenance=provenance,

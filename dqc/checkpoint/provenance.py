@@ -15,7 +15,7 @@ from dqc.checkpoint.manifest import Manifest, Provenance, folder_with_manifest
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import read_metadata
 from dqc.errors import DqcError
-from dqc.models import structure
+from dqc.models.components import denoisers_of, main_component, models_of
 
 _ATTRIBUTE = "_dqc_provenance"
 
@@ -28,7 +28,7 @@ def provenance_of_source(source: Source, lora: Loras | None = None) -> Provenanc
 
 def _recorded(source: Source) -> Provenance:
     """What a dqc checkpoint recorded, or else only the model's name."""
-    origin = source.models[max(source.models, key=structure.is_denoiser)].origin
+    origin = source.models[main_component(source.kinds)].origin
     if (folder := folder_with_manifest(origin)) and _lists(manifest := Manifest.read(folder), origin, folder):
         return manifest.provenance
     if origin.is_file():
@@ -39,8 +39,8 @@ def _recorded(source: Source) -> Provenance:
 
 
 def provenance_of_live(pipe_or_module: Any) -> Provenance:
-    models = structure.models_of(pipe_or_module)
-    for name in sorted(models, key=structure.is_denoiser, reverse=True):
+    models = models_of(pipe_or_module)
+    for name in denoisers_of(pipe_or_module) | models:
         if noted := getattr(models[name], _ATTRIBUTE, None):
             return Provenance.model_validate(noted)
     origin = getattr(getattr(pipe_or_module, "config", None), "_name_or_path", None)

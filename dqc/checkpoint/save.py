@@ -18,13 +18,14 @@ from dqc.errors import DqcError
 from dqc.io.publish import publish_files
 from dqc.io.text import json_text, read_json_object
 from dqc.layers import quant_layers
-from dqc.models import classes, structure
+from dqc.models import classes
+from dqc.models.components import ALONE, is_denoiser, models_of
 from dqc.models.inventory import weight_bytes
 
 
 def save_checkpoint(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) -> None:
-    models = structure.models_of(pipe_or_module)
-    ours = {name: m for name, m in models.items() if structure.is_denoiser(name) or QuantizationConfig.of(m)}
+    models = models_of(pipe_or_module)
+    ours = {name: m for name, m in models.items() if is_denoiser(name, m) or QuantizationConfig.of(m)}
     for name, model in models.items():
         _require_rebuildable(name or "The model", model, compare_tensors=name in ours)
     size = sum(map(weight_bytes, models.values()))
@@ -32,7 +33,7 @@ def save_checkpoint(pipe_or_module: Any, out: Path, force: bool, shard_bytes: in
         staging.discard()
         for name, model in ours.items():
             ModelWriter(staging.folder / name, shard_bytes).write(model)
-        if structure.ALONE not in models:
+        if ALONE not in models:
             for name, component in pipe_or_module.components.items():
                 if component is not None and name not in ours and name in pipe_or_module.config:
                     component.save_pretrained(staging.folder / name)

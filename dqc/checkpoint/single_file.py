@@ -23,8 +23,8 @@ from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor, read_header, some_names
 from dqc.errors import DqcError
 from dqc.io.text import StrPath, read_json_object
-from dqc.models import structure
 from dqc.models.classes import CONFIG_KEY
+from dqc.models.components import ALONE, is_denoiser
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
     wishes = flags.scheduler_settings(flag_tensors)
     settings = _scheduler_settings(wishes, components.get("scheduler"), path, can_change=bool(others))
     if not others:
-        return Source(location, None, {structure.ALONE: models[name]}, {})
+        return Source(location, None, {ALONE: models[name]}, {})
     absent = [name for name, one in components.items() if one.is_model and name not in models]
     kept = {name: one for name, one in components.items() if name not in absent}
     return Source(location, without_components(index or {}, absent), models, kept, settings)
@@ -103,7 +103,9 @@ def _main_model(
 ) -> tuple[str, StoredModel]:
     """The denoiser, unless another class was asked for, or the file holds only a VAE or a text encoder."""
     names = [name for name, component in components.items() if component.is_model]
-    names.sort(key=lambda name: (components[name].kind is not model_class, not structure.is_denoiser(name)))
+    names.sort(
+        key=lambda name: (components[name].kind is not model_class, not is_denoiser(name, components[name].kind))
+    )
     errors = []
     for name in names[:1] if model_class or len(parts) > 1 else names:
         component = replace(components[name], kind=model_class or components[name].kind)
@@ -137,7 +139,7 @@ def _other_models(parts: list[Part], components: dict[str, Component], main: str
     found = {}
     for name, component in wanted.items():
         with suppress(renaming.MisfitError):
-            if left and not structure.is_denoiser(name):
+            if left and not is_denoiser(name, component.kind):
                 found[name] = _take(left, component, path)
     # A part that dqc could not place may be a fine-tuned version of an absent model, so no other stands in for it.
     if absent := [name for name in wanted if name not in found]:

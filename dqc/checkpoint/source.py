@@ -15,7 +15,7 @@ from dqc.checkpoint.location import HubOptions, Location
 from dqc.checkpoint.model_folder import ModelFolder
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.io.text import StrPath
-from dqc.models import structure
+from dqc.models.components import Kind, kinds_of, main_component, named
 
 logger = logging.getLogger(__name__)
 
@@ -67,9 +67,17 @@ class Source:
         return {name: component.kind for name, component in self.components.items() if not component.is_model}
 
     @property
+    def kinds(self) -> dict[str, Kind]:
+        return kinds_of({name: stored.model_class for name, stored in self.models.items()})
+
+    @property
+    def denoisers(self) -> list[str]:
+        return named(self.kinds, Kind.DENOISER)
+
+    @property
     def dtype(self) -> torch.dtype:
         """The denoiser's, which the whole pipeline computes in by default."""
-        return self.models[max(self.models, key=structure.is_denoiser)].dtype
+        return self.models[main_component(self.kinds)].dtype
 
     @property
     def notes(self) -> list[str]:

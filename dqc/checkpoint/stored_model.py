@@ -11,7 +11,7 @@ import torch
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
 from dqc.models.classes import CONFIG_KEY
-from dqc.planning.speedups import Speedups
+from dqc.speedups import States, parse_states
 
 
 @dataclass(frozen=True)
@@ -36,8 +36,8 @@ class StoredModel:
         return sum(tensor.nbytes for tensor in self.tensors.values())
 
     @property
-    def speedups(self) -> Speedups:
-        return Speedups.parse(self.config.get(CONFIG_KEY))
+    def speedups(self) -> States:
+        return parse_states(self.config.get(CONFIG_KEY))
 
     @property
     def needs_dqc(self) -> bool:

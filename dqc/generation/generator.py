@@ -20,7 +20,7 @@ from dqc.generation.bf16 import fast_bf16
 from dqc.generation.sampling import Sample, Sampling
 from dqc.kernels.probation import synchronize
 from dqc.layers import step_policy
-from dqc.models.pipeline_info import pixels_of
+from dqc.models.request import rehearsal
 
 # Sees each denoising step's latents, and returns those that the pipeline should go on with.
 StepHook = Callable[[int, Tensor], Tensor]
@@ -60,17 +60,18 @@ class Generator:
             output = self._call(generator=generator, **arguments)
             synchronize(self.device)
             seconds = time.perf_counter() - start
-        pixels, is_video = pixels_of(output, type(self.pipe).__name__)
+        outputs = self.sampling.pipeline.outputs(output)
+        pixels, is_video = pixels_of(next(iter(outputs.values()), ()), type(self.pipe).__name__)
         finite = all(bool(check) for check in checks) and bool(np.isfinite(pixels).all())
         frames = (np.nan_to_num(pixels).clip(0, 1) * 255).round().astype(np.uint8)
-        return Generation(frames, is_video, finite, seconds, getattr(output, "audio", None) is not None)
+        return Generation(frames, is_video, finite, seconds, outputs.get("audio") is not None)
 
     def warm_up(self, sample: Sample) -> None:
         """Two steps meet every shape, unless the arguments tie the pipeline to its own number of steps."""
         tied = {"sigmas", "timesteps", "strength", "image"} & {*self.sampling.arguments, *sample.arguments}
         shorten = not tied and self.sampling.arguments.get("num_inference_steps", 0) > 2
         for wide in step_policy.kinds_in(self.pipe.components.values()):
-            with step_policy.forced(wide):
+            with rehearsal(wide):
                 self.generate(sample, None, **({"num_inference_steps": 2} if shorten else {}))
 
     def _call(self, **arguments: Any) -> Any:
@@ -129,3 +130,14 @@ class _WatchedStep:
         """A pipeline copies its scheduler to denoise something else, such as sound, which is only checked for NaN."""
         scheduler = copy.deepcopy(self._scheduler, memo)
         return _WatchedStep(scheduler, copy.deepcopy(self._step, memo), self._checks)
+
+
+def pixels_of(values: Any, pipeline: str) -> tuple[np.ndarray, bool]:
+    """[frames, height, width, 3] in 0..1, and whether they are a video. A batch of pictures counts as frames too."""
+    pixels = values.float().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
+    if pixels.ndim not in (4, 5) or pixels.shape[-1] not in (1, 3, 4):
+        raise DqcError(f"{pipeline} returned an array of shape {pixels.shape}, which is neither pictures nor video.")
+    frames = pixels.reshape(-1, *pixels.shape[-3:])[..., :3].astype(np.float32)
+    if pixels.dtype == np.uint8:
+        frames /= 255
+    return np.broadcast_to(frames, (*frames.shape[:3], 3)), pixels.ndim == 5 and pixels.shape[1] > 1

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from dqc.errors import DqcError, RunError, first_line, suggest
 from dqc.models import structure
+from dqc.models.components import ALONE, models_of
 from dqc.models.inventory import weight_bytes
 from dqc.plan import Plan
 
@@ -106,8 +107,8 @@ def _cure(mode: Offload) -> str:
 
 def offload_pipeline(pipe: Any, offload: Offload, device: torch.device) -> Any:
     """Make a pipeline or a lone model, whose weights are at `offload.home(device)`, compute on `device`."""
-    models = structure.models_of(pipe)
-    if offload == Offload.MODEL and structure.ALONE in models:
+    models = models_of(pipe)
+    if offload == Offload.MODEL and ALONE in models:
         raise DqcError("Model offloading swaps a pipeline's components, and this is one model. Offload by block.")
     if offload == Offload.MODEL:
         pipe.model_cpu_offload_seq = pipe.model_cpu_offload_seq or "->".join(models)

@@ -12,8 +12,7 @@ from dqc.errors import DqcError, suggest
 from dqc.generation.pictures import with_pictures
 from dqc.generation.prompts import Prompt, Prompts, builtin_prompts, prompts_of
 from dqc.io.keys import key_of
-from dqc.models import classes
-from dqc.models.pipeline_info import Signature
+from dqc.models.pipeline_info import PipelineInfo
 
 DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8
@@ -42,8 +41,7 @@ class Sampling:
     """All of it is checked against the pipeline's class before any weight is loaded."""
 
     samples: tuple[Sample, ...]
-    # "prompt", "class_labels" or None.
-    condition: str | None
+    pipeline: PipelineInfo
     class_ids: Mapping[str, int]
     arguments: Mapping[str, Any]
     # None if the pipeline has none.
@@ -67,21 +65,20 @@ class Sampling:
                 f"{source.location.name} is a single model, and pictures need a whole pipeline. "
                 "Name the folder that holds model_index.json."
             )
-        signature, own = Signature.of(classes.find_class("diffusers", index["_class_name"]), index), None
+        own = None
         if kind := source.accessories.get("scheduler"):
             own = kind, source.scheduler_config()
-        return cls._of(signature, index, own, prompts, seeds, steps, scheduler, arguments)
+        return cls._of(PipelineInfo.of_index(index), index, own, prompts, seeds, steps, scheduler, arguments)
 
     @classmethod
     def of_live(cls, pipe: Any, **options: Any) -> Sampling:
         """Takes what `of` takes."""
-        signature = Signature.of(type(pipe), pipe.config, getattr(pipe, "blocks", None))
-        return cls._of(signature, pipe.config, _described(pipe), **options).for_live(pipe)
+        return cls._of(PipelineInfo.of(pipe), pipe.config, _described(pipe), **options).for_live(pipe)
 
     @classmethod
     def _of(
         cls,
-        signature: Signature,
+        pipeline: PipelineInfo,
         index: Mapping[str, Any],
         own_scheduler: Scheduler | None,
         prompts: Prompts | None,
@@ -90,7 +87,7 @@ class Sampling:
         scheduler: str | None,
         arguments: Mapping[str, Any] | None,
     ) -> Sampling:
-        condition, rows = signature.condition, _prompts(prompts, signature)
+        condition, rows = pipeline.condition, _prompts(prompts, pipeline)
         if seeds is None:
             seeds = 1 if condition else DEFAULT_UNCONDITIONAL_SEEDS
         if seeds < 1 or (steps is not None and steps < 1):
@@ -100,13 +97,13 @@ class Sampling:
         shared = {**(arguments or {}), **({} if steps is None else {"num_inference_steps": steps})}
         firsts = []
         for row in rows:
-            signature.check({**shared, **row.arguments})
+            pipeline.check({**shared, **row.arguments})
             key = key_of(with_pictures(dict(row.arguments))) if row.arguments else ""
             firsts.append(Sample(0, row.text if condition else None, row.seed or 0, row.arguments, key))
         samples = (replace(first, seed=first.seed + more) for more in range(seeds) for first in firsts)
         return cls(
             tuple(replace(sample, index=number) for number, sample in enumerate(samples)),
-            condition,
+            pipeline,
             _class_ids([row.text for row in rows], index) if condition == "class_labels" else {},
             with_pictures(shared),
             _scheduler(own_scheduler, scheduler),
@@ -121,9 +118,9 @@ class Sampling:
 
     def call_arguments(self, sample: Sample) -> dict[str, Any]:
         arguments = {**self.arguments, **with_pictures(dict(sample.arguments))}
-        if self.condition == "class_labels":
+        if self.pipeline.condition == "class_labels":
             return arguments | {"class_labels": [self.class_ids[str(sample.prompt)]]}
-        return arguments | ({"prompt": sample.prompt} if self.condition else {})
+        return arguments | ({"prompt": sample.prompt} if self.pipeline.condition else {})
 
     def new_scheduler(self) -> Any:
         """A new one for each sample, since some keep state. Stored candidates get the reference's, not their own."""
@@ -137,16 +134,14 @@ def _described(pipe: Any) -> Scheduler | None:
     return None if scheduler is None else (type(scheduler), dict(scheduler.config))
 
 
-def _prompts(given: Prompts | None, signature: Signature) -> list[Prompt]:
-    if given is not None and signature.condition is None:
-        raise DqcError(
-            f"{signature.pipeline} takes no prompt. Leave the prompts out, and use --seeds for more samples."
-        )
+def _prompts(given: Prompts | None, pipeline: PipelineInfo) -> list[Prompt]:
+    if given is not None and pipeline.condition is None:
+        raise DqcError(f"{pipeline.name} takes no prompt. Leave the prompts out, and use --seeds for more samples.")
     if given is not None:
         return prompts_of(given)
-    if signature.condition == "class_labels":
+    if pipeline.condition == "class_labels":
         return [Prompt(str(number)) for number in range(DEFAULT_CLASSES)]
-    return list(map(Prompt, builtin_prompts() if signature.condition else [""]))
+    return list(map(Prompt, builtin_prompts() if pipeline.condition else [""]))
 
 
 def _class_ids(texts: Sequence[str], index: Mapping[str, Any]) -> dict[str, int]:

@@ -37,7 +37,7 @@ from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory
 from dqc.models.classes import CONFIG_KEY
 from dqc.planning.recipe import Recipe, RecipeLike
-from dqc.planning.speedups import Speedups
+from dqc.speedups import states_of
 
 HUB_ARGUMENTS = ("revision", "variant", "subfolder", "token", "local_files_only", "cache_dir")
 # dqc's loader behaves as these ask anyway.
@@ -161,7 +161,7 @@ def _with_config(source: Source, parsed: Any) -> Source:
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_pretrained(self: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (quant_layers(self) or Speedups.of(self) or _inherited_dqc_config(self)):
+        if not (quant_layers(self) or states_of(self) or _inherited_dqc_config(self)):
             return original(self, save_directory, *args, **kwargs)
         is_variant = kwargs.get("variant") not in (None, TRANSFORMERS_VARIANT)
         if args or is_variant or kwargs.get("push_to_hub") or kwargs.get("safe_serialization") is False:

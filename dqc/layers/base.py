@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -27,8 +27,6 @@ def freeze(tensor: Tensor) -> nn.Parameter:
 
 
 class QuantLayer(nn.Module):
-    # The oldest checkpoint format that can hold such a layer.
-    format_version: ClassVar[int] = 1
     spec: QuantSpec
     # The dtype that the unquantized layer would have. peft and Z-Image read this name.
     compute_dtype: torch.dtype

@@ -37,7 +37,6 @@ def experts_as_matrix(layer: GroupedLinear, source: WeightSource) -> WeightSourc
 class QuantExperts(QuantLayer, GroupedLinear):  # type: ignore[override, misc]
     """The weight is stored as the matrix [experts × out, in]. Each expert's rows go to a linear layer's backend."""
 
-    format_version = 2
     pin: tuple[str, ...] = ()
     backend: str | None = None
     # That backend's time over the unquantized layer's.

@@ -1,23 +1,17 @@
-"""The step policy (`wide_steps`): whether this thread's layers take wide activations on the present step."""
+"""`wide_steps`: whether this thread's layers take wide activations on the present step."""
 
 from __future__ import annotations
 
-import logging
 import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import nn
 
-from dqc.layers.base import QuantLayer
-from dqc.models.request import denoising_step, step_of, step_of_own_pipeline, watch_pipelines
-
-__all__ = ["current", "denoising_step", "follow_steps", "forced", "kinds_in"]
-
-logger = logging.getLogger(__name__)
+from dqc.layers.base import quant_layers
+from dqc.models.pipeline_hooks import watch_pipelines
+from dqc.models.request import step_of
 
 
 class _ThisThread(threading.local):
@@ -25,26 +19,16 @@ class _ThisThread(threading.local):
     def __init__(self) -> None:
         # Layers read only this flag, so a compiled block needs two graphs however many steps there are.
         self.wide = False
-        self.forced: bool | None = None
 
 
 current = _ThisThread()
 
 
-@contextmanager
-def forced(wide: bool) -> Iterator[None]:
-    """For a warm-up: every step is computed, whatever the step cache says, and is wide or not as given."""
-    before, current.forced = current.forced, wide
-    try:
-        yield
-    finally:
-        current.forced = before
-
-
 def kinds_in(components: Iterable[object]) -> tuple[bool, ...]:
-    """The values to give `forced`, one after another, to meet every kind of step that these models have."""
-    modules = (module for model in components if isinstance(model, nn.Module) for module in model.modules())
-    return (False, True) if any(isinstance(m, QuantLayer) and m.spec.wide_steps for m in modules) else (False,)
+    """The values to give `rehearsal`, one after another, to meet every kind of step that these models have."""
+    models = (model for model in components if isinstance(model, nn.Module))
+    has_wide_steps = any(layer.spec.wide_steps for model in models for layer in quant_layers(model).values())
+    return (False, True) if has_wide_steps else (False,)
 
 
 def follow_steps(model: nn.Module, wide_steps: tuple[int, ...]) -> None:
@@ -66,31 +50,10 @@ class _ChooseWidth:
 
 @torch.compiler.disable
 def _choose_width(wide_steps: tuple[int, ...], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    if current.forced is not None:
-        current.wide = current.forced
-    elif step := step_of(model, args, kwargs) or step_of_own_pipeline(model, args, kwargs):
-        current.wide = step.index in wide_steps or step.index - step.total in wide_steps
-    else:
-        warn_of_unknown_step(type(model).__name__, "wide_steps", "wide")
-        current.wide = True
+    step = step_of(model, args, kwargs, otherwise="wide_steps makes every step wide")
+    current.wide = step is None or step.is_among(wide_steps)
 
 
 @torch.compiler.disable
 def _leave(*unused: object) -> None:
     current.wide = False
-
-
-@cache
-def warn_of_unknown_step(model: str, setting: str, outcome: str) -> None:
-    logger.warning(
-        f"{model} has {setting}, but no pipeline's scheduler says which step this is, so every step is {outcome}. "
-        "Call it inside dqc.denoising_step(index, total)."
-    )
-
-
-def __getattr__(name: str) -> Any:
-    """Models that dqc 0.1.0 pickled name their hook `_enter`. Pipelines must be watched before such a model runs."""
-    if name != "_enter":
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    watch_pipelines()
-    return _choose_width

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqc.models import structure
+from dqc.models.components import Kind, is_denoiser, kind_of, models_of
 
 # A denoiser's arguments that come from the VAE or a text encoder. Timesteps and positions must keep their precision.
 HANDED_OVER = ("hidden_states", "sample", "encoder_hidden_states", "pooled_projections")
@@ -18,10 +18,10 @@ VAE_ENTRANCES = ("encoder", "post_quant_conv", "decoder")
 
 
 def cast_between_components(pipe: Any) -> None:
-    for name, model in structure.models_of(pipe).items():
-        if structure.is_denoiser(name):
+    for name, model in models_of(pipe).items():
+        if is_denoiser(name, model):
             model.register_forward_pre_hook(_cast_for_denoiser, with_kwargs=True)
-        elif name == "vae":
+        elif kind_of(name, model) is Kind.AUTOENCODER:
             for part in VAE_ENTRANCES:
                 if isinstance(entrance := getattr(model, part, None), nn.Module):
                     entrance.register_forward_pre_hook(_cast_for_vae)

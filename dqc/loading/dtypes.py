@@ -9,7 +9,7 @@ import torch
 from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
-from dqc.models import structure
+from dqc.models.components import ALONE
 
 DEFAULT = "default"
 # One for all, or one for each component that is named and a DEFAULT for the others, as in diffusers.
@@ -41,7 +41,7 @@ def resolve_dtypes(asked: Dtypes | None, source: Source) -> Dtypes:
     if not isinstance(asked, dict):
         return asked or source.dtype
     for name in asked.keys() - {DEFAULT, *source.models}:
-        if structure.ALONE in source.models:
+        if ALONE in source.models:
             raise DqcError(f"The dtype names the component {name!r}, but this is one model. Give a single dtype.")
         raise DqcError(
             f"The dtype names {name!r}, and the pipeline has no such model.{suggest(name, source.models)} "

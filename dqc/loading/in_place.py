@@ -20,13 +20,15 @@ from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.layers.weight_pieces import quantize_weight
-from dqc.models import structure
+from dqc.models.components import kinds_of, models_of
 from dqc.plan import Plan
 from dqc.planning import convert
+from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
 from dqc.planning.speedups import choose_speedups
 from dqc.quant_methods.weight import fields_of
+from dqc.speedups import apply_states
 
 Inputs = Sequence[Mapping[str, Any]]
 
@@ -35,8 +37,8 @@ def quantize_in_place(
     pipe_or_module: Any, recipe: Recipe, pin: tuple[str, ...], inputs: Inputs | None, calibrations: Cache | None = None
 ) -> Plan:
     """Nothing names a live model's weights, so `calibrations` must be used for these weights alone."""
-    models = structure.models_of(pipe_or_module)
-    selection = select(recipe, recipes_by_component(recipe, models), models)
+    models = models_of(pipe_or_module)
+    selection = select(recipe, recipes_by_component(recipe, kinds_of(models)), models)
     speedups = choose_speedups(recipe, models)
     convert.require_convertible(models, selection, pin)
     if inputs is not None and not any(spec.is_calibrated for _, _, spec in chosen_layers(selection)):
@@ -47,13 +49,13 @@ def quantize_in_place(
         fitted = calibrate(selection, data, calibrations or Cache(Path(folder)), key)
         selection = with_fitted_decisions(selection, fitted)
         _replace_layers(models, selection, fitted, pin)
-    for component, own in speedups.items():
-        own.apply(models[component])
+    for component, states in speedups.items():
+        apply_states(models[component], states)
     provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})
     for component in selection:
         mark_quantized(models[component])
         note_provenance(models[component], provenance)
-    return convert.describe(models, selection)
+    return describe(models, selection)
 
 
 def _calibration_data(pipe_or_module: Any, recipe: Recipe, inputs: Inputs | None) -> CalibrationData:

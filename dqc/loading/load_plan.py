@@ -22,13 +22,15 @@ from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
 from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
 from dqc.loading.stream import Stream
-from dqc.models import classes, structure
+from dqc.models import classes
 from dqc.models.inventory import weighted_layers
 from dqc.plan import ComponentSize, Plan
 from dqc.planning import convert
+from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
 from dqc.planning.speedups import choose_speedups, require_no_speedups, sped_up_components
+from dqc.speedups import apply_states
 
 logger = logging.getLogger(__name__)
 
@@ -57,17 +59,17 @@ class LoadPlan:
     ) -> LoadPlan:
         """A recipe that needs calibration can be planned without `fitted`, but not streamed."""
         dtype, recipe = resolve_dtypes(dtype, source), recipe or Recipe(method="none")
-        recipes = recipes_by_component(recipe, source.models)
+        recipes = recipes_by_component(recipe, source.kinds)
         changes, fitted = read_changes(lora, source), fitted or {}
         changed = {*recipes, *changes, *sped_up_components(recipe)}
         models = {
             name: skeleton(stored, dtype_of(dtype, name))
             for name, stored in source.models.items()
-            if name in changed or stored.needs_dqc or structure.is_denoiser(name)
+            if name in changed or stored.needs_dqc or name in source.denoisers
         }
         selection = select(recipe, recipes, models)
-        for component, speedups in choose_speedups(recipe, models).items():
-            speedups.apply(models[component])
+        for component, states in choose_speedups(recipe, models).items():
+            apply_states(models[component], states)
         if layout:
             selection = _for_export(layout, selection, models, source)
         groups = {name: layout.scale_groups(models[name], own) for name, own in selection.items() if layout}
@@ -88,7 +90,9 @@ class LoadPlan:
     def plan(self) -> Plan:
         others = [(name, stored.nbytes) for name, stored in self.source.models.items() if name not in self.streams]
         models = {name: stream.model for name, stream in self.streams.items()}
-        plan = convert.describe(models, self.selection, tuple(ComponentSize(name, n, n) for name, n in others))
+        plan = describe(
+            models, self.selection, tuple(ComponentSize(name, n, n, self.source.kinds[name]) for name, n in others)
+        )
         notes = [*plan.notes, *self.source.notes]
         if self.awaits_calibration:
             notes.append("Calibration keeps each technique only where it helps, so the sizes may come out smaller.")
@@ -96,7 +100,7 @@ class LoadPlan:
 
     def warn_if_fp32(self, device: torch.device) -> None:
         """For a dtype that nobody chose. A model loaded on the CPU is usually moved to the GPU, if there is one."""
-        denoisers = [name for name in self.streams if structure.is_denoiser(name)]
+        denoisers = self.source.denoisers
         is_fp32 = any(dtype_of(self.dtype, name) == torch.float32 for name in denoisers)
         if is_fp32 and (device.type != "cpu" or best_device().type != "cpu"):
             logger.warning(
@@ -124,5 +128,5 @@ def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:
                 "Restore that file, or quantize the model again with this diffusers."
             )
         convert.install(model, name, spec)
-    stored.speedups.apply(model)
+    apply_states(model, stored.speedups)
     return model

@@ -20,7 +20,7 @@ from dqc.loading.comfyui_file import ComfyFile
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_files import input_paths, unchanged_inputs
 from dqc.loading.to_memory import provenance_of, ready_to_stream
-from dqc.models import structure
+from dqc.models.components import is_denoiser
 from dqc.planning.selection import chosen_layers
 
 logger = logging.getLogger(__name__)
@@ -59,7 +59,9 @@ def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, forc
 
 def _require_no_merge_outside_denoisers(load_plan: LoadPlan) -> None:
     for component, stream in load_plan.streams.items():
-        if not structure.is_denoiser(component) and any(isinstance(t, MergedTensor) for t in stream.stored.values()):
+        if not is_denoiser(component, stream.model) and any(
+            isinstance(t, MergedTensor) for t in stream.stored.values()
+        ):
             raise DqcError(
                 f"A LoRA changes the {component}, and ComfyUI's file holds the denoiser alone. To merge only the "
                 "denoiser's part, aim it there: --lora FILE@transformer."
@@ -69,6 +71,6 @@ def _require_no_merge_outside_denoisers(load_plan: LoadPlan) -> None:
 def _file_names(load_plan: LoadPlan, provenance: Provenance) -> dict[str, str]:
     """ComfyUI lists the files of all models together, so a name says which this is."""
     model = re.sub(r"[^\w.-]+", "_", Path(provenance.base_model or "model").name.removesuffix(".safetensors"))
-    denoisers = [component for component in load_plan.streams if structure.is_denoiser(component)]
+    denoisers = load_plan.source.denoisers
     stem = f"{model.lstrip('.')}-{load_plan.recipe.method}"
     return {name: f"{stem}-{name}.safetensors" if len(denoisers) > 1 else f"{stem}.safetensors" for name in denoisers}

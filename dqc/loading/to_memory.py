@@ -25,7 +25,7 @@ from dqc.io.cache import Cache
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.pipelines import build_pipeline
 from dqc.loading.stream import Stream
-from dqc.models import structure
+from dqc.models.components import ALONE
 from dqc.planning import convert
 from dqc.planning.recipe import Recipe
 
@@ -96,7 +96,7 @@ def assemble(load_plan: LoadPlan, models: dict[str, nn.Module], device: torch.de
     for model in models.values():
         note_provenance(model, provenance)
     if load_plan.source.pipeline_index is None:
-        return models[structure.ALONE]
+        return models[ALONE]
     return build_pipeline(load_plan.source, models, load_plan.dtype).to(device)
 
 

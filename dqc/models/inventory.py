@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dqc.models.components import qualified
 from dqc.models.experts import GroupedLinear
-from dqc.models.structure import WEIGHTED, qualified
+from dqc.models.structure import WEIGHTED
 
 # A tensor that belongs to no layer gets a row in the plan if it has this many values, or this share of the bytes.
 SIZEABLE_VALUES, SIZEABLE_SHARE = 1_000_000, 0.01

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 
-from dqc.models.structure import qualified
+from dqc.models.components import qualified
 
 # Greedy between brackets: that may hide some literal text, but never takes a character class for it.
 _WILDCARD = re.compile(r"\[.*\]|[*?]", re.DOTALL)

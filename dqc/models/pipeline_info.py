@@ -1,67 +1,110 @@
-"""What a pipeline takes and returns, for the usual kind and for a `ModularPipeline`."""
+"""What a pipeline takes and returns, and how its parts belong together. Only this knows modular ones from the rest."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-from torch import Tensor
+from torch import nn
 
 from dqc.errors import DqcError, suggest
-from dqc.models import classes
+from dqc.models.classes import find_class
 
 # dqc sets these itself, so that both sides get the same and their outputs can be read.
 RESERVED = ("prompt", "class_labels", "generator", "output_type", "return_dict")
+MODULAR_OUTPUTS = ("images", "videos", "audio")
+
+
+class Argument(NamedTuple):
+    is_required: bool
+    default: Any = None
 
 
 @dataclass(frozen=True)
-class Signature:
-    pipeline: str
-    # Argument -> whether it must be given.
-    arguments: Mapping[str, bool]
+class PipelineInfo:
+    """It is read from the class, so it needs no weights."""
+
+    pipeline_class: Any
+    arguments: Mapping[str, Argument]
 
     @classmethod
-    def of(cls, pipeline_class: Any, index: Mapping[str, Any], blocks: Any = None) -> Signature:
-        """A modular pipeline's arguments are its blocks' inputs."""
-        if hasattr(pipeline_class, "default_blocks_name"):
-            name = index.get("_blocks_class_name") or pipeline_class.default_blocks_name
-            inputs = (blocks or classes.find_class("diffusers", name)()).inputs
-            return cls(pipeline_class.__name__, {one.name: bool(one.required) for one in inputs if one.name})
-        parameters = list(inspect.signature(pipeline_class.__call__).parameters.values())[1:]
-        arguments = {p.name: p.default is p.empty for p in parameters if p.kind != p.VAR_KEYWORD}
-        is_image_to_image = "image" in arguments and "strength" in arguments
-        return cls(pipeline_class.__name__, arguments | ({"image": True} if is_image_to_image else {}))
+    def of(cls, pipe: Any) -> PipelineInfo:
+        if _is_modular(type(pipe)):
+            return cls(type(pipe), _inputs_of(pipe.blocks))
+        return cls(type(pipe), _parameters_of(type(pipe)))
+
+    @classmethod
+    def of_index(cls, index: Mapping[str, Any]) -> PipelineInfo:
+        """From the content of a folder's index."""
+        pipeline_class = find_class("diffusers", index["_class_name"])
+        if not _is_modular(pipeline_class):
+            return cls(pipeline_class, _parameters_of(pipeline_class))
+        blocks = find_class("diffusers", index.get("_blocks_class_name") or pipeline_class.default_blocks_name)
+        return cls(pipeline_class, _inputs_of(blocks()))
+
+    @property
+    def name(self) -> str:
+        return self.pipeline_class.__name__
 
     @property
     def condition(self) -> str | None:
+        """The argument that says what to draw."""
         return next((name for name in ("prompt", "class_labels") if name in self.arguments), None)
+
+    def step_count(self, given: Mapping[str, Any]) -> int | None:
+        """Of a call with these arguments, if they or the pipeline say."""
+        if listed := given.get("sigmas") or given.get("timesteps"):
+            return len(listed)
+        count = given.get("num_inference_steps", self.arguments.get("num_inference_steps", Argument(False)).default)
+        return count if isinstance(count, int) else None
 
     def check(self, given: Mapping[str, Any]) -> None:
         for name in given:
             if name in RESERVED:
                 raise DqcError(f"dqc sets the argument {name} itself. Use --prompt and --seeds instead.")
             if name not in self.arguments:
-                raise DqcError(f"{self.pipeline} takes no argument {name!r}.{suggest(name, self.arguments)}")
-        for name, is_needed in self.arguments.items():
-            if is_needed and name not in (*given, *RESERVED):
+                raise DqcError(f"{self.name} takes no argument {name!r}.{suggest(name, self.arguments)}")
+        for name, argument in self.arguments.items():
+            if argument.is_required and name not in (*given, *RESERVED):
                 raise DqcError(
-                    f"{self.pipeline} needs the argument {name}. Pass --arg {name}=..., or --image for a picture."
+                    f"{self.name} needs the argument {name}. Pass --arg {name}=..., or --image for a picture."
                 )
 
+    def outputs(self, result: Any) -> dict[str, Any]:
+        """What a call made, by name, in the pipeline's own order. A modular one returns its whole state."""
+        if _is_modular(self.pipeline_class):
+            return {name: result.get(name) for name in MODULAR_OUTPUTS if result.get(name) is not None}
+        return dict(result) if isinstance(result, Mapping) else {"images": result[0]}
 
-def pixels_of(output: Any, pipeline: str) -> tuple[np.ndarray, bool]:
-    """[frames, height, width, 3] in 0..1, and whether they are a video. A batch of pictures counts as frames too."""
-    if hasattr(output, "kwargs_mapping"):  # A modular pipeline returns its whole state.
-        values = next((output.get(name) for name in ("images", "videos") if output.get(name) is not None), ())
-    else:
-        values = output[0]
-    pixels = values.float().cpu().numpy() if isinstance(values, Tensor) else np.asarray(values)
-    if pixels.ndim not in (4, 5) or pixels.shape[-1] not in (1, 3, 4):
-        raise DqcError(f"{pipeline} returned an array of shape {pixels.shape}, which is neither pictures nor video.")
-    frames = pixels.reshape(-1, *pixels.shape[-3:])[..., :3].astype(np.float32)
-    if pixels.dtype == np.uint8:
-        frames /= 255
-    return np.broadcast_to(frames, (*frames.shape[:3], 3)), pixels.ndim == 5 and pixels.shape[1] > 1
+
+def pipeline_bases() -> tuple[Any, ...]:
+    from diffusers import DiffusionPipeline, ModularPipeline
+
+    return DiffusionPipeline, ModularPipeline
+
+
+def scheduler_of(pipe: Any, denoiser: nn.Module) -> Any:
+    """One that is named after the denoiser, as `prior_scheduler` is after `prior`, or else the pipeline's, or None."""
+    name = next((name for name, part in vars(pipe).items() if part is denoiser), "")
+    return vars(pipe).get(f"{name.rpartition('_')[0] or name}_scheduler") or getattr(pipe, "scheduler", None)
+
+
+def _is_modular(pipeline_class: Any) -> bool:
+    return hasattr(pipeline_class, "default_blocks_name")
+
+
+def _inputs_of(blocks: Any) -> dict[str, Argument]:
+    return {entry.name: Argument(bool(entry.required), entry.default) for entry in blocks.inputs if entry.name}
+
+
+def _parameters_of(pipeline_class: Any) -> dict[str, Argument]:
+    _, *parameters = inspect.signature(pipeline_class.__call__).parameters.values()
+    arguments = {
+        parameter.name: Argument(True) if parameter.default is parameter.empty else Argument(False, parameter.default)
+        for parameter in parameters
+        if parameter.kind != parameter.VAR_KEYWORD
+    }
+    is_image_to_image = "image" in arguments and "strength" in arguments
+    return arguments | {"image": Argument(True)} if is_image_to_image else arguments

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 from torch import nn
 
-from dqc.errors import DqcError
 from dqc.models.experts import GroupedLinear
 
-DENOISER = re.compile(r"(transformer|unet)(_\d+)?|.+_transformer|prior")
 # The usual names of layers that turn the timestep into shifts, scales and gates. `roles.py` finds the others.
 MODULATION = re.compile(r"(norm[^.]*\.linear(_\d)?|(_mod|modulation[^.]*)(\.\d+|\.linear)?|time_emb_proj)$")
 # Where only a layer's name is known.
@@ -19,27 +16,6 @@ NUMBERED_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
 EMBEDDER_OR_HEAD = re.compile(r"embed|norm_out|proj_out|proj_in|final_layer|lm_head|(img|txt)_in|caption_projection")
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, GroupedLinear)
 LISTS = (nn.ModuleList, nn.Sequential)
-# The component name of a model that stands alone.
-ALONE = ""
-
-
-def models_of(pipe_or_module: Any) -> dict[str, nn.Module]:
-    if isinstance(pipe_or_module, nn.Module):
-        return {ALONE: pipe_or_module}
-    if not isinstance(components := getattr(pipe_or_module, "components", None), dict):
-        raise DqcError(
-            f"Expected a diffusers pipeline or a torch module, not {type(pipe_or_module).__name__}. "
-            "To open a folder or a hub id, call dqc.load."
-        )
-    return {name: model for name, model in components.items() if isinstance(model, nn.Module)}
-
-
-def is_denoiser(component: str) -> bool:
-    return component == ALONE or DENOISER.fullmatch(component) is not None
-
-
-def qualified(component: str, name: str) -> str:
-    return f"{component}.{name}" if component else name
 
 
 def is_modulation(layer_name: str) -> bool:

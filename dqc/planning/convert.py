@@ -1,4 +1,4 @@
-"""Put quantized layers into a model, and describe a model that has them."""
+"""Put quantized layers into a model."""
 
 from __future__ import annotations
 
@@ -11,20 +11,17 @@ from torch import Tensor, nn
 from dqc.backends import Problem, choose
 from dqc.backends.hardware import best_device
 from dqc.errors import DqcError
-from dqc.layers import REPLACEMENTS, MatmulLayer, QuantLayer, QuantLinear, quant_layers
+from dqc.layers import REPLACEMENTS, MatmulLayer, QuantLayer, QuantLinear
 from dqc.layers.experts import QuantExperts, QuantSwiGLUExperts, experts_as_matrix
 from dqc.layers.weight_pieces import WeightSource, require_finite
 from dqc.models import structure
+from dqc.models.components import ALONE, qualified
 from dqc.models.experts import GroupedLinear
-from dqc.models.inventory import expert_stacks, layer_at, weight_bytes
+from dqc.models.inventory import expert_stacks, layer_at
 from dqc.models.roles import Role, role_of
-from dqc.models.structure import qualified
-from dqc.plan import ComponentSize, LayerPlan, Plan
-from dqc.planning import notes
-from dqc.planning.rows import device_of, rows_of
+from dqc.planning.description import device_of, rows_of
 from dqc.planning.selection import Selection, chosen_layers
 from dqc.planning.speed_notes import speed_notes
-from dqc.planning.speedup_rows import attention_rows, speedup_notes, step_caches
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.quant_methods.weight import empty_fields
 
@@ -79,28 +76,8 @@ def choose_backends(model: nn.Module, pin: tuple[str, ...], device: torch.device
         layer.prepare(device or layer.weight_codes.device, layer.compute_dtype)
     # On a CPU, emulation is the usual case; on a card, people expect speed.
     if layers and (runner := device or device_of(layers[0], best_device())).type != "cpu":
-        for note in speed_notes(rows_of("", model, {}, runner), runner):
+        for note in speed_notes(rows_of(ALONE, model, {}, runner), runner):
             logger.warning(note)
-
-
-def describe(models: Mapping[str, nn.Module], selection: Selection, others: tuple[ComponentSize, ...] = ()) -> Plan:
-    """The plan that `models` now follow. Models that were neither selected nor quantized get a size but no rows."""
-    rows: list[LayerPlan] = []
-    sizes: list[ComponentSize] = []
-    said: list[str] = []
-    for component, model in models.items():
-        detailed = component in selection or structure.is_denoiser(component) or quant_layers(model)
-        own = list(rows_of(component, model, selection.get(component, {}), best_device())) if detailed else []
-        size = weight_bytes(model)
-        sizes.append(ComponentSize(component, size + sum(row.source_bytes - row.bytes for row in own), size))
-        rows += [*own, *attention_rows(component, model, best_device())]
-        if component in selection:
-            said += notes.size_notes(sizes[-1], own, selection[component])
-    if layers := [layer for model in models.values() for layer in model.modules() if isinstance(layer, MatmulLayer)]:
-        said[:0] = speed_notes(rows, device_of(layers[0], best_device()))
-    caches = step_caches(models)
-    said += [*notes.fp32_notes(rows), *speedup_notes(rows, caches)]
-    return Plan(tuple(rows), (*sizes, *others), tuple(said), caches)
 
 
 def require_convertible(models: Mapping[str, nn.Module], selection: Selection, pin: tuple[str, ...]) -> None:

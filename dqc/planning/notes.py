@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from dqc.io.sizes import format_bytes
-from dqc.models.structure import qualified
+from dqc.models.components import qualified
 from dqc.plan import ComponentSize, LayerPlan
 from dqc.planning.selection import Decision
 

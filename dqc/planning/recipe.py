@@ -16,31 +16,29 @@ from pydantic import (
     ValidationError,
     ValidationInfo,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
 from dqc.errors import DqcError, suggest
 from dqc.io.documents import read_document
 from dqc.io.text import StrPath
+from dqc.models.request import MAX_STEP
 from dqc.quant_methods import METHODS, QuantSpec, spec_for
 from dqc.quant_methods.methods import activation_methods
 from dqc.quant_methods.rotation import GROUPS
-from dqc.speedups.step_cache.schedule import MAX_STEP, StepSchedule, parse_schedule
+from dqc.speedups import SPEEDUPS
 
 METHOD_NAMES = (*METHODS, "none")
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 MAX_RANK = 512
 Granularity = Literal["channel", "tensor", "block"]
 ScaleRounding = Literal["best", "up", "floor"]
-Attention = Literal["none", "int8", "fp8"]
 _CHOICES = {
     "method": METHOD_NAMES,
     "activations": METHOD_NAMES,
     "wide_activations": METHOD_NAMES,
     "granularity": get_args(Granularity),
     "scale_rounding": get_args(ScaleRounding),
-    "attention": get_args(Attention),
 }
 
 
@@ -67,13 +65,17 @@ class _Section(BaseModel):
         fields: dict[str, Any] = {}
         for key, value in given.items():
             name = str(key).strip().lower().replace("-", "_").replace(" ", "_")
-            if name not in cls.model_fields:
-                known = ", ".join(cls.model_fields)
-                raise DqcError(f"A recipe has no key {key!r} here.{suggest(name, cls.model_fields)} Known: {known}.")
+            if name not in (known := cls._known_keys()):
+                raise DqcError(f"A recipe has no key {key!r} here.{suggest(name, known)} Known: {', '.join(known)}.")
             if name in fields:
                 raise DqcError(f"The recipe has the key {name!r} twice. Merge the two entries.")
             fields[name] = value
-        return {name: value for name, value in fields.items() if value is not None}
+        fields = {name: value for name, value in fields.items() if value is not None}
+        return fields | {key: SPEEDUPS[key].parse(fields[key]) or "none" for key in SPEEDUPS if key in fields}
+
+    @classmethod
+    def _known_keys(cls) -> list[str]:
+        return list(cls.model_fields)
 
 
 class Calibration(_Section):
@@ -157,7 +159,12 @@ class Setting(_Section):
 
 
 class Recipe(Setting):
-    """A method, and the layers and components that it applies to. See docs/recipes.md."""
+    """A method, and the layers and components that it applies to. See docs/recipes.md.
+
+    Each speed-up is a field too, such as `attention`.
+    """
+
+    model_config = ConfigDict(extra="allow")
 
     # None: the default choice of layers.
     include: tuple[str, ...] | None = None
@@ -168,10 +175,6 @@ class Recipe(Setting):
     wide_steps: tuple[int, ...] = ()
     wide_activations: str = "none"
     calibration: Calibration = Calibration()
-    # Both have INT8 Q·K. P·V is in 16 bits for int8, and in FP8 for fp8.
-    attention: Attention = "none"
-    # The share of the denoising steps that are computed, or a list of them. The others are predicted.
-    step_cache: StepSchedule | None = None
 
     @classmethod
     def of(cls, recipe: RecipeLike) -> Recipe:
@@ -195,19 +198,31 @@ class Recipe(Setting):
     @property
     def label(self) -> str:
         """Such as "int8 + fp8 attention + step cache"."""
-        attention = self.attention != "none" and f"{self.attention} attention"
-        parts = self.spec and self.spec.label, attention, self.step_cache and "step cache"
-        return " + ".join(part for part in parts if isinstance(part, str)) or "none"
+        parts = [self.spec.label] if self.spec else []
+        parts += [SPEEDUPS[key].label(setting) for key, setting in self.speedups.items() if setting]
+        return " + ".join(parts) or "none"
+
+    @property
+    def speedups(self) -> dict[str, Any]:
+        """The setting of each that it names. None switches off what a checkpoint or the top level has."""
+        given = self.model_extra or {}
+        return {key: speedup.parse(given[key]) for key, speedup in SPEEDUPS.items() if key in given}
+
+    def with_keys(self, **keys: Any) -> Recipe:
+        return Recipe.of(self.to_dict() | keys)
 
     def to_dict(self) -> dict[str, Any]:
         """The keys that depart from their defaults, as `Recipe.of` takes them."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
-    @model_serializer(mode="wrap")
-    def _keep_what_was_switched_off(self, dump: Any) -> Any:
-        """A recipe that says `none` overrides a checkpoint or the top level, unlike one that says nothing."""
-        given = {"attention": self.attention, "step_cache": self.step_cache or "none"}
-        return dump(self) | {key: "none" for key in self.model_fields_set if given.get(key) == "none"}
+    def __getattr__(self, name: str) -> Any:
+        if name in SPEEDUPS:
+            return self.speedups.get(name) or SPEEDUPS[name].off
+        return super().__getattr__(name)  # type: ignore[misc]
+
+    @classmethod
+    def _known_keys(cls) -> list[str]:
+        return [*cls.model_fields, *SPEEDUPS]
 
     @field_validator("include", "ignore", mode="before")
     @classmethod
@@ -232,11 +247,6 @@ class Recipe(Setting):
                 f"wide_steps cannot be {given!r:.80}. Write {{first: 2, last: 1}}, or a list such as [0, 1, -1]."
             )
         return [*range(ends.get("first", 0)), *range(-ends.get("last", 0), 0)]
-
-    @field_validator("step_cache", mode="before")
-    @classmethod
-    def _a_share_or_a_list(cls, given: Any) -> StepSchedule | None:
-        return parse_schedule(given)
 
     @field_validator("overrides", "components", mode="before")
     @classmethod

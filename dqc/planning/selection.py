@@ -11,15 +11,15 @@ from torch import nn
 from dqc.errors import DqcError, suggest
 from dqc.layers import REPLACEMENTS, QuantLayer
 from dqc.models import structure
-from dqc.models.attention import attention_layers
+from dqc.models.components import ALONE, Kind, is_denoiser, named, qualified
 from dqc.models.fusions import fused_parts
 from dqc.models.inventory import other_tensors, weighted_layers
 from dqc.models.patterns import Patterns
 from dqc.models.roles import Role, role_of
-from dqc.models.structure import qualified
 from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
+from dqc.speedups import SPEEDUPS
 
 
 @dataclass(frozen=True)
@@ -38,16 +38,16 @@ class Decision:
 Selection = dict[str, dict[str, Decision]]
 
 
-def recipes_by_component(recipe: Recipe, components: Collection[str]) -> dict[str, Recipe]:
+def recipes_by_component(recipe: Recipe, components: Mapping[str, Kind]) -> dict[str, Recipe]:
     """The recipe of each component that may change: every denoiser, and those that the recipe names."""
     for name in recipe.components:
-        if structure.ALONE in components:
+        if ALONE in components:
             raise DqcError(f"The recipe names the component {name!r}, but this is one model. Remove `components`.")
         if name not in components:
             raise DqcError(
                 f"The pipeline has no model {name!r}.{suggest(name, components)} It has: {', '.join(components)}."
             )
-    recipes = {name: recipe for name in components if structure.is_denoiser(name)} | recipe.components
+    recipes = dict.fromkeys(named(components, Kind.DENOISER), recipe) | recipe.components
     if not recipes and recipe.method != "none":
         raise DqcError(f"None of {', '.join(components)} is known as a denoiser. Name one under `components`.")
     return {name: own for name, own in recipes.items() if own.method != "none" or own.overrides}
@@ -61,8 +61,8 @@ def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, n
     if layers:
         listed = {component: [*own, *other_tensors(models[component])] for component, own in layers.items()}
         for component, model in models.items():
-            if {recipe.attention, recipe.components.get(component, recipe).attention} != {"none"}:
-                listed.setdefault(component, []).extend(attention_layers(model))
+            for key, setting in (recipe.speedups | recipe.components.get(component, recipe).speedups).items():
+                listed.setdefault(component, []).extend(SPEEDUPS[key].layers(model) if setting else ())
         _require_matches(recipe.ignore, listed)
         followers = {component: layers[component] for component, own in recipes.items() if own is recipe}
         _require_matches((*(recipe.include or ()), *recipe.overrides), followers)
@@ -163,7 +163,7 @@ class _Rules:
                 setting, why = setting.model_copy(update={"activations": "none"}), f"{why}; {kind}" if kind else why
         spec = setting.spec
         if spec and spec.activations and self.recipe.wide_steps:
-            if not structure.is_denoiser(self.component):
+            if not is_denoiser(self.component, self.model):
                 raise DqcError(f"wide_steps is for denoisers, and {self.component} has no steps. Remove it there.")
             spec = spec_with_wide_steps(spec, self.recipe.wide_steps, self.recipe.wide_activations)
         return Decision(spec, why, made_weight_only=kind is not None)

@@ -30,8 +30,6 @@ class Element:
     has_nan: bool = False
     # A calibrated scale leaves this much room above the largest input that was seen. Integers would lose a bit by it.
     static_headroom: float = 1.0
-    # The first checkpoint format version whose readers know it.
-    format_version: int = 2
 
 
 ELEMENTS: dict[str, Element] = {}

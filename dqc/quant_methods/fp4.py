@@ -40,6 +40,4 @@ def _decode(codes: Tensor) -> Tensor:
     return _as_half(codes).float().mul_(HALF_GAIN)
 
 
-E2M1 = register(
-    Element("e2m1", 4, LARGEST, torch.uint8, _round_, _encode, _decode, static_headroom=2, format_version=1)
-)
+E2M1 = register(Element("e2m1", 4, LARGEST, torch.uint8, _round_, _encode, _decode, static_headroom=2))

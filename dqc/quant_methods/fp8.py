@@ -44,6 +44,5 @@ E4M3 = register(
         _decode,
         has_nan=True,
         static_headroom=2,
-        format_version=1,
     )
 )

@@ -22,4 +22,4 @@ def _decode(codes: Tensor) -> Tensor:
     return codes.float()
 
 
-INT8 = register(Element("int8", 8, LARGEST, torch.int8, _round_, _encode, _decode, format_version=1))
+INT8 = register(Element("int8", 8, LARGEST, torch.int8, _round_, _encode, _decode))

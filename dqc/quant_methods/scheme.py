@@ -77,10 +77,6 @@ class Scheme:
         return (self.trellis or ELEMENTS[self.element]).bits
 
     @property
-    def format_version(self) -> int:
-        return (self.trellis or ELEMENTS[self.element]).format_version
-
-    @property
     def is_per_tensor(self) -> bool:
         return self.block_rows == WHOLE and self.block_columns == WHOLE
 

@@ -38,12 +38,6 @@ class QuantSpec:
     def is_calibrated(self) -> bool:
         return self.smoothing or self.low_rank > 0 or self.gptq or self.static_activations
 
-    @property
-    def format_version(self) -> int:
-        """The oldest checkpoint format whose readers can run this layer."""
-        schemes = self.weights, self.activations, self.wide_activations
-        return max(scheme.format_version for scheme in schemes if scheme is not None)
-
     def uncalibrated(self) -> QuantSpec:
         return replace(self, smoothing=False, low_rank=0, gptq=False, static_activations=False)
 

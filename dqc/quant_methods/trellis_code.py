@@ -25,7 +25,6 @@ MULTIPLIERS = {3: 263, 4: 125, 5: 67, 6: 611}
 @dataclass(frozen=True)
 class TrellisCode:
     bits: int
-    format_version = 2
 
     @property
     def multiplier(self) -> int:

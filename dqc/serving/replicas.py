@@ -17,7 +17,7 @@ from dqc.io.keys import key_of
 from dqc.layers import quant_layers
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import allocate, assemble
-from dqc.models import structure
+from dqc.models.components import is_denoiser, models_of
 from dqc.planning import convert
 from dqc.serving import wire
 from dqc.serving.wire import Peer
@@ -30,9 +30,9 @@ ORIGIN = "_dqc_origin"
 def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
     """Serve one `dqc.load(..., peer=...)` on the rank `peer`. Return False, with a warning, if that fell through."""
     _require_group()
-    models = structure.models_of(pipe_or_module)
+    models = models_of(pipe_or_module)
     for component, model in models.items():
-        if structure.is_denoiser(component) or quant_layers(model):
+        if is_denoiser(component, model) or quant_layers(model):
             convert.require_not_offloaded(component, model, "Send from a replica that is not.")
     try:
         wanted = wire.receive_json(peer)
@@ -70,7 +70,7 @@ def receive(load_plan: LoadPlan, peer: Peer, device: torch.device, pin: tuple[st
 
 def note_origins(pipe_or_module: Any, load_plan: LoadPlan) -> None:
     for name in load_plan.streams:
-        setattr(structure.models_of(pipe_or_module)[name], ORIGIN, _origin(load_plan, name))
+        setattr(models_of(pipe_or_module)[name], ORIGIN, _origin(load_plan, name))
 
 
 def _origin(load_plan: LoadPlan, component: str) -> str:

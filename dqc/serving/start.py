@@ -11,7 +11,7 @@ from dqc.generation.offload import Offload
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory, ready_to_stream
-from dqc.models import structure
+from dqc.models.components import models_of
 from dqc.serving import replicas
 from dqc.serving.weight_cache import WeightCache
 from dqc.serving.wire import Peer
@@ -35,7 +35,7 @@ def load_from_anywhere(
     if result is None:
         result = load_into_memory(load_plan, device, pin, offload=offload)
         if cache:
-            cache.store({name: structure.models_of(result)[name] for name in load_plan.streams})
+            cache.store({name: models_of(result)[name] for name in load_plan.streams})
     replicas.note_origins(result, load_plan)
     return result
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,8 +13,8 @@ from torch import Tensor, distributed
 from dqc.errors import DqcError, RunError, first_line, suggest
 from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
-from dqc.models import structure
-from dqc.models.structure import qualified
+from dqc.models.components import models_of, qualified
+from dqc.models.request import changing_weights
 from dqc.planning import convert
 from dqc.quant_methods.weight import fields_of
 from dqc.serving.wire import device_of
@@ -35,16 +36,18 @@ def update_weights(
     """Requantize some or all weights, named as in the dense `state_dict`. If any is unfit, nothing changes.
 
     With a `torch.distributed` group, every rank makes this call. The rank `source` in it gives the tensors, and may
-    give None as its module; the others give None as their tensors. No request may be running meanwhile.
+    give None as its module; the others give None as their tensors. It waits for running requests.
     """
     if group is not None:
-        return _broadcast(module, named_tensors, group, source)
+        with ExitStack() as locks:
+            return _broadcast(module, named_tensors, group, source, locks)
     tensors = _collected(named_tensors)
     targets = _targets(module, tensors)
     for name, values in tensors.items():
         require_finite(name, values.detach().to(_dtype_of(targets[name])))
-    for name, values in tensors.items():
-        _write(name, targets[name], values)
+    with changing_weights():
+        for name, values in tensors.items():
+            _write(name, targets[name], values)
     return [RankResult(0, len(tensors))]
 
 
@@ -65,7 +68,7 @@ def _collected(named_tensors: NamedTensors | None) -> dict[str, Tensor]:
 def _targets(module: Any, tensors: Mapping[str, Tensor]) -> Targets:
     """Checks names, shapes and dtypes, which tensors on `meta` have too."""
     known: Targets = {}
-    for component, model in structure.models_of(module).items():
+    for component, model in models_of(module).items():
         own: Targets = dict(model.state_dict(keep_vars=True))
         for name, layer in quant_layers(model).items():
             for field in layer.fields:
@@ -105,7 +108,9 @@ def _write(name: str, target: QuantLayer | Tensor, values: Tensor) -> None:
         target.fields[field].copy_(new)
 
 
-def _broadcast(module: Any, named_tensors: NamedTensors | None, group: Any, source: int) -> list[RankResult]:
+def _broadcast(
+    module: Any, named_tensors: NamedTensors | None, group: Any, source: int, locks: ExitStack
+) -> list[RankResult]:
     """Every rank checks before any changes. Then one tensor travels at a time, so no rank holds a dense model."""
     rank, device = distributed.get_rank(group), device_of(group)
     tensors: dict[str, Tensor] = {}
@@ -125,6 +130,7 @@ def _broadcast(module: Any, named_tensors: NamedTensors | None, group: Any, sour
         targets = {} if module is None and rank == source else _targets(module, blanks)
         for name, target in targets.items():
             require_finite(name, torch.tensor(listing[0][name][2], dtype=torch.float64).to(_dtype_of(target)))
+        locks.enter_context(changing_weights())
     except DqcError as problem:
         error = str(problem)
     _agree(RankResult(rank, 0, error), group, DqcError, "No rank was changed")

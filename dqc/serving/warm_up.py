@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -14,6 +13,8 @@ from dqc.backends import choose
 from dqc.errors import DqcError
 from dqc.layers import MatmulLayer, step_policy
 from dqc.layers.product import multiply
+from dqc.models.pipeline_info import PipelineInfo
+from dqc.models.request import rehearsal
 from dqc.quant_methods.weight import empty_fields
 
 # Dynamo treats a size of 1 as a case of its own, and every larger size alike.
@@ -30,9 +31,9 @@ def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments:
     if isinstance(pipe, torch.nn.Module):
         raise DqcError("warm_up needs a pipeline. For a lone model, call it once with a batch of 1 and once with 2.")
     tune_kernels(pipe)
-    parameters = inspect.signature(pipe.__call__).parameters
+    parameters = PipelineInfo.of(pipe).arguments
     for shape, batch, wide in itertools.product(shapes, BATCH_SIZES, step_policy.kinds_in(pipe.components.values())):
-        with step_policy.forced(wide):
+        with rehearsal(wide):
             defaults = {"prompt": ["warm-up"] * batch, "class_labels": [0] * batch, "batch_size": batch}
             defaults |= {"num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}
             pipe(**{**{key: value for key, value in defaults.items() if key in parameters}, **arguments, **shape})

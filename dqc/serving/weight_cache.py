@@ -33,7 +33,7 @@ from dqc.io.publish import Staging
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
 from dqc.planning.selection import chosen_layers
-from dqc.planning.speedups import Speedups
+from dqc.speedups import states_of
 
 logger = logging.getLogger(__name__)
 DONE = ".done"
@@ -51,7 +51,7 @@ class WeightCache:
             content_key(load_plan.source, list(load_plan.streams), load_plan.lora, load_plan.awaits_calibration),
             load_plan.dtype,
             repr(chosen_layers(load_plan.selection)),
-            [Speedups.of(stream.model).to_dict() for stream in load_plan.streams.values()],
+            [states_of(stream.model) for stream in load_plan.streams.values()],
             load_plan.recipe.calibration.model_dump(),
         )
 

@@ -1,1 +1,39 @@
-"""Speed-ups."""
+"""The speed-ups. Recipes, plans, checkpoints, `tune` and the hosts know them only through this list."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from dqc.speedups.attention import QuantizedAttention
+from dqc.speedups.base import Speedup
+from dqc.speedups.step_cache import StepCache
+
+SPEEDUPS: dict[str, Speedup] = {
+    speedup.key: speedup
+    for speedup in (
+        QuantizedAttention(),
+        StepCache(),
+    )
+}
+# Key -> state, of the speed-ups that one model has.
+States = dict[str, Any]
+
+
+def states_of(model: nn.Module) -> States:
+    return {key: state for key, speedup in SPEEDUPS.items() if (state := speedup.state_of(model))}
+
+
+def parse_states(stored: Any) -> States:
+    """From a model's quantization_config, if it is dqc's."""
+    if not isinstance(stored, Mapping) or stored.get("quant_method") != "dqc":
+        return {}
+    states = {key: SPEEDUPS[key].parse_state(stored[key]) for key in SPEEDUPS if key in stored}
+    return {key: state for key, state in states.items() if state}
+
+
+def apply_states(model: nn.Module, states: States) -> None:
+    for key, state in states.items():
+        SPEEDUPS[key].apply(model, state)

@@ -12,7 +12,7 @@ from torch import nn
 from dqc.checkpoint.foreign.export_kinds import Inputs, LayerKind
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
-from dqc.models import structure
+from dqc.models.components import is_denoiser
 from dqc.models.inventory import layer_at
 from dqc.models.roles import Role
 from dqc.planning.recipe import Recipe, Setting
@@ -37,7 +37,7 @@ class Layout:
         """Switch off the defaults that the layout cannot hold, and refuse what was asked for and does not fit."""
         result = {}
         for component, decisions in selection.items():
-            if not structure.is_denoiser(component):
+            if not is_denoiser(component, models[component]):
                 self._refuse(f"a quantized {component}, since its readers quantize only the denoiser")
             model = models[component]
             result[component] = own = {name: self._amended(model, name, one) for name, one in decisions.items()}

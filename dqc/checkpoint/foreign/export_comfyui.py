@@ -18,7 +18,7 @@ from dqc.checkpoint.foreign.swizzle import swap_nibbles, swizzle
 from dqc.checkpoint.maker_names import maker_tensors
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
-from dqc.models import structure
+from dqc.models.components import is_denoiser
 from dqc.planning.selection import Decision, Selection
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.rotation import group_for
@@ -48,7 +48,7 @@ class ComfyUI(Layout):
 
     def amend(self, selection: Selection, models: Mapping[str, nn.Module]) -> Selection:
         for component, model in models.items():
-            if structure.is_denoiser(component) and type(model).__name__ not in FAMILIES:
+            if is_denoiser(component, model) and type(model).__name__ not in FAMILIES:
                 raise DqcError(
                     f"dqc writes ComfyUI's files for {', '.join(dict.fromkeys(FAMILIES.values()))}, and this model is "
                     f"a {type(model).__name__}. Write --format dqc."

@@ -19,7 +19,8 @@ from dqc.checkpoint.lora.request import Lora, Loras, parse_loras
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import some_names
 from dqc.errors import DqcError, suggest
-from dqc.models import classes, structure
+from dqc.models import classes, components
+from dqc.models.components import ALONE
 
 logger = logging.getLogger(__name__)
 
@@ -119,12 +120,12 @@ class _Placer:
     def _eligible_models(self, lora: Lora) -> dict[str, str]:
         """The components that the file may go to: name for people -> name in the source."""
         models = {name: name for name in sorted(self.source.models)}
-        if stored := self.source.models.get(structure.ALONE):
+        if stored := self.source.models.get(ALONE):
             is_text_model = classes.library_of(stored.model_class) == "transformers"
-            is_plausible = lora.component and structure.is_denoiser(lora.component) != is_text_model
+            is_plausible = lora.component and _names_a_denoiser(lora.component) != is_text_model
             usual = "text_encoder" if is_text_model else "unet" if "UNet" in stored.model_class.__name__ else None
             name = self._lone_name() or (lora.component if is_plausible else usual) or "transformer"
-            models = {name: structure.ALONE}
+            models = {name: ALONE}
         if lora.component and lora.component not in models:
             raise DqcError(
                 f"{lora.path.name} is aimed at {lora.component}, which is not among the models being loaded."
@@ -135,14 +136,14 @@ class _Placer:
     def _lone_name(self) -> str | None:
         """What a lone model is in its pipeline, if its folder says."""
         origin = next(iter(self.source.models.values())).origin
-        is_telling = origin.name.startswith("text_encoder") or (origin.name and structure.is_denoiser(origin.name))
+        is_telling = origin.name.startswith("text_encoder") or _names_a_denoiser(origin.name)
         return origin.name if is_telling and origin.is_dir() else None
 
     def _is_home(self, part: Part, component: str, in_source: str, parts: Collection[Part]) -> bool:
         if isinstance(part, str) or component in parts:
             return part == component
         if part is Kind.DENOISER:
-            return structure.is_denoiser(component)
+            return in_source in self.source.denoisers if in_source else _names_a_denoiser(component)
         class_name = self.source.models[in_source].model_class.__name__
         return component.startswith("text_encoder") and (part is Kind.TEXT_ENCODER or part.name in class_name)
 
@@ -160,3 +161,7 @@ class _Placer:
 
 def _label(part: Part) -> str:
     return part if isinstance(part, str) else part.value
+
+
+def _names_a_denoiser(component: str) -> bool:
+    return components.kind_by_name(component) is components.Kind.DENOISER

@@ -15,7 +15,7 @@ from dqc.checkpoint.lora.updates import Update, updates_of
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import read_header, read_metadata, some_names
 from dqc.errors import DqcError
-from dqc.models import classes, structure
+from dqc.models import classes
 
 Layers = list[tuple[Layer, list[Update]]]
 # Their trainers note one alpha for the whole file in its header, and diffusers honours it for them alone.
@@ -61,7 +61,7 @@ def refuse(lora: Lora, problems: dict[str, str], component: str | None = None) -
 
 
 def _with_other_families_names(layers: Layers, source: Source, names_of: Callable[[str], ModelNames]) -> Layers:
-    denoiser = next(filter(structure.is_denoiser, source.models), None)
+    denoiser = next(iter(source.denoisers), None)
     own = [(layer, updates) for layer, updates in layers if layer.part is Kind.DENOISER]
     if denoiser is None or not own:
         return layers

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +58,7 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
                 "A server cannot apply `components`. Run `dqc quantize` with this recipe, and serve its checkpoint."
             )
         _refuse_wide_steps(bool(self.recipe.wide_steps))
-        _refuse_step_cache(self.recipe.step_cache)
+        _refuse_other_speedups(self.recipe.speedups)
         self.has_attention = self.recipe.attention != "none"
 
     @classmethod
@@ -128,10 +128,10 @@ class StoredConfig(DqcQuantizationConfig):
     def __init__(self, backend: str | None = None, **keys: Any) -> None:
         VllmQuantizationConfig.__init__(self)
         stored = QuantizationConfig.parse(keys | {"quant_method": "dqc"}, Path("config.json"))  # Omni takes it out.
-        self.layers, self.attention, self.pin = stored.layers, stored.speedups.attention, parse_pin(backend)
+        self.layers, self.attention, self.pin = stored.layers, stored.speedups.get("attention", {}), parse_pin(backend)
         self.has_attention = bool(self.attention)
         _refuse_wide_steps(any(spec.wide_steps for spec in self.layers.values()))
-        _refuse_step_cache(stored.speedups.step_cache)
+        _refuse_other_speedups(stored.speedups)
 
     def maybe_update_config(self, model_name: str, *unused: Any, **unused_keys: Any) -> None:
         """Called before the model is built. Omni would read the codes of the layers that it keeps as weights."""
@@ -160,9 +160,10 @@ def _refuse_wide_steps(has_them: bool) -> None:
         raise DqcError("wide_steps follows a diffusers pipeline's scheduler, which this server lacks. Remove it.")
 
 
-def _refuse_step_cache(schedule: object) -> None:
-    if schedule:
-        raise DqcError(
-            "step_cache follows a diffusers pipeline's scheduler, which vLLM-Omni lacks. Remove it, and use Omni's own "
-            "--cache-backend."
-        )
+def _refuse_other_speedups(speedups: Mapping[str, Any]) -> None:
+    for key, setting in speedups.items():
+        if setting and key != "attention":
+            raise DqcError(
+                f"dqc runs {key} in diffusers, and not in vLLM-Omni. Remove it. To skip steps, use Omni's own "
+                "--cache-backend."
+            )

@@ -22,7 +22,7 @@ from vllm_omni.diffusion.model_metadata import get_diffusion_model_metadata
 from dqc.backends.attention import HOSTS, TORCH, HostKernel, quantized_attention
 from dqc.backends.attention_problem import SIXTEEN_BITS, Operands
 from dqc.errors import DqcError
-from dqc.models import structure
+from dqc.models.components import is_denoiser
 
 NAME = DiffusionAttentionBackendEnum.TORCH_SDPA
 
@@ -87,7 +87,7 @@ def set_modes(pipeline: nn.Module, mode_of: Callable[[str], str]) -> None:
     """`mode_of` takes the name of a denoiser's attention layer, of which Omni's own `Attention` is a child."""
     is_used = False
     for component, model in pipeline.named_children():
-        for name, layer in model.named_modules() if structure.is_denoiser(component) else ():
+        for name, layer in model.named_modules() if is_denoiser(component, model) else ():
             if isinstance(backend := getattr(layer, "attention", None), DqcAttentionImpl):
                 backend.mode = mode_of(name.rpartition(".")[0])
                 is_used |= backend.mode != "none"

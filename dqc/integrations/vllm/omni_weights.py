@@ -21,8 +21,8 @@ from dqc.io.text import read_json_object
 from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.base import freeze
 from dqc.loading.load_plan import skeleton
-from dqc.models import structure
 from dqc.models.classes import CONFIG_KEY
+from dqc.models.components import ALONE
 
 logger = logging.getLogger(__name__)
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -60,7 +60,7 @@ def _dqc_model(source: Any) -> StoredModel | None:
     quantization = read_json_object(Path(path)).get(CONFIG_KEY) if path else None
     if not isinstance(quantization, dict) or quantization.get("quant_method") != "dqc":
         return None
-    return Source.open(source.model_or_path, HubOptions(**place)).models[structure.ALONE]
+    return Source.open(source.model_or_path, HubOptions(**place)).models[ALONE]
 
 
 def _dequantized(name: str, layer: QuantLayer, stored: StoredModel) -> Tensor:

@@ -1,33 +1,26 @@
-"""The step cache: compute the denoiser on some steps, and predict its output on the others."""
+"""A denoiser's `forward` that predicts some steps, from a history that the request holds."""
 
 from __future__ import annotations
 
 import inspect
-import logging
-import re
 import types
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
 
-from dqc.errors import DqcError
-from dqc.layers import step_policy
-from dqc.models.request import Step, step_of, watch_pipelines
+from dqc.errors import DqcError, warn_once
+from dqc.models.pipeline_hooks import watch_pipelines
+from dqc.models.request import Rehearsal, Step, current_request, step_of
 from dqc.speedups.step_cache.predictor import CallIdentity, Predictor
 from dqc.speedups.step_cache.schedule import StepSchedule, computed_steps
 
-logger = logging.getLogger(__name__)
-
-# Schedulers that draw new noise on every step, by their class names.
-STOCHASTIC = re.compile(r"Ancestral|SDE|Sde|DDPM|LCM|TCD|SCM|SASolver|Stochastic|Consistency|UnCLIP|RePaint|XDPM")
 # More calls than any kind of guidance makes in one step.
 MOST_UNMATCHED = 8
 
 
-def set_step_cache(model: nn.Module, schedule: StepSchedule | None) -> None:
+def set_schedule(model: nn.Module, schedule: StepSchedule | None) -> None:
     """None makes the model compute every step again."""
     if cached := vars(model).get("_step_cache"):
         cached.schedule = schedule
@@ -36,28 +29,24 @@ def set_step_cache(model: nn.Module, schedule: StepSchedule | None) -> None:
         holder[key] = vars(model)["_step_cache"] = CachedForward(model, holder.get(key), schedule)
 
 
-def step_cache_of(model: nn.Module) -> StepSchedule | None:
+def schedule_of(model: nn.Module) -> StepSchedule | None:
     return getattr(vars(model).get("_step_cache"), "schedule", None)
 
 
-def obstacle(model: nn.Module | None, scheduler: Any, arguments: Any) -> str | None:
-    """Why a step cache cannot work with these, and the cure; or None."""
+def refuse_other_cache(model: nn.Module) -> None:
     if getattr(model, "is_cache_enabled", False):
-        return "diffusers' own cache counts on seeing every step. Call disable_cache(), or remove step_cache."
-    config, name = getattr(scheduler, "config", {}), type(scheduler).__name__
-    takes_eta = scheduler is not None and "eta" in inspect.signature(scheduler.step).parameters
-    is_sde = str(config.get("algorithm_type")).startswith("sde") or config.get("stochastic_sampling")
-    if STOCHASTIC.search(name) or is_sde or (takes_eta and arguments.get("eta")):
-        return (
-            f"{name} adds new noise on every step here, which no earlier step can predict. Use a deterministic "
-            "scheduler, such as Euler, UniPC, or DDIM with eta=0, or remove step_cache."
+        raise DqcError(
+            "step_cache cannot work: diffusers' own cache counts on seeing every step. "
+            "Call disable_cache(), or remove step_cache."
         )
-    return None
 
 
-def require_workable(model: nn.Module, scheduler: Any, arguments: Any) -> None:
-    if why := obstacle(model, scheduler, arguments):
-        raise DqcError(f"step_cache cannot work: {why}")
+def refuse_fresh_noise(stochastic_sampler: str | None) -> None:
+    if stochastic_sampler:
+        raise DqcError(
+            f"step_cache cannot work: {stochastic_sampler} adds new noise on every step here, which no earlier step "
+            "can predict. Use a deterministic scheduler, such as Euler, UniPC or DDIM with eta=0, or remove step_cache."
+        )
 
 
 class CachedForward:
@@ -92,16 +81,17 @@ class CachedForward:
 
     @torch.compiler.disable
     def _call_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
-        if self.schedule is None or step_policy.current.forced is not None:
+        if self.schedule is None:
             return None
-        if (step := step_of(self.model, args, kwargs)) is None:
-            step_policy.warn_of_unknown_step(type(self.model).__name__, "step_cache", "computed")
+        step = step_of(self.model, args, kwargs, otherwise="step_cache computes every step")
+        if step is None or isinstance(step, Rehearsal) or (request := current_request.get()) is None:
             return None
-        if self not in step.state:
-            request = step.request
-            require_workable(self.model, request and request.scheduler, request and request.arguments)
-            step.state[self] = _History(computed_steps(self.schedule, step.total), list(self.__signature__.parameters))
-        return step.state[self].next_call(step, args, kwargs)
+        if self not in request.history:
+            refuse_other_cache(self.model)
+            refuse_fresh_noise(step.stochastic_sampler)
+            computed = computed_steps(self.schedule, step.total)
+            request.history[self] = _History(computed, list(self.__signature__.parameters))
+        return request.history[self].next_call(step, args, kwargs)
 
 
 @dataclass
@@ -119,13 +109,16 @@ class _History:
     def next_call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         if step.position != self.position:
             self.position, self.before, self.now = step.position, self.now, []
-        identity = CallIdentity.of(dict(zip(self.parameters, args, strict=False)) | kwargs)
+        identity = CallIdentity.of(dict(zip(self.parameters, args, strict=False)) | kwargs, step.branch)
         predictor = next((known for known in self.before if known.identity.matches(identity)), None)
         if predictor:
             self.before.remove(predictor)
         self.unmatched = 0 if predictor else self.unmatched + 1
         if self.unmatched == MOST_UNMATCHED:
-            _warn_of_no_gain(type(step.request.pipe).__name__ if step.request else "this loop")
+            warn_once(
+                "step_cache computes calls that it should predict, because they are unlike the last step's: "
+                "their shapes or prompts change, or the pipeline's scheduler does not advance."
+            )
         return _Call(self, step, identity, predictor, predictor is not None and step.index not in self.computed)
 
 
@@ -141,33 +134,12 @@ class _Call:
     def predict(self) -> Any:
         assert self.predictor is not None
         self.history.now.append(self.predictor)
-        return self.predictor.predict(self.step.time, _length(self.step))
+        return self.predictor.predict(self.step.noise_levels)
 
     @torch.compiler.disable
     def record(self, output: Any) -> Any:
-        self.history.now.append(self.predictor or Predictor(self.identity, self.step.time, output))
-        return self.predictor.update(self.step.time, _length(self.step), output) if self.predictor else output
-
-
-@cache
-def _warn_of_no_gain(pipeline: str) -> None:
-    logger.warning(
-        f"step_cache computes calls that it should predict, because those of {pipeline} are unlike the last step's: "
-        "their shapes or prompts change, or the pipeline's scheduler does not advance."
-    )
-
-
-def _length(step: Step) -> float:
-    """The weight that the scheduler gives this step's output, up to a factor; 0 where the corrector does not apply.
-
-    It needs a scheduler that sums one output for each step, which one that takes the output for the picture does not.
-    """
-    if (request := step.request) is None or len(request.places) != step.total or len(request.times) < 2:
-        return 0.0
-    if getattr(request.scheduler, "config", {}).get("prediction_type") == "sample":
-        return 0.0
-    place = min(request.places[step.position], len(request.times) - 2)
-    return abs(request.times[place] - request.times[place + 1])
+        self.history.now.append(self.predictor or Predictor(self.identity, self.step.noise_levels, output))
+        return self.predictor.update(self.step.noise_levels, output) if self.predictor else output
 
 
 def _innermost_forward(model: nn.Module) -> tuple[dict[str, Any], str]:

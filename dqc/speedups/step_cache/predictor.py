@@ -7,8 +7,9 @@ predictor-corrector scheme of ODE solvers, and costs no call of the model.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dqc.errors import DqcError
+from dqc.models.request import NoiseLevel
 
 # Arguments with such a name say what is drawn. A call with other values in them is another call.
 CONDITIONING = ("encoder_hidden_states", "pooled_projections", "class_labels", "cap_feats", "context")
@@ -30,50 +32,62 @@ class CallIdentity:
     conditioning: list[Tensor]
 
     @classmethod
-    def of(cls, arguments: Mapping[str, Any]) -> CallIdentity:
+    def of(cls, arguments: Mapping[str, Any], branch: Hashable) -> CallIdentity:
         leaves, structure = tree_flatten(dict(arguments))
         kinds = (v.shape if isinstance(v, Tensor) else v if isinstance(v, PLAIN_VALUES) else None for v in leaves)
         named = [value for name, value in arguments.items() if any(word in name for word in CONDITIONING)]
-        return cls((structure, *kinds), [leaf for leaf in tree_leaves(named) if isinstance(leaf, Tensor)])
+        return cls((branch, structure, *kinds), [leaf for leaf in tree_leaves(named) if isinstance(leaf, Tensor)])
 
     def matches(self, other: CallIdentity) -> bool:
         pairs = zip(self.conditioning, other.conditioning, strict=True)
         return self.layout == other.layout and all(a is b or torch.equal(a, b) for a, b in pairs)
 
 
-class Predictor:
-    """For one of the calls that a step makes, such as the unconditional one of guidance."""
+class _Curve:
+    """One output tensor, along its own noise levels."""
 
-    def __init__(self, identity: CallIdentity, time: float, output: Any) -> None:
-        self.identity, self.time = identity, time
-        self.values = self._take_apart(output)
-        # The change of each value for a unit of time.
-        self.slopes = [torch.zeros_like(value) for value in self.values]
+    def __init__(self, value: Tensor, level: NoiseLevel) -> None:
+        self.value, self.time = value, level.time
+        # The change of the value for a unit of time.
+        self.slope = torch.zeros_like(value)
         # Over the steps predicted since: the sum of each one's distance in time from here, times its length.
         self.lag = 0.0
 
-    def predict(self, time: float, length: float) -> Any:
-        """`length` is how much time this step covers."""
+    def predict(self, level: NoiseLevel) -> Tensor:
+        distance = level.time - self.time
+        self.lag += distance * level.length
+        return self.value.add(self.slope, alpha=distance)
+
+    def update(self, value: Tensor, level: NoiseLevel) -> Tensor:
+        """Take a computed value, and return a copy that is corrected for the steps before it."""
+        # A second-order scheduler visits each time twice.
+        slope = self.slope if level.time == self.time else (value - self.value) / (level.time - self.time)
+        corrected = value.add(slope - self.slope, alpha=self.lag / level.length if level.length else 0)
+        self.value, self.time, self.slope, self.lag = value, level.time, slope, 0.0
+        return corrected
+
+
+class Predictor:
+    """For one of the calls that a step makes, such as the unconditional one of guidance."""
+
+    def __init__(self, identity: CallIdentity, levels: Sequence[NoiseLevel], output: Any) -> None:
+        self.identity = identity
+        self.curves = list(map(_Curve, self._take_apart(output), _for_each_output(levels)))
+
+    def predict(self, levels: Sequence[NoiseLevel]) -> Any:
         for leaf in self.leaves:
             if not isinstance(leaf, torch.dtype | int | float | str | None):
                 raise DqcError(
                     f"step_cache cannot predict the {type(leaf).__name__} that this denoiser returns, only "
                     "floating-point tensors. Remove step_cache."
                 )
-        distance = time - self.time
-        self.lag += distance * length
-        return self._put_together([v.add(s, alpha=distance) for v, s in zip(self.values, self.slopes, strict=True)])
+        return self._put_together(list(map(_Curve.predict, self.curves, _for_each_output(levels))))
 
-    def update(self, time: float, length: float, output: Any) -> Any:
-        """Take a computed output, and return it corrected for the steps before it. A `length` of 0 corrects nothing."""
-        values, slopes = self._take_apart(output), self.slopes
-        if time != self.time:  # A second-order scheduler visits each time twice.
-            slopes = [(new - old) / (time - self.time) for new, old in zip(values, self.values, strict=True)]
-        if self.lag and length:
-            parts = zip(values, slopes, self.slopes, strict=True)
-            output = self._put_together([value.add(new - old, alpha=self.lag / length) for value, new, old in parts])
-        self.time, self.values, self.slopes, self.lag = time, values, slopes, 0.0
-        return output
+    def update(self, levels: Sequence[NoiseLevel], output: Any) -> Any:
+        """Take a computed output, and return it corrected for the steps before it."""
+        needs_correcting = any(curve.lag for curve in self.curves) and any(level.length for level in levels)
+        corrected = list(map(_Curve.update, self.curves, self._take_apart(output), _for_each_output(levels)))
+        return self._put_together(corrected) if needs_correcting else output
 
     def _take_apart(self, output: Any) -> list[Tensor]:
         """FP32 copies, since pipelines change outputs in place and CUDA graphs overwrite them."""
@@ -86,6 +100,10 @@ class Predictor:
         each = iter(values)
         leaves = [next(each).to(leaf) if isinstance(leaf, torch.dtype) else leaf for leaf in self.leaves]
         return tree_unflatten(leaves, self.structure)
+
+
+def _for_each_output(levels: Sequence[NoiseLevel]) -> Iterator[NoiseLevel]:
+    return chain(levels, repeat(levels[-1]))
 
 
 def _is_predicted(leaf: Any) -> bool:

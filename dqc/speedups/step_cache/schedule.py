@@ -7,8 +7,8 @@ from contextlib import suppress
 from typing import Any
 
 from dqc.errors import DqcError
+from dqc.models.request import MAX_STEP
 
-MAX_STEP = 10_000
 # Where the gaps are long, the last steps are predicted too, which shortens every gap. That tail is at most these shares
 # of a gap and of the run. With 5 to 11 of 28 steps computed, it gains 1 to 6 dB on the toy and on a UNet.
 TAIL_OF_GAP, TAIL_OF_RUN = 0.4, 0.1
@@ -45,10 +45,6 @@ def computed_steps(schedule: StepSchedule, total: int) -> frozenset[int]:
             "that the list was made for, or give a share such as 0.5, which fits any number."
         )
     return frozenset(step % total for step in schedule)
-
-
-def schedule_label(schedule: StepSchedule) -> str:
-    return f"{schedule:.0%} of the steps" if isinstance(schedule, float) else f"{len(schedule)} listed steps"
 
 
 def _from_text(text: str) -> Any:

@@ -16,7 +16,8 @@ from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.generator import Generator
 from dqc.generation.sampling import Sampling
-from dqc.models import classes, structure
+from dqc.models import classes
+from dqc.models.components import denoisers_of
 
 Inputs = dict[str, Any]
 
@@ -126,7 +127,7 @@ def from_pipeline(model: str, device: torch.device, dtype: torch.dtype, argument
         captured.append(Workload(model, denoiser, kwargs, args))
         raise _CapturedError
 
-    denoisers = [module for name, module in structure.models_of(pipe).items() if structure.is_denoiser(name)]
+    denoisers = denoisers_of(pipe).values()
     hooks = [denoiser.register_forward_pre_hook(capture, with_kwargs=True) for denoiser in denoisers]
     with suppress(_CapturedError):
         Generator(pipe, sampling, device, dtype).generate(sampling.samples[0])

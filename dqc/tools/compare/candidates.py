@@ -23,7 +23,7 @@ from dqc.loading.dtypes import Dtypes
 from dqc.loading.load_plan import LoadPlan, skeleton
 from dqc.loading.stream import Stream
 from dqc.loading.to_memory import load_into_memory, ready_to_stream
-from dqc.models import structure
+from dqc.models.components import ALONE, models_of
 from dqc.plan import Plan
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
 from dqc.tools.compare.command import distinct, without_local_path
@@ -144,7 +144,7 @@ def _in_place_of(reference: AnyCandidate, name: str, checkpoint: Source, compone
     """A checkpoint of one model takes that model's place in the reference's pipeline."""
     if isinstance(reference, LiveCandidate):
         ours = type(reference.pipe).__name__
-        classes = {place: type(model) for place, model in structure.models_of(reference.pipe).items()}
+        classes = {place: type(model) for place, model in models_of(reference.pipe).items()}
     else:
         ours = (reference.source.pipeline_index or {})["_class_name"]
         classes = {place: stored.model_class for place, stored in reference.source.models.items()}
@@ -158,7 +158,7 @@ def _in_place_of(reference: AnyCandidate, name: str, checkpoint: Source, compone
                 "Compare it with its own original."
             )
         return Candidate(name, checkpoint, None)
-    model = checkpoint.models[structure.ALONE]
+    model = checkpoint.models[ALONE]
     places = [place for place, model_class in classes.items() if model_class is model.model_class]
     if len(places := [place for place in places if component in ("", place)]) != 1:
         cure = f"Say which it replaces: {name}@{places[-1]}." if places else "Compare it with its own original."

@@ -17,9 +17,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dqc.layers import QuantConv2d, QuantExperts, QuantLayer, quant_layers
-from dqc.models import structure
+from dqc.models.components import models_of, qualified
 from dqc.models.experts import GroupedLinear
-from dqc.models.structure import qualified
 from dqc.tools.compare.candidates import AnyCandidate
 from dqc.tools.metrics.tensors import tensor_error
 from dqc.tools.report.schema import LayerError
@@ -31,7 +30,7 @@ TOKENS = 8
 
 class LayerProbe:
     def __init__(self, pipe: Any) -> None:
-        self._layers = {name: quant_layers(model) for name, model in structure.models_of(pipe).items()}
+        self._layers = {name: quant_layers(model) for name, model in models_of(pipe).items()}
         self._kept: dict[QuantLayer, dict[int, list[Tensor]]] = defaultdict(dict)
         self._calls: dict[QuantLayer, int] = defaultdict(int)
         self._random = torch.Generator().manual_seed(0)

@@ -24,7 +24,7 @@ from dqc.io.cache import Cache
 from dqc.loading.casts import cast_between_components
 from dqc.loading.dtypes import dtype_of
 from dqc.loading.in_place import quantize_in_place
-from dqc.models import structure
+from dqc.models.components import denoisers_of, kinds_of, main_component, models_of
 from dqc.plan import Plan
 from dqc.planning.recipe import Recipe
 from dqc.tools.compare.conditions import Conditions
@@ -60,7 +60,7 @@ class LiveCandidate:
 
     @property
     def dtypes(self) -> dict[str, torch.dtype]:
-        models = structure.models_of(self.pipe).items()
+        models = models_of(self.pipe).items()
         return {name: dtype for name, model in models if (dtype := getattr(model, "dtype", None))}
 
     @property
@@ -74,7 +74,7 @@ class LiveCandidate:
     @property
     def has_additions(self) -> bool:
         """Whether its denoisers have adapters or hooks, which a checkpoint does not bring with it."""
-        denoisers = (model for name, model in structure.models_of(self.pipe).items() if structure.is_denoiser(name))
+        denoisers = denoisers_of(self.pipe).values()
         modules = (module for model in denoisers for module in model.modules())
         return any(hasattr(m, "base_layer") or hasattr(m, "_diffusers_hook") or hasattr(m, "to_k_ip") for m in modules)
 
@@ -100,13 +100,13 @@ class LiveCandidate:
         probes = conditions.probes if _schedule(own) == _schedule(shared) else 0
         conditions = replace(conditions, sampling=own, device=self.device, compile=False, probes=probes)
         return replace(
-            conditions, dtype=self.dtypes[max(self.dtypes, key=structure.is_denoiser)], other_dtypes=self.dtypes
+            conditions, dtype=self.dtypes[main_component(kinds_of(models_of(self.pipe)))], other_dtypes=self.dtypes
         )
 
     def configs(self) -> HubOptions:
         """For opening a single file as a version of this pipeline's denoiser."""
-        models: dict[str, Any] = structure.models_of(self.pipe)
-        models[max(models, key=structure.is_denoiser)].save_config(folder := Path(self.scratch.name, "denoiser"))
+        models: dict[str, Any] = models_of(self.pipe)
+        models[main_component(kinds_of(models))].save_config(folder := Path(self.scratch.name, "denoiser"))
         return HubOptions(config=folder)
 
     def plan(self, conditions: Conditions) -> Plan:
@@ -133,7 +133,7 @@ class LiveCandidate:
         return pipe
 
     def weight_reader(self, component: str) -> Callable[[str], Tensor | None]:
-        model = structure.models_of(self.pipe).get(component, nn.Module())
+        model = models_of(self.pipe).get(component, nn.Module())
         return {name: weight for name, weight in model.named_parameters() if not weight.is_meta}.get
 
 

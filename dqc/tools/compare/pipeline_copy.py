@@ -13,14 +13,14 @@ from torch import nn
 
 from dqc.errors import DqcError, first_line
 from dqc.layers import quant_layers
-from dqc.models import structure
+from dqc.models.components import models_of
 
 _CURE = "Quantize or compile a second pipeline yourself, and pass that to compare as a live candidate."
 
 
 def copy_sharing_weights(pipe: Any) -> Any:
     twin = copy.copy(pipe)
-    for name, model in structure.models_of(pipe).items():
+    for name, model in models_of(pipe).items():
         # Original's id -> its copy, as `deepcopy` keeps it. New Parameters keep a cast from reaching the caller's.
         copies: dict[int, Any] = {
             id(p): nn.Parameter(p.data, False) if type(p) is nn.Parameter else p for p in model.parameters()
@@ -58,7 +58,7 @@ def _rebound(value: Any, copies: dict[int, Any]) -> Any:
 
 def require_quantized_layers_to_run(pipe: Any) -> None:
     """Code that reaches the original some other way would make the copy score as if quantizing cost nothing."""
-    for name, model in structure.models_of(pipe).items():
+    for name, model in models_of(pipe).items():
         if layers := quant_layers(model):
             _watch_first_call(name, model, list(layers.values()))
 
@@ -82,7 +82,7 @@ def without_adapters(pipe: Any) -> Iterator[None]:
     """Adapters end up around the layers that the block put in, as when they are loaded after quantizing."""
     adapters: list[tuple[nn.Module, str, Any]] = [
         (model, name, module)
-        for model in structure.models_of(pipe).values()
+        for model in models_of(pipe).values()
         for name, module in model.named_modules()
         if hasattr(module, "base_layer")
     ]

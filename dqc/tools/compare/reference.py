@@ -18,7 +18,7 @@ from dqc.errors import DqcError
 from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sampling
 from dqc.loading.dtypes import DEFAULT, DtypesLike, parse_dtypes
-from dqc.models import structure
+from dqc.models.components import Kind, kinds_of, main_component, models_of
 from dqc.tools.compare.candidates import REFERENCE, AnyCandidate, Candidate
 from dqc.tools.compare.command import without_local_path
 from dqc.tools.compare.conditions import Conditions
@@ -49,14 +49,19 @@ class Reference:
         """A live pipeline keeps its own device and dtype, unless others are asked for. A stored one gets BF16."""
         if isinstance(model, str | os.PathLike):
             stored = Candidate(REFERENCE, open_source(model, options), None, lora)
-            dtypes = _each_dtype(dtype, dict.fromkeys(stored.source.models, torch.bfloat16))
+            dtypes = _each_dtype(dtype, dict.fromkeys(stored.source.models, torch.bfloat16), stored.source.kinds)
             return cls(without_local_path(str(model)), stored, parse_device(device or ranks.device()), *dtypes)
         if not is_pipeline(model):
             raise DqcError(f"Pictures need a hub id, a folder or a whole pipeline, not a {type(model).__name__}.")
         if lora:
             raise DqcError("A live pipeline is run as it is. Call its load_lora_weights, and leave lora= out.")
         live = LiveCandidate(REFERENCE, model)
-        return cls(type(model).__name__, live, parse_device(device or live.device), *_each_dtype(dtype, live.dtypes))
+        return cls(
+            type(model).__name__,
+            live,
+            parse_device(device or live.device),
+            *_each_dtype(dtype, live.dtypes, kinds_of(models_of(model))),
+        )
 
     def sampling(self, **options: Any) -> Sampling:
         if isinstance(self.candidate, LiveCandidate):
@@ -74,12 +79,14 @@ def folders_read_by(*candidates: AnyCandidate) -> tuple[Path, ...]:
     return tuple(candidate.source.location.folder for candidate in candidates if isinstance(candidate, Candidate))
 
 
-def _each_dtype(asked: DtypesLike | None, usual: dict[str, torch.dtype]) -> tuple[torch.dtype, dict[str, torch.dtype]]:
+def _each_dtype(
+    asked: DtypesLike | None, usual: dict[str, torch.dtype], kinds: dict[str, Kind]
+) -> tuple[torch.dtype, dict[str, torch.dtype]]:
     """The denoiser's, and those of the components that differ from it."""
     parsed = {} if asked is None else parse_dtypes(asked)
     named = parsed if isinstance(parsed, dict) else {DEFAULT: parsed}
     for name in named.keys() - {DEFAULT, *usual}:
         raise DqcError(f"The dtype names {name!r}, but the pipeline's models are: {', '.join(usual)}.")
     dtypes = {name: named.get(name) or named.get(DEFAULT, own) for name, own in usual.items()}
-    main = dtypes[max(dtypes, key=structure.is_denoiser)]
+    main = dtypes[main_component(kinds)]
     return main, {name: dtype for name, dtype in dtypes.items() if dtype != main}

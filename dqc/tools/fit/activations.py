@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.generation.sampling import Sampling
-from dqc.models import classes, structure
+from dqc.models import classes
+from dqc.models.components import is_denoiser
 from dqc.tools.fit.weightless import Activations, WeightlessRun
 
 
@@ -25,7 +26,7 @@ def trace_activations(source: Source, models: Mapping[str, nn.Module], sampling:
     pipe = pipeline_class.from_pretrained(source.location.folder, local_files_only=True, **absent, **models)
     pipe.set_progress_bar_config(disable=True)
     for name, model in models.items():
-        if structure.is_denoiser(name):
+        if is_denoiser(name, model):
             model.forward = _once_for_each_shape(model.forward)
     with torch.random.fork_rng(devices=[]), torch.no_grad(), WeightlessRun(models) as run:
         try:

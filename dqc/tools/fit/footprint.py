@@ -11,6 +11,7 @@ from torch import nn
 
 from dqc.generation.offload import WEIGHTS_SHARE, Offload, moves_whole_blocks
 from dqc.models import structure
+from dqc.models.components import is_denoiser, kinds_of
 from dqc.models.inventory import layer_at, weight_bytes
 from dqc.planning import convert
 from dqc.planning.recipe import Recipe
@@ -61,9 +62,11 @@ class Sizer:
         """Layer -> the bytes that quantizing it saves."""
         if setting["method"] == "none":
             return {}
-        is_denoiser, model = structure.is_denoiser(component), self.models[component]
-        recipe = Recipe.of(setting if is_denoiser else {"method": "none", "components": {component: setting}})
-        selection = select(recipe, recipes_by_component(recipe, [component]), {component: model})
+        model = self.models[component]
+        recipe = Recipe.of(
+            setting if is_denoiser(component, model) else {"method": "none", "components": {component: setting}}
+        )
+        selection = select(recipe, recipes_by_component(recipe, kinds_of({component: model})), {component: model})
         savings = {}
         for _, name, spec in chosen_layers(selection):
             layer = layer_at(model, name)

@@ -18,7 +18,8 @@ from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sampling
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import skeleton
-from dqc.models import classes, structure
+from dqc.models import classes
+from dqc.models.components import Kind, kinds_of, named
 from dqc.models.inventory import weight_bytes
 from dqc.tools.fit.activations import trace_activations
 from dqc.tools.fit.cards import Card
@@ -85,9 +86,7 @@ def _options(source: Source, sizer: Sizer, card: Card) -> Iterator[Option]:
         return sizer.footprint(component, choice.to_dict())
 
     def option(denoiser: Choice, encoder: Choice, offload: Offload) -> Option:
-        choices = dict.fromkeys(filter(structure.is_denoiser, source.models), denoiser) | dict.fromkeys(
-            encoders, encoder
-        )
+        choices = dict.fromkeys(source.denoisers, denoiser) | dict.fromkeys(encoders, encoder)
         parts = {name: footprint(name, choices.get(name, Choice())) for name in source.models}
         components = {"components": dict.fromkeys(encoders, encoder.to_dict())} if encoder != Choice() else {}
         peak, snr = peak_bytes(parts, offload), combined_snr(denoiser, encoder)
@@ -112,7 +111,9 @@ def _options(source: Source, sizer: Sizer, card: Card) -> Iterator[Option]:
 def _large_text_encoders(sizer: Sizer) -> list[str]:
     sizes = {name: weight_bytes(model) for name, model in sizer.models.items()}
     return [
-        name for name in sizes if name.startswith("text_encoder") and sizes[name] >= SMALL_SHARE * max(sizes.values())
+        name
+        for name in named(kinds_of(sizer.models), Kind.TEXT_ENCODER)
+        if sizes[name] >= SMALL_SHARE * max(sizes.values())
     ]
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from dqc.io.sizes import format_bytes
+from dqc.speedups import SPEEDUPS
 from dqc.tools.metrics.statistics import MIN_INDEPENDENT, Summary
 from dqc.tools.report.schema import (
     CandidateReport,
@@ -139,11 +140,9 @@ def _sources_table(report: Report) -> Table:
         yield "Baseline: the reference with another seed", report.reference.against_other_seed
         yield "reference: compile drift", report.reference.compile_drift
         for candidate in report.candidates:
-            skips_steps = (candidate.recipe or {}).get("step_cache")
-            yield (
-                f"{candidate.name}: quantization{' and step cache' if skips_steps else ''} error",
-                candidate.quantization_error,
-            )
+            keys = candidate.recipe or {}
+            speedups = [speedup.title for key, speedup in SPEEDUPS.items() if keys.get(key, "none") != "none"]
+            yield f"{candidate.name}: {' and '.join(['quantization', *speedups])} error", candidate.quantization_error
             if candidate.compile_drift:
                 yield f"{candidate.name}: compile drift", candidate.compile_drift
                 yield f"{candidate.name}: total", candidate

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from dqc.models import structure
+from dqc.models.components import Kind, named
 from dqc.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import METHODS
@@ -34,10 +34,12 @@ class PrecisionLevel:
     rows: tuple[LayerPlan, ...]
     # The expected squared error that they alone cause in the denoiser's output, relative to that output.
     sensitivity: float
+    # A text encoder's layers run once a picture, and a denoiser's on every step.
+    is_in_denoiser: bool = True
 
     @property
     def price(self) -> float:
-        at_every_step = (row for row in self.rows if structure.is_denoiser(row.component))
+        at_every_step = self.rows if self.is_in_denoiser else ()
         slow = (row for row in at_every_step if row.spec is None or row.spec.activations is None)
         return self.bytes + WEIGHT_ONLY_PRICE * sum(math.prod(row.shape) for row in slow)
 
@@ -58,11 +60,7 @@ class Move:
     @property
     def name(self) -> str:
         first = self.before.rows[0]
-        return (
-            ", ".join(r.full_name for r in self.before.rows)
-            if structure.is_denoiser(first.component)
-            else first.component
-        )
+        return ", ".join(r.full_name for r in self.before.rows) if self.before.is_in_denoiser else first.component
 
     @property
     def drops_activations(self) -> bool:
@@ -81,7 +79,8 @@ class Move:
 
 def tunable_rows(plan: Plan, recipe: Recipe) -> list[LayerPlan]:
     """A component with a recipe of its own keeps it."""
-    return [r for r in plan if r.spec and structure.is_denoiser(r.component) and r.component not in recipe.components]
+    tunable = set(named(plan.kinds, Kind.DENOISER)) - recipe.components.keys()
+    return [row for row in plan if row.spec and row.component in tunable]
 
 
 def options_for(row: LayerPlan, base: Recipe) -> list[Option]:

@@ -80,7 +80,12 @@ class Ranking:
         for name, found in zip(names, self._probe(text_encoders.TextEncoderProbe, recipes), strict=True):
             original = tuple(map(_unquantized, rows_under(name, text_encoders.PROBED)))
             yield [
-                PrecisionLevel(own, rows_under(name, own) if own else original, found[name] * sum(terms.values()))
+                PrecisionLevel(
+                    own,
+                    rows_under(name, own) if own else original,
+                    found[name] * sum(terms.values()),
+                    is_in_denoiser=False,
+                )
                 for own, terms in text_encoders.options()
             ]
 

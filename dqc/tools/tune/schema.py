@@ -18,11 +18,8 @@ class Goal(StrEnum):
     SPEED = "speed"
 
 
-class Cause(StrEnum):
-    COMPILING = "compiling"
-    STEP_CACHE = "step_cache"
-    ATTENTION = "attention"
-    WEIGHTS = "weights"
+# The causes of speed, beside the speed-ups' keys.
+COMPILING, WEIGHTS = "compiling", "weights"
 
 
 class Point(Scores):
@@ -50,7 +47,7 @@ class TimedPoint(Point):
 class Stage(TimedPoint):
     """The stage before it, with one thing added."""
 
-    cause: Cause
+    cause: str
 
 
 class Speed(BaseModel):

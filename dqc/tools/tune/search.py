@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
-from dqc.models import structure
+from dqc.models.components import Kind, named
 from dqc.planning.recipe import Recipe
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.compare.scoring import Scorer
@@ -69,7 +69,8 @@ class Search:
 
     def recipe(self, length: int) -> Recipe:
         chosen = [(row, c.after.setting) for c in self.changes(length) for row in c.after.rows if c.after.setting]
-        layers = {row.full_name: setting for row, setting in chosen if structure.is_denoiser(row.component)}
+        denoisers = named(self._base_run.plan.kinds, Kind.DENOISER)
+        layers = {row.full_name: setting for row, setting in chosen if row.component in denoisers}
         encoders = {row.component: setting for row, setting in chosen if row.full_name not in layers}
         return with_components(with_overrides(self.base, short_overrides(self._base_run.plan, layers)), encoders)
 

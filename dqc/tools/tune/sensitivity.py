@@ -37,9 +37,8 @@ from dqc.io import progress
 from dqc.io.cache import Cache, Entry
 from dqc.layers import quant_layers
 from dqc.loading.to_memory import fill
-from dqc.models import structure
+from dqc.models.components import models_of, qualified
 from dqc.models.inventory import experts_as_modules
-from dqc.models.structure import qualified
 from dqc.planning import convert
 from dqc.tools.compare.candidates import AnyCandidate
 from dqc.tools.compare.live import LiveCandidate
@@ -91,9 +90,7 @@ class Probe(ABC):
 class LayerProbe(Probe):
     def _measure(self, samples: Sequence[Sample], total: int, offload: Offload) -> None:
         generator = self._generator(self.reference.candidate, offload)
-        denoisers = {
-            name: own for name, own in structure.models_of(generator.pipe).items() if structure.is_denoiser(name)
-        }
+        denoisers = denoisers_of(generator.pipe)
         steps = len(samples) * (1 + len(self.candidates))
         with Recording() as recording, progress.task("Ranking layers", steps) as advance:
             calls = {}
@@ -119,7 +116,7 @@ def first_tensor(output: Any) -> Tensor:
 def _quantized_twins(run: ModelRun, denoisers: Iterable[str], offload: Offload) -> dict[str, nn.Module]:
     """Only their layers are called, so under any offload those visit the card one by one."""
     if isinstance(run.candidate, LiveCandidate):
-        return structure.models_of(run.candidate.open(run.conditions))
+        return models_of(run.candidate.open(run.conditions))
     device, twins = run.conditions.device, {}
     streams = run.candidate.load_plan(run.conditions.dtypes, device).streams
     for name in denoisers:

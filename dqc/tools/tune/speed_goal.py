@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from dqc.generation.sampling import Sample
 from dqc.planning.recipe import Recipe
+from dqc.speedups import SPEEDUPS
 from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.tune.schema import Cause, Point, Speed, Stage, TimedPoint
+from dqc.tools.tune.schema import COMPILING, WEIGHTS, Point, Speed, Stage, TimedPoint
 from dqc.tools.tune.speed_options import SpeedOptions
 from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch
 from dqc.tools.tune.task import MARGINS, Outcome, Task
@@ -26,7 +27,7 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
             break
         search.failed.append(choice)
 
-    reference, calls = task.judge.reference, options.calls(choice.place)
+    reference, calls = task.judge.reference, choice.calls
     exact = _timed(task, reference, samples, "reference", options.steps)
     stages = [
         Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, _name(own, compile), steps)))
@@ -38,7 +39,7 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
         stages=stages,
         fewer_steps=_timed(task, fewer, samples, f"{calls} steps", calls) if fewer else None,
         tried=list(_tried(search, exact.seconds)),
-        slower={one.recipe.label: 1 / ratio for one, ratio in search.slower.items()},
+        slower={label: 1 / ratio for label, ratio in search.slower.items()},
     )
     frontier = [point for point, _ in search.scored.values()]
     notes = [*options.notes, *_notes(speed, confirmed, compile, reference)]
@@ -48,7 +49,7 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
 def _closest(search: SpeedSearch) -> Choice:
     """For when nothing meets the budget."""
     options, limit = search.options, search.task.max_bytes
-    search.score(Choice(options.plain if options.plain_fits else options.weights[0], len(options.schedules) - 1))
+    search.score(Choice(options.plain if options.plain_fits else options.weights[0], max(options.schedules)))
     fitting = {one: point for one, (point, _) in search.scored.items() if limit is None or point.weight_bytes <= limit}
     return min(fitting, key=lambda one: _distance(fitting[one]))
 
@@ -57,19 +58,18 @@ def _distance(point: Point) -> float:
     return point.lpips.mean if point.lpips else 1 - point.ssim.mean
 
 
-def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[tuple[Cause, Recipe, int]]:
-    """From the reference to the recipe, adding one thing at a time."""
+def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[tuple[str, Recipe, int]]:
+    """From the reference to the recipe, adding one thing at a time, and skipping steps first."""
     so_far = Recipe(method="none")
     if compile:
-        yield Cause.COMPILING, so_far, steps
-    if recipe.step_cache:
-        so_far = Recipe(method="none", step_cache=recipe.step_cache)
-        yield Cause.STEP_CACHE, recipe if (recipe.method, recipe.attention) == ("none", "none") else so_far, calls
-    if recipe.attention != "none":
-        so_far = so_far.model_copy(update={"attention": recipe.attention, "ignore": recipe.ignore})
-        yield Cause.ATTENTION, recipe if recipe.method == "none" else so_far, calls
+        yield COMPILING, so_far, steps
+    settings = {key: setting for key, setting in recipe.speedups.items() if setting}
+    keys = sorted(settings, key=lambda key: not SPEEDUPS[key].skips_steps)
+    for key in keys:
+        so_far = so_far.with_keys(ignore=recipe.ignore, **{key: settings[key]})
+        yield key, recipe if (key, recipe.method) == (keys[-1], "none") else so_far, calls
     if recipe.method != "none":
-        yield Cause.WEIGHTS, recipe, calls
+        yield WEIGHTS, recipe, calls
 
 
 def _name(recipe: Recipe, compile: bool) -> str:
@@ -103,7 +103,7 @@ def _tried(search: SpeedSearch, reference_seconds: float) -> Iterator[TimedPoint
     scale = reference_seconds / seconds(task.judge.reference)
     for choice, (point, _) in search.scored.items():
         name = _name(choice.recipe, False) + f", {len(choice.raised)} layers changed" * bool(choice.raised)
-        steps, own = search.options.calls(choice.place), seconds(search.run(search.recipe(choice)))
+        steps, own = choice.calls, seconds(search.run(search.recipe(choice)))
         yield TimedPoint(name=name, computed_steps=steps, seconds=scale * own, **dict(point))
 
 

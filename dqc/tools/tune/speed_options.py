@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import inspect
 from dataclasses import dataclass
+from typing import Any
 
 from dqc.backends import native_methods
 from dqc.errors import DqcError
 from dqc.io.sizes import format_bytes
-from dqc.models import classes, structure
+from dqc.models.components import Kind, named
 from dqc.planning.recipe import Recipe
 from dqc.quant_methods import METHODS
-from dqc.speedups.step_cache.forward import obstacle
-from dqc.speedups.step_cache.schedule import StepSchedule, computed_steps
-from dqc.tools.compare.live import LiveCandidate
+from dqc.speedups import SPEEDUPS
+from dqc.speedups.base import Speedup
 from dqc.tools.compare.model_run import ModelRun
 from dqc.tools.tune.ranking import uncalibrated_plan
 
+# Some of a recipe's keys.
+Keys = dict[str, Any]
 # For a pipeline that does not say how many steps it takes. A share fits any number, so this sets only the grain.
 USUAL_STEPS = 50
 # When only emulated or trellis-coded methods fit, the largest few are the closest and the quickest to decode.
@@ -25,29 +26,42 @@ MOST_SLOW_METHODS = 3
 
 @dataclass(frozen=True)
 class SpeedOptions:
-    # No weights quantized. It has the starting recipe's attention, if that sets one.
+    # No weights quantized. It has those of the starting recipe's speed-ups that skip no steps.
     plain: Recipe
     plain_fits: bool
     # Each fits the size limit.
     weights: list[Recipe]
-    attention: list[str]
+    # For each speed-up that skips no steps, its settings.
+    alternatives: list[list[Keys]]
     steps: int
-    # From the fewest computed steps up. None computes them all.
-    schedules: list[StepSchedule | None]
+    # How many steps are computed -> the keys for that, from the fewest up.
+    schedules: dict[int, Keys]
     notes: list[str]
 
     @classmethod
     def of(cls, reference: ModelRun, base: Recipe, any_method: bool, max_bytes: int | None) -> SpeedOptions:
-        """An attention or step cache that `base` sets is kept. Its weights may be dropped, for being slower."""
-        keys, notes = base.to_dict(), []
-        steps, why_not = _steps_of(reference), _cache_obstacle(reference)
-        if keys.pop("step_cache", None):
-            schedules = [base.step_cache]
-        elif why_not:
-            schedules, notes = [None], [f"No step cache was tried: {why_not}"]
-        else:
-            schedules = [*(_share(count, steps) for count in range(2, steps)), None]
-        plain = Recipe.of({"method": "none", "attention": keys.get("attention"), "ignore": keys.get("ignore")})
+        """A speed-up that `base` sets is kept. Its weights may be dropped, for being slower."""
+        sampling = reference.conditions.sampling
+        steps = sampling.pipeline.step_count(sampling.arguments) or USUAL_STEPS
+        skipping = [key for key in base.speedups if SPEEDUPS[key].skips_steps]
+        keys = {key: value for key, value in base.to_dict().items() if key not in skipping}
+        plain = Recipe.of({"method": "none"} | {key: keys.get(key) for key in ("ignore", *SPEEDUPS)})
+        schedules: dict[int, Keys] = {steps: {}}
+        alternatives, notes = [], []
+        for key, speedup in SPEEDUPS.items():
+            if key in base.speedups:
+                if speedup.skips_steps and (setting := base.speedups[key]):
+                    schedules = {speedup.computed_steps(setting, steps): {key: setting}}
+                continue
+            try:
+                settings = _trials(speedup, reference, plain, steps)
+            except DqcError as error:
+                notes.append(f"No {speedup.title} was tried. {error}")
+                continue
+            if speedup.skips_steps:
+                schedules = {speedup.computed_steps(setting, steps): {key: setting} for setting in settings} | schedules
+            else:
+                alternatives.append([{key: setting} for setting in settings])
         limit = float("inf") if max_bytes is None else max_bytes
         plain_fits = reference.plan.bytes <= limit
         sized = _sized_weights(reference, Recipe.of(keys), any_method, limit, plain_fits)
@@ -59,27 +73,28 @@ class SpeedOptions:
                 f"Nothing fits in {format_bytes(int(limit))}: the smallest recipe takes {format_bytes(least)}. "
                 f"Raise --max-size, or {cure}."
             )
-        modes = [] if "attention" in keys or not _takes_attention(reference, plain) else ["int8", "fp8"]
-        return cls(plain, plain_fits, weights, modes, steps, schedules, notes)
+        return cls(plain, plain_fits, weights, alternatives, steps, schedules, notes)
 
-    def calls(self, place: int) -> int:
-        """How many steps the schedule at that place computes."""
-        schedule = self.schedules[place]
-        if isinstance(schedule, float):
-            return len(computed_steps(schedule, self.steps))
-        return len(schedule) if schedule else self.steps
+
+def _trials(speedup: Speedup, reference: ModelRun, plain: Recipe, steps: int) -> list[Any]:
+    """Planning the first shows whether the model can take them."""
+    sampling = reference.conditions.sampling
+    settings = list(speedup.trials(steps, sampling.new_scheduler(), sampling.arguments))
+    for setting in settings[:1]:
+        uncalibrated_plan(reference, plain.with_keys(**{speedup.key: setting}))
+    return settings
 
 
 def _sized_weights(
     reference: ModelRun, base: Recipe, any_method: bool, limit: float, plain_fits: bool
 ) -> list[tuple[Recipe, int]]:
     def with_method(name: str) -> Recipe:
-        return Recipe.of(base.to_dict() | {"method": name})
+        return base.with_keys(method=name)
 
     def sized(recipe: Recipe) -> tuple[Recipe, int]:
         """The text encoders run once a picture, so they are quantized only to make room."""
         size = uncalibrated_plan(reference, recipe).bytes
-        names = (part.name for part in reference.plan.components if part.name.startswith("text_encoder"))
+        names = named(reference.plan.kinds, Kind.TEXT_ENCODER)
         encoder = Recipe(method=recipe.method, activations="none")
         if size <= limit or not (encoders := dict.fromkeys(set(names) - recipe.components.keys(), encoder)):
             return recipe, size
@@ -96,35 +111,3 @@ def _sized_weights(
         return found
     slow = sorted((sized(with_method(name)) for name in METHODS if name not in fast), key=lambda pair: -pair[1])
     return [pair for pair in slow if pair[1] <= limit][:MOST_SLOW_METHODS] or slow
-
-
-def _takes_attention(reference: ModelRun, plain: Recipe) -> bool:
-    try:
-        uncalibrated_plan(reference, plain.model_copy(update={"attention": "int8"}))
-    except DqcError:  # It has none, or hooks are in the way.
-        return False
-    return True
-
-
-def _cache_obstacle(reference: ModelRun) -> str | None:
-    candidate, sampling = reference.candidate, reference.conditions.sampling
-    live = structure.models_of(candidate.pipe).values() if isinstance(candidate, LiveCandidate) else [None]
-    return next(filter(None, (obstacle(model, sampling.new_scheduler(), sampling.arguments) for model in live)), None)
-
-
-def _steps_of(reference: ModelRun) -> int:
-    candidate, arguments = reference.candidate, reference.conditions.sampling.arguments
-    if listed := next((arguments[name] for name in ("sigmas", "timesteps") if name in arguments), None):
-        return len(listed)
-    if isinstance(candidate, LiveCandidate):
-        pipeline_class = type(candidate.pipe)
-    else:
-        pipeline_class = classes.find_class("diffusers", (candidate.source.pipeline_index or {})["_class_name"])
-    parameter = inspect.signature(pipeline_class.__call__).parameters.get("num_inference_steps")
-    steps = arguments.get("num_inference_steps", parameter and parameter.default)
-    return steps if isinstance(steps, int) else USUAL_STEPS
-
-
-def _share(count: int, steps: int) -> float:
-    """With just enough digits to compute `count` steps."""
-    return round(count / steps, max(len(str(steps)), 2))

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+from dqc.speedups import SPEEDUPS
 from dqc.tools.report import wording
 from dqc.tools.report.plots import Plot, finish
 from dqc.tools.report.wording import Table
 from dqc.tools.tune.axes import metric_name, quality_axes, score_of
-from dqc.tools.tune.schema import Cause, Speed, TimedPoint, Tuning
+from dqc.tools.tune.schema import COMPILING, WEIGHTS, Speed, TimedPoint, Tuning
 
 
 def summary_table(tuning: Tuning, speed: Speed) -> Table:
@@ -28,12 +29,10 @@ def summary_table(tuning: Tuning, speed: Speed) -> Table:
 
 
 def causes_table(tuning: Tuning, speed: Speed) -> Table:
-    names = {
-        Cause.COMPILING: "compiling the blocks",
-        Cause.STEP_CACHE: f"step cache: {speed.result.computed_steps} of {speed.reference.computed_steps} steps",
-        Cause.ATTENTION: f"attention: {tuning.recipe.attention}",
-        Cause.WEIGHTS: f"weights: {tuning.recipe.method}",
-    }
+    steps = f"{speed.result.computed_steps} of {speed.reference.computed_steps} steps"
+    names = {COMPILING: "compiling the blocks", WEIGHTS: f"weights: {tuning.recipe.method}"}
+    for key, setting in tuning.recipe.speedups.items():
+        names[key] = f"{SPEEDUPS[key].title}: {steps if SPEEDUPS[key].skips_steps else setting}"
     rows = [
         [
             names[stage.cause],
@@ -60,5 +59,5 @@ def quality_against_speed(tuning: Tuning, speed: Speed) -> Plot:
     axes.plot(*place(speed.result), "*", markersize=12, label="the result, on unseen samples")
     if speed.fewer_steps:
         axes.plot(*place(speed.fewer_steps), "s", color="0.3", label=f"just {speed.fewer_steps.computed_steps} steps")
-    caption = "Each line is one choice of weights and attention, run eagerly with ever fewer steps computed."
+    caption = "Each line is one choice of weights and speed-ups, run eagerly with ever fewer steps computed."
     return finish(axes, "Quality against speed", caption)

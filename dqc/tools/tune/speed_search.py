@@ -1,8 +1,8 @@
 """Find the fastest recipe that meets the gates.
 
-The step cache gives the most, so it goes first, on unquantized weights. Each method and attention mode is then timed
-with that cache, and only those that prove faster are scored. If one of them needs more computed steps to stay within
-the budget, its most sensitive layers are promoted, which may be the cheaper cure.
+Skipping steps gives the most, so it goes first, on unquantized weights. Each method and each other speed-up is then
+timed with those steps, and only those that prove faster are scored. If one of them needs more computed steps to stay
+within the budget, its most sensitive layers are promoted, which may be the cheaper cure.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from dqc.tools.tune.judge import Scored
 from dqc.tools.tune.ranking import candidate_run
 from dqc.tools.tune.schema import RaisedLayer
 from dqc.tools.tune.search import MOST_RECIPES
-from dqc.tools.tune.speed_options import SpeedOptions
+from dqc.tools.tune.speed_options import Keys, SpeedOptions
 from dqc.tools.tune.task import Task, changed_layers
 
 # Whatever adds error must cut the time to this share, so that noise in the timing does not decide.
@@ -30,21 +30,21 @@ PROMOTIONS = (0.5, 0.85, 0.97)
 
 @dataclass(frozen=True)
 class Choice:
-    """Weights and attention, and the place of a step cache among the options' schedules."""
+    """A recipe that skips no steps, and how many of them are to be computed."""
 
     recipe: Recipe = field(compare=False)
-    place: int
+    calls: int
     raised: list[RaisedLayer] = field(default_factory=list, compare=False)
     key: str = field(init=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "key", repr(self.recipe.to_dict()))
 
-    def at(self, place: int) -> Choice:
-        return replace(self, place=place)
+    def at(self, calls: int) -> Choice:
+        return replace(self, calls=calls)
 
-    def with_attention(self, mode: str) -> Choice:
-        return self if mode == "none" else replace(self, recipe=self.recipe.model_copy(update={"attention": mode}))
+    def with_keys(self, keys: Keys) -> Choice:
+        return replace(self, recipe=self.recipe.with_keys(**keys))
 
 
 @dataclass
@@ -55,7 +55,7 @@ class SpeedSearch:
     scored: dict[Choice, Scored] = field(default_factory=dict)
     timed: dict[Choice, float] = field(default_factory=dict)
     # What was timed and dropped, with its time over that of the same recipe without it.
-    slower: dict[Choice, float] = field(default_factory=dict)
+    slower: dict[str, float] = field(default_factory=dict)
     # Those that failed a confirmation. Fewer steps would do no better.
     failed: list[Choice] = field(default_factory=list)
     # The one recipe whose layers were ranked, and its versions with ever more of them promoted.
@@ -63,8 +63,8 @@ class SpeedSearch:
 
     def fastest(self, margin: float) -> Choice | None:
         """None if nothing that fits meets the gates by `margin` standard errors."""
-        exact = Choice(self.options.plain, len(self.options.schedules) - 1)
-        cached = self._fewest_steps(exact.at(0), exact.place, margin) or exact
+        exact = Choice(self.options.plain, max(self.options.schedules))
+        cached = self._fewest_steps(exact.at(min(self.options.schedules)), exact.calls, margin) or exact
         best = None
         if self.options.plain_fits and self._meets(cached, margin):
             best = cached if cached == exact or self.seconds(cached) < CLEAR_WIN * self.seconds(exact) else exact
@@ -75,9 +75,7 @@ class SpeedSearch:
             if gain <= 1:
                 continue
             # With more steps than these, it would lose however close it came.
-            most = gain * self.options.calls(cached.place) + 1
-            last = max(place for place in range(exact.place + 1) if self.options.calls(place) <= most)
-            found = self._fewest_steps(contender, last, margin)
+            found = self._fewest_steps(contender, gain * cached.calls + 1, margin)
             if found and (best is None or self.seconds(found) < CLEAR_WIN * self.seconds(best)):
                 best = found
             if found != contender and may_promote and contender.recipe.method != "none":
@@ -85,8 +83,7 @@ class SpeedSearch:
         return best
 
     def recipe(self, choice: Choice) -> Recipe:
-        schedule = self.options.schedules[choice.place]
-        return choice.recipe.model_copy(update={"step_cache": schedule}) if schedule else choice.recipe
+        return choice.recipe.with_keys(**self.options.schedules[choice.calls])
 
     def run(self, recipe: Recipe, compile: bool = False) -> ModelRun:
         reference = self.task.judge.reference
@@ -108,42 +105,46 @@ class SpeedSearch:
         return self.scored[choice]
 
     def _meets(self, choice: Choice, margin: float) -> bool:
-        if any(choice.key == failed.key and choice.place <= failed.place for failed in self.failed):
+        if any(choice.key == failed.key and choice.calls <= failed.calls for failed in self.failed):
             return False
         if _changes_nothing(self.recipe(choice)):
             return True
         is_affordable = choice in self.scored or len(self.scored) < MOST_RECIPES
         return is_affordable and self.task.judge.meets(self.score(choice), margin)
 
-    def _fewest_steps(self, choice: Choice, last: int, margin: float) -> Choice | None:
-        """By bisection, from the choice's own place to `last`. The error falls as a power of the steps."""
-        if choice.place > 0 and self._meets(choice, margin):
+    def _fewest_steps(self, choice: Choice, most: float, margin: float) -> Choice | None:
+        """By bisection, from the choice's own steps to `most`. The error falls as a power of the steps."""
+        counts = [calls for calls in self.options.schedules if choice.calls <= calls <= most]
+        is_fewest = choice.calls == min(self.options.schedules)
+        if not is_fewest and self._meets(choice, margin):
             return choice
-        if not self._meets(choice.at(last), margin):
+        if not self._meets(choice.at(counts[-1]), margin):
             return None
-        low, high = choice.place - (choice.place == 0), last
-        while high - low > 1:
-            middle = min(max(round(math.sqrt((low + 2) * (high + 2))) - 2, low + 1), high - 1)
-            low, high = (low, middle) if self._meets(choice.at(middle), margin) else (middle, high)
-        return choice.at(high)
+        failing, meeting = choice.calls - is_fewest, counts[-1]
+        while between := [calls for calls in counts if failing < calls < meeting]:
+            _, middle = min((abs(calls - math.sqrt(failing * meeting)), calls) for calls in between)
+            failing, meeting = (failing, middle) if self._meets(choice.at(middle), margin) else (middle, meeting)
+        return choice.at(meeting)
 
     def _contenders(self, plain: Choice) -> Iterator[Choice]:
-        """Combinations of the weights and the attention that are each faster alone, the most promising first."""
+        """Combinations of the weights and the speed-ups that are each faster alone, the most promising first."""
 
-        def if_faster(choice: Choice, is_needed: bool = False) -> list[tuple[Choice, float]]:
-            if (ratio := self.seconds(choice) / self.seconds(plain)) < CLEAR_WIN or is_needed:
-                return [(choice, ratio)]
-            self.slower[choice.at(0)] = ratio
-            return []
+        def ratio(choice: Choice) -> float:
+            return self.seconds(choice) / self.seconds(plain)
 
-        weights, modes = [(plain, 1.0)] * self.options.plain_fits, [(plain, 1.0)]
-        for recipe in self.options.weights:
-            weights += if_faster(Choice(recipe, plain.place), is_needed=not self.options.plain_fits)
-        for mode in self.options.attention:
-            modes += if_faster(plain.with_attention(mode))
-        for (own, _), (other, _) in sorted(itertools.product(weights, modes), key=lambda p: p[0][1] * p[1][1]):
-            if (combined := own.with_attention(other.recipe.attention)) != plain:
-                yield combined
+        def is_faster(choice: Choice) -> bool:
+            if ratio(choice) >= CLEAR_WIN:
+                self.slower[choice.recipe.label] = ratio(choice)
+            return ratio(choice) < CLEAR_WIN
+
+        weights = [Choice(recipe, plain.calls) for recipe in self.options.weights]
+        if self.options.plain_fits:
+            weights = [plain, *filter(is_faster, weights)]
+        expected = [(choice, ratio(choice)) for choice in weights]
+        for settings in self.options.alternatives:
+            gains = [(keys, ratio(alone)) for keys in settings if is_faster(alone := plain.with_keys(keys))]
+            expected += [(choice.with_keys(keys), time * gain) for choice, time in expected for keys, gain in gains]
+        return (choice for choice, _ in sorted(expected, key=lambda pair: pair[1]) if choice != plain)
 
     def _promoted(self, choice: Choice, is_last_hope: bool) -> list[Choice]:
         """Ranking takes a backward pass, so it is done for one recipe only."""
@@ -155,8 +156,8 @@ class SpeedSearch:
             ordered = [*sorted(lengths), len(removed)]
             self._rankings[choice.key] = [Choice(search.recipe(n), 0, changed_layers(search, n)) for n in ordered]
         found = self._rankings.get(choice.key, [])
-        return [one.at(choice.place) for one in (found if is_last_hope else found[:-1])]
+        return [promoted.at(choice.calls) for promoted in (found if is_last_hope else found[:-1])]
 
 
 def _changes_nothing(recipe: Recipe) -> bool:
-    return (recipe.method, recipe.attention, recipe.step_cache) == ("none", "none", None)
+    return recipe.method == "none" and not any(recipe.speedups.values())

@@ -17,7 +17,7 @@ from dqc.generation.generator import Generator
 from dqc.generation.offload import Offload, leave_the_card
 from dqc.generation.sampling import Sample
 from dqc.io import progress
-from dqc.models import structure
+from dqc.models.components import Kind, is_denoiser, models_of, named
 from dqc.plan import Plan
 from dqc.planning.recipe import Recipe, Setting
 from dqc.tools.compare.model_run import ModelRun
@@ -32,7 +32,7 @@ def tunable(reference: Plan, base: Recipe) -> list[str]:
     if base.spec is None or base.spec.weights.trellis is None:
         return []
     settled = {*base.components, *(row.component for row in reference if row.spec)}
-    return [own.name for own in reference.components if own.name.startswith("text_encoder") and own.name not in settled]
+    return [name for name in named(reference.kinds, Kind.TEXT_ENCODER) if name not in settled]
 
 
 def options() -> list[Option]:
@@ -76,8 +76,8 @@ def _first_output(generator: Generator, sample: Sample) -> Tensor:
         raise _Enough
 
     with ExitStack() as hooks, suppress(_Enough):
-        for name, model in structure.models_of(generator.pipe).items():
-            if structure.is_denoiser(name):
+        for name, model in models_of(generator.pipe).items():
+            if is_denoiser(name, model):
                 hooks.enter_context(model.register_forward_hook(stop))
         generator.generate(sample)
     denoiser, output = seen[0]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +17,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from dqc.backends.attention import quantized_attention
-
-logger = logging.getLogger(__name__)
+from dqc.errors import warn_once
 
 
 class QuantAttention(nn.Module):
@@ -130,12 +128,7 @@ def _in_four_axes(tensor: Tensor, batch: torch.Size) -> Tensor:
 
 @torch.compiler.assume_constant_result
 def _warn_of_no_effect(name: str) -> None:
-    if name not in _warned:
-        _warned.add(name)
-        logger.warning(
-            f"{name} stays exact, because it makes no call of torch's scaled_dot_product_attention without dropout. "
-            "Choose diffusers' attention backend 'native', or transformers' 'sdpa', or ignore it in the recipe."
-        )
-
-
-_warned: set[str] = set()
+    warn_once(
+        f"{name} stays exact, because it makes no call of torch's scaled_dot_product_attention without dropout. "
+        "Choose diffusers' attention backend 'native', or transformers' 'sdpa', or ignore it in the recipe."
+    )

@@ -1,0 +1,122 @@
+"""diffusers' pipelines as hosts of requests. Each call opens one, whose step is read from that pipeline's scheduler."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from dqc.models.pipeline_info import pipeline_bases, scheduler_of
+from dqc.models.request import NoiseLevel, Request, Step, current_request
+
+# Schedulers that draw new noise on every step, by their class names.
+STOCHASTIC = re.compile(r"Ancestral|SDE|Sde|DDPM|LCM|TCD|SCM|SASolver|Stochastic|Consistency|UnCLIP|RePaint|XDPM")
+
+
+def stochastic_sampler(scheduler: Any, arguments: Mapping[str, Any]) -> str | None:
+    """The scheduler's name, if it draws new noise on every step of a call with these arguments."""
+    config, name = getattr(scheduler, "config", {}), type(scheduler).__name__
+    is_sde = str(config.get("algorithm_type")).startswith("sde") or config.get("stochastic_sampling")
+    has_eta = arguments.get("eta") and "eta" in inspect.signature(scheduler.step).parameters
+    return name if STOCHASTIC.search(name) or is_sde or has_eta else None
+
+
+class _PipelineRequest(Request):
+    def __init__(self, pipe: Any, arguments: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.pipe, self.arguments = pipe, arguments
+        # Of the scheduler: all its timesteps, as it holds them and as numbers, and the places of those that run.
+        self.timesteps: Any = None
+        self.times: list[float] = []
+        self.places = range(0)
+
+    def step_for(self, model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Step | None:
+        scheduler = scheduler_of(self.pipe, model)
+        if (timesteps := getattr(scheduler, "timesteps", None)) is None:
+            return None
+        if timesteps is not self.timesteps:
+            self.timesteps, self.times = timesteps, torch.as_tensor(timesteps).tolist()
+        if (place := self._place(scheduler, kwargs.get("timestep", args[1] if len(args) > 1 else None))) is None:
+            return None
+        if self.step is None or place < self.places.start + self.step.position or place not in self.places:
+            self.step, self.places = None, self._places_from(scheduler, place)
+        if place in self.places:
+            self.advance(self._step_at(scheduler, place))
+        return self.step
+
+    @property
+    def _count(self) -> int | None:
+        """How many timesteps the pipeline runs. Most say so, for their callbacks; older and modular ones do not."""
+        return getattr(self.pipe, "_num_timesteps", None)
+
+    def _place(self, scheduler: Any, timestep: Any) -> int | None:
+        for counter in ("step_index", "begin_index"):
+            if (place := getattr(scheduler, counter, None)) is not None:
+                return place
+        now = None if timestep is None else torch.as_tensor(timestep).flatten()[0].item()
+        place = self.times.index(now) if now in self.times else None
+        if not hasattr(scheduler, "step_index"):
+            return place
+        # It counts, but has taken no step yet. Some pipelines rescale the timestep, which then matches none or any.
+        latest_start = max(len(self.times) - (self._count or len(self.times)), 0)
+        return latest_start if place is None else min(place, latest_start)
+
+    def _places_from(self, scheduler: Any, first_seen: int) -> range:
+        """A second denoiser is first seen in the middle of a loop, and `denoising_end` cuts the loop's end."""
+        if count := self._count:
+            start = min(first_seen, max(len(self.times) - count, 0))
+            return range(start, min(start + count, len(self.times)))
+        end = len(self.times)
+        if share := self.arguments.get("denoising_end"):
+            cutoff = round(scheduler.config.num_train_timesteps * (1 - share))
+            end = sum(time >= cutoff for time in self.times)
+        return range(first_seen, end)
+
+    def _step_at(self, scheduler: Any, place: int) -> Step:
+        position, order = place - self.places.start, getattr(scheduler, "order", 1)
+        total, length = -(-len(self.places) // order), 0.0
+        # One that takes the output for the picture does not sum the outputs.
+        is_sum = getattr(scheduler, "config", {}).get("prediction_type") != "sample"
+        if is_sum and len(self.places) == total and len(self.times) > 1:
+            start = min(place, len(self.times) - 2)
+            length = abs(self.times[start] - self.times[start + 1])
+        noise_levels = (NoiseLevel(self.times[place], length),)
+        sampler = stochastic_sampler(scheduler, self.arguments)
+        return Step(position // order, total, position, noise_levels, stochastic_sampler=sampler)
+
+
+def watch_pipelines() -> None:
+    """Make every diffusers pipeline open a request when it is called. Nothing else about the call changes.
+
+    It is done to the classes, because a denoiser can be put into any pipeline without dqc seeing that. And it is done
+    anew for each model, because other libraries swap a class's `__call__` and later put back the one that they found.
+    """
+    for base in pipeline_bases():
+        base.__init_subclass__ = classmethod(functools.partial(_watch_new_class, base))
+        _watch(base)
+
+
+def _watch_new_class(base: Any, pipeline_class: Any, **keywords: Any) -> None:
+    super(base, pipeline_class).__init_subclass__(**keywords)
+    _watch(pipeline_class)
+
+
+def _watch(pipeline_class: Any) -> None:
+    call = pipeline_class.__call__
+
+    @functools.wraps(call)
+    def call_as_request(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(current_request.get(), _PipelineRequest | None):  # A step that was declared holds.
+            return call(pipe, *args, **kwargs)
+        with _PipelineRequest(pipe, kwargs) as request, request.running():
+            return call(pipe, *args, **kwargs)
+
+    if inspect.isfunction(call) and call.__code__ is not call_as_request.__code__:  # type: ignore[attr-defined]
+        pipeline_class.__call__ = call_as_request
+    for subclass in pipeline_class.__subclasses__():
+        _watch(subclass)

@@ -37,7 +37,7 @@ from dqc.io import progress
 from dqc.io.cache import Cache, Entry
 from dqc.layers import quant_layers
 from dqc.loading.to_memory import fill
-from dqc.models.components import models_of, qualified
+from dqc.models.components import denoisers_of, models_of, qualified
 from dqc.models.inventory import experts_as_modules
 from dqc.planning import convert
 from dqc.tools.compare.candidates import AnyCandidate

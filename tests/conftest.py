@@ -9,6 +9,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from dqc.errors import warn_once
 from tests.support import lpips_weights
 
 settings.register_profile(
@@ -42,6 +43,11 @@ def _seeded_and_without_gradients():
     torch.manual_seed(0)
     with torch.no_grad():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _nothing_was_said_yet():
+    warn_once.cache_clear()
 
 
 @pytest.fixture(scope="session")

@@ -5,10 +5,12 @@ import torch
 import transformers
 
 import dqc
-from dqc.checkpoint.classes import build_on_meta
-from dqc.planning.convert import describe, install, quant_layers
+from dqc.layers import quant_layers
+from dqc.models.classes import build_on_meta
+from dqc.models.structure import repeated_blocks
+from dqc.planning.convert import install
+from dqc.planning.description import describe
 from dqc.planning.selection import select
-from dqc.planning.structure import repeated_blocks
 from tests.support import pipelines
 from tests.support.families import FAMILIES
 from tests.support.models import relative_error

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,15 +18,18 @@ Sigmas = Tensor | Sequence[float] | Sequence[Sequence[float]]
 MOST_UNFINISHED = 1024
 
 
-class _UnnamedLoop(NamedTuple):
+@dataclass(eq=False)
+class _UnnamedLoop:
     """One that passes no request, so that only the step which it takes next can identify it."""
 
-    request: Request
     # (index, total)
     next_step: tuple[int, int]
     # On `_clock`.
     first_seen: int
-    last_seen: int
+    last_seen: int = 0
+    request: Request = field(default_factory=Request)
+    # Once it has waited for the same step as another, it may be either, and keeps no history.
+    is_confused: bool = False
 
 
 _clock = count()
@@ -70,7 +73,8 @@ def _named(request: Request | None, step: Step) -> Iterator[Request]:
     loop = _take_unnamed(step)
     yield loop.request
     if step.index < step.total - 1:
-        _keep_unnamed(loop._replace(next_step=(step.index + 1, step.total), last_seen=next(_clock)))
+        loop.next_step, loop.last_seen = (step.index + 1, step.total), next(_clock)
+        _keep_unnamed(loop)
     else:  # Those that took no step during all of this loop were given up.
         _unfinished.set(tuple(other for other in _unfinished.get() if other.last_seen > loop.first_seen))
 
@@ -80,17 +84,19 @@ def _take_unnamed(step: Step) -> _UnnamedLoop:
         if loop.next_step == (step.index, step.total):
             _unfinished.set(tuple(other for other in _unfinished.get() if other is not loop))
             return loop
-    return _UnnamedLoop(Request(), (step.index, step.total), first_seen=next(_clock), last_seen=0)
+    return _UnnamedLoop((step.index, step.total), first_seen=next(_clock))
 
 
 def _keep_unnamed(loop: _UnnamedLoop) -> None:
-    twins = [other for other in _unfinished.get() if other.next_step == loop.next_step]
-    if twins and loop.request.history:
-        warn_once(
-            "Two loops in one thread wait for the same step, so the step cache cannot tell them apart, and computes "
-            "it. Give each loop a dqc.Request(), and pass that to dqc.denoising_step."
-        )
-    for twin in twins:
-        twin.request.history.clear()
-        loop.request.history.clear()
-    _unfinished.set((*_unfinished.get(), loop)[-MOST_UNFINISHED:])
+    loops = (*_unfinished.get(), loop)[-MOST_UNFINISHED:]
+    twins = [other for other in loops if other.next_step == loop.next_step]
+    if len(twins) > 1 or loop.is_confused:
+        if loop.request.history:
+            warn_once(
+                "Two unfinished loops in one thread wait for the same step, so the step cache cannot tell them apart, "
+                "and computes the rest of their steps. Give each a dqc.Request(), and pass that to dqc.denoising_step."
+            )
+        for twin in twins:
+            twin.is_confused = True
+            twin.request.history.clear()
+    _unfinished.set(loops)

@@ -16,8 +16,8 @@ from torch import nn
 import dqc
 from dqc.backends import Problem, expected
 from dqc.checkpoint.tensor_files import StoredTensor
-from dqc.planning.plan import weight_bytes
-from dqc.planning.structure import models_of
+from dqc.models.components import models_of
+from dqc.models.inventory import weight_bytes
 from dqc.quant_methods import METHODS, spec_for
 from dqc.tools.demo import TOY_FLUX
 from dqc.tools.fit import run

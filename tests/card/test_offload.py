@@ -9,8 +9,9 @@ import dqc
 from dqc.errors import RunError
 from dqc.generation.calls import Recording
 from dqc.generation.offload import Offload, offload_model, run_with_offload
+from dqc.models.inventory import weight_bytes
+from dqc.plan import ComponentSize, Plan
 from dqc.planning import convert
-from dqc.planning.plan import ComponentSize, Plan, weight_bytes
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.tune import sensitivity
 from tests.support.cli import TOY_FLAGS, dqc_command

@@ -11,10 +11,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import dqc
-from dqc.checkpoint.classes import build_on_meta
 from dqc.checkpoint.maker_names import maker_tensors
 from dqc.checkpoint.tensor_files import create_file
 from dqc.loading.file_to_file import quantize_files
+from dqc.models.classes import build_on_meta
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command, python
 from tests.support.families import FAMILIES

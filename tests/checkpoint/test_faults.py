@@ -81,7 +81,7 @@ def test_a_damaged_checkpoint_is_an_error_that_names_the_cause(checkpoint, messa
 
 
 def test_a_config_with_endless_layers_is_refused(checkpoint, monkeypatch):
-    monkeypatch.setattr("dqc.checkpoint.classes.MAX_MODULES", 1000)
+    monkeypatch.setattr("dqc.models.classes.MAX_MODULES", 1000)
     dqc.load(checkpoint)
     config(lambda c: c.update(num_layers=100))(checkpoint)
     with pytest.raises(dqc.DqcError, match=r"config\.json .*more than 1,000 modules"):

@@ -9,11 +9,12 @@ import torch
 from safetensors.torch import load_file
 
 import dqc
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import config_of
 from dqc.checkpoint.foreign.swizzle import swizzle
 from dqc.checkpoint.source import Source
 from dqc.loading.dtypes import dtypes_text, parse_dtypes
 from dqc.loading.load_plan import LoadPlan
+from dqc.models import classes
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX
 from tests.support import pipelines
 from tests.support.cli import dqc_command
@@ -177,4 +178,4 @@ def test_no_config_names_a_local_path():
     pipe = toy()
     pipe.text_encoder.config.part = {"_name_or_path": str(TOY_FLUX), "width": 1}
     for model in (pipe.vae, pipe.text_encoder):
-        assert str(TOY_FLUX) not in json.dumps(classes.config_of(model))
+        assert str(TOY_FLUX) not in json.dumps(config_of(model))

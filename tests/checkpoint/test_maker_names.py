@@ -3,8 +3,8 @@ import pytest
 import torch
 from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
 
-from dqc.checkpoint.classes import build_on_meta
 from dqc.checkpoint.maker_names import maker_tensors
+from dqc.models.classes import build_on_meta
 from tests.support.families import FAMILIES
 
 SHALLOW = {"num_layers": 2, "num_single_layers": 2}

@@ -5,8 +5,9 @@ import diffusers
 import pytest
 import torch
 
-from dqc.checkpoint.classes import build_on_meta, config_of
+from dqc.checkpoint.configs import config_of
 from dqc.checkpoint.tensor_files import create_file
+from dqc.models.classes import build_on_meta
 from tests.support.cli import python
 from tests.support.single_files import maker_state
 

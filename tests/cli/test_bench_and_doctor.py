@@ -11,7 +11,7 @@ from accelerate import init_empty_weights
 import dqc
 from dqc.backends import BACKENDS
 from dqc.backends.check import Trial
-from dqc.checkpoint.classes import find_class
+from dqc.models.classes import find_class
 from dqc.tools.bench.peers import Peer, installed_peers
 from dqc.tools.bench.run import bench
 from dqc.tools.bench.timing import Timing

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 
 import dqc
 from dqc.integrations import pretrained
-from dqc.planning.convert import quant_layers
+from dqc.layers import quant_layers
 from dqc.tools.demo import TOY_FLUX
 from tests.support.families import FAMILIES, wan_as_its_maker_names_it
 from tests.support.mixtures import text_mixture

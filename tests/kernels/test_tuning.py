@@ -18,7 +18,7 @@ from tests.support.simulated_card import simulated_card
 
 pytest.importorskip("triton")
 from dqc.kernels.gpu import launch, scaled_matmul, tiling
-from dqc.layers.tuning import tune_kernels
+from dqc.serving.warm_up import tune_kernels
 
 CARD = launch.Card("stand-in", 90, 132, 227 << 10)
 

@@ -1,5 +1,4 @@
 import copy
-import json
 
 import accelerate
 import diffusers
@@ -8,12 +7,13 @@ import torch
 from torch import nn
 
 import dqc
-from dqc.checkpoint.classes import build_on_meta
 from dqc.checkpoint.source import Source
 from dqc.generation.calls import Recording
 from dqc.layers import QuantExperts, QuantLayer
 from dqc.loading.file_to_file import quantize_files
+from dqc.models.classes import build_on_meta
 from dqc.planning import convert
+from dqc.planning.description import describe
 from dqc.planning.recipe import METHOD_NAMES
 from dqc.planning.selection import chosen_layers, select
 from dqc.tools.compare.candidates import Candidate
@@ -30,7 +30,7 @@ TOKENS = torch.arange(3, 12)[None]
 
 @pytest.fixture(autouse=True)
 def _nothing_is_dequantized(monkeypatch):
-    monkeypatch.setattr("dqc.layers.expert_view._warn_once", pytest.fail)
+    monkeypatch.setattr("dqc.models.experts.warn_once", pytest.fail)
 
 
 @pytest.fixture(scope="module")
@@ -73,12 +73,6 @@ def test_in_memory_while_loading_file_to_file_and_reloaded_agree(method, source,
         assert torch.equal(run_nucleus(loaded), run_nucleus(model))
 
 
-def test_only_a_checkpoint_with_quantized_experts_is_version_2(source, tmp_path):
-    for version, ignore in ((2, []), (1, ["*.experts.*"])):
-        dqc.save(dqc.load(source, {"method": "fp8", "ignore": ignore}), out := tmp_path / str(version))
-        assert json.loads((out / "config.json").read_text())["quantization_config"]["format_version"] == version
-
-
 def test_an_export_leaves_the_experts_unquantized(source, tmp_path):
     plan = quantize_files(source, dqc.Recipe.of("fp8"), tmp_path / "out", layout="compressed-tensors")
     assert [row.method for row in plan if row.role == "experts"] == ["none", "none"]
@@ -89,7 +83,7 @@ def test_nucleus_at_real_size_halves_and_keeps_its_routers():
     selection = select(recipe, {"": recipe}, {"": model})
     for _, name, spec in chosen_layers(selection):
         convert.install(model, name, spec)
-    plan = convert.describe({"": model}, selection)
+    plan = describe({"": model}, selection)
     assert plan.bytes / plan.source_bytes < 0.51
     routers = [row for row in plan if row.name.endswith("img_mlp.gate")]
     assert {(row.role, row.method) for row in routers} == {("router", "none")}
@@ -190,7 +184,7 @@ def test_fp16_keeps_huge_inputs_and_passes_infinite_ones_on():
 
 
 def test_any_other_use_gets_the_dequantized_weight_and_a_warning(monkeypatch):
-    monkeypatch.setattr("dqc.layers.expert_view._warn_once", (warned := []).append)
+    monkeypatch.setattr("dqc.models.experts.warn_once", (warned := []).append)
     layer, rows = quantized(Experts(torch.randn(2, 8, 32), False), "int8").stack, torch.randn(3, 8)
     assert torch.equal(rows @ layer[1], rows @ layer.dequantize()[1])
     assert torch.equal(torch.einsum("eoi->i", layer), torch.einsum("eoi->i", layer.dequantize()))

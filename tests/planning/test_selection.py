@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import dqc
-from dqc.planning.inventory import quant_layers
-from dqc.planning.patterns import Patterns
-from dqc.planning.plan import weight_bytes
+from dqc.layers import quant_layers
+from dqc.models.inventory import weight_bytes
+from dqc.models.patterns import Patterns
 from dqc.planning.selection import select
 from tests.support.families import FAMILIES
 from tests.support.models import flux, run_flux, toy, unet
@@ -145,7 +145,7 @@ def test_indexed_patterns_match_as_fnmatch_does(patterns, name):
 def test_the_matches_tried_grow_linearly_with_the_overrides(pattern, monkeypatch):
     tried = []
     monkeypatch.setattr(
-        "dqc.planning.patterns.fnmatchcase", lambda *pair: not tried.append(pair) and fnmatch.fnmatch(*pair)
+        "dqc.models.patterns.fnmatchcase", lambda *pair: not tried.append(pair) and fnmatch.fnmatch(*pair)
     )
     for count in (50, 500):
         tried.clear()

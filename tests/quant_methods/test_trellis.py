@@ -198,7 +198,6 @@ def test_a_kernel_that_differs_from_its_twin_is_not_used(monkeypatch, caplog):
 
 
 def test_only_weights_with_a_scale_for_each_row_can_be_trellis_coded():
-    assert (spec_for("w4a8").format_version, spec_for("nvfp4").format_version) == (2, 1)
     assert spec_for("w4a8").activations == spec_for("int8").activations
     with pytest.raises(ValueError, match="unknown scheme"):
         Scheme("trellis4", "fp32", 1, 32)

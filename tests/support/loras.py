@@ -6,13 +6,13 @@ import torch
 from peft.utils import get_peft_model_state_dict
 from safetensors.torch import save_file
 
-from dqc.checkpoint import classes
+from dqc.checkpoint.configs import with_current_names
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import MergedTensor
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.tensor_files import pieces_of
 from dqc.loading.load_plan import LoadPlan
-from dqc.planning.plan import qualified
+from dqc.models.components import qualified
 from tests.support.models import toy
 
 TARGETS = ["to_q", "to_v", "proj_mlp", "norm1.linear", "x_embedder"]
@@ -58,7 +58,7 @@ def merged_by(lora, model, **options):
     source = open_source(model, HubOptions(**options))
     found = {}
     for component, stream in LoadPlan.of(source, None, torch.float32, lora).streams.items():
-        plain = classes.with_current_names(stream.model, source.models[component].tensors)
+        plain = with_current_names(stream.model, source.models[component].tensors)
         for name, tensor in stream.stored.items():
             if isinstance(tensor, MergedTensor):
                 pair = (torch.cat([piece.values for piece in pieces_of(name, one)]) for one in (plain[name], tensor))

@@ -10,7 +10,7 @@ import torch
 
 import dqc
 from dqc.generation.generator import Generator
-from dqc.planning.speedups import Speedups
+from dqc.speedups import states_of
 from dqc.tools.tune import sensitivity, speed_options
 from tests.support import pipelines
 from tests.support.cli import dqc_command
@@ -50,7 +50,7 @@ def device(monkeypatch):
         with unet.conv_in.register_forward_pre_hook(lambda *unused: calls.append(1)):
             result = generate(self, sample, *arguments, **keys)
         quantized = sum(hasattr(layer, "spec") for layer in unet.modules()) / 30
-        cost = costs["weights"] ** min(quantized, 1) * costs["attention"] ** bool(Speedups.of(unet).attention)
+        cost = costs["weights"] ** min(quantized, 1) * costs["attention"] ** ("attention" in states_of(unet))
         cost *= 0.9 if hasattr(unet, "is_compiled") else 1
         costs["steps"].append(len(calls))
         return replace(result, seconds=0.5 + len(calls) * cost)
@@ -98,7 +98,7 @@ def test_it_combines_what_is_faster_on_a_live_pipeline_and_splits_the_gain(model
     work = [8, *(speed.result.computed_steps * cost for cost in (1, 0.8, 0.4))]
     assert [stage.seconds for stage in speed.stages] == pytest.approx([0.5 + 0.9 * own for own in work])
     assert speed.result.psnr == tuning.confirmed.psnr
-    assert not Speedups.of(pipe.unet)
+    assert not states_of(pipe.unet)
 
 
 @pytest.mark.slow

@@ -10,7 +10,7 @@ from compressed_tensors.quantization.utils import calculate_qparams, generate_gp
 from safetensors.torch import load_file, save_file
 
 import dqc
-from dqc.planning.convert import quant_layers
+from dqc.layers import quant_layers
 from tests.support.exports import EXPORTS, export
 from tests.support.models import relative_error, toy
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 import dqc
 import tests.support.vllm_on_cpu  # noqa: F401
-from dqc.checkpoint.classes import default_dtype
 from dqc.loading.file_to_file import quantize_files
+from dqc.models.classes import default_dtype
 from dqc.tools.demo import TOY_FLUX
 from tests.support.exports import EXPORTS, export
 from tests.support.families import FAMILIES

@@ -10,11 +10,10 @@ import torch
 from torch import nn
 
 import dqc
-from dqc.planning.inventory import other_tensors, weighted_layers
-from dqc.planning.plan import Role, weight_bytes
-from dqc.planning.roles import role_of
+from dqc.models.inventory import other_tensors, weight_bytes, weighted_layers
+from dqc.models.roles import Role, role_of
+from dqc.models.structure import repeated_blocks
 from dqc.planning.selection import select
-from dqc.planning.structure import repeated_blocks
 from tests.support.dataflow import TIME, inputs_of_linears
 
 MODELS = {name: getattr(diffusers.models, name) for name in dir(diffusers.models) if name[0].isupper()}

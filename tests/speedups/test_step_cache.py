@@ -16,9 +16,10 @@ from PIL import Image
 from torch import nn
 
 import dqc
-from dqc.layers import step_cache
-from dqc.layers.step_predictor import Predictor
-from dqc.layers.step_schedule import computed_steps
+from dqc.models.pipeline_hooks import stochastic_sampler
+from dqc.models.request import NoiseLevel
+from dqc.speedups.step_cache.predictor import Predictor
+from dqc.speedups.step_cache.schedule import computed_steps
 from dqc.tools.demo import TOY_PROMPTS
 from tests.support import pipelines
 from tests.support.models import paint, relative_error, toy
@@ -78,7 +79,7 @@ def test_on_a_trained_model_it_beats_fewer_steps_and_the_corrector_helps(exact, 
     expected, calls = paint(exact, prompts, 28), calls_of(cached(pipe, 9 / 28).transformer.x_embedder)
     corrected = error(pipe)
     assert len(calls) == 9
-    monkeypatch.setattr(step_cache, "_length", lambda step: 0)
+    monkeypatch.setattr("dqc.models.pipeline_hooks.NoiseLevel", lambda time, length: NoiseLevel(time))
     assert corrected < 0.8 * error(pipe) < 0.5 * error(exact, 9)
 
 
@@ -180,7 +181,9 @@ def test_a_loop_of_ones_own_predicts_every_output_and_forgets_an_abandoned_run()
     model = cached(Curves(), [0, 1, -1])
     list(own_loop(model, torch.full((3,), 9.0), range(3)))
     torch.testing.assert_close(list(own_loop(model, torch.ones(3))), list(own_loop(Curves(), torch.ones(3))))
-    assert model.calls == 2 + 3
+    assert model.calls == 2 + 5  # From step 3 on, it may have been the first loop that went on.
+    list(own_loop(model, torch.ones(3)))
+    assert model.calls == 2 + 5 + 3
 
 
 def test_a_call_that_another_library_put_back_is_watched_again(monkeypatch):
@@ -252,7 +255,7 @@ def test_what_cannot_work_is_refused_or_said(pipe, caplog):
     model = cached(Curves())
     for _ in range(3):
         model(torch.ones(1), 0.0)
-    assert (model.calls, "every step is computed" in caplog.text) == (3, True)
+    assert (model.calls, "computes every step" in caplog.text) == (3, True)
     for index in range(10):
         with dqc.denoising_step(index, 10):
             model(torch.ones(index + 1), 0.0)
@@ -282,5 +285,5 @@ def test_the_schedulers_that_are_refused_are_those_that_draw_noise():
         except Exception:  # It needs another library, or other arguments.
             continue
         tried += 1
-        assert draws_noise == bool(step_cache.obstacle(None, scheduler, {})), type(scheduler).__name__
+        assert draws_noise == bool(stochastic_sampler(scheduler, {})), type(scheduler).__name__
     assert tried > 25

@@ -1,5 +1,4 @@
 import copy
-import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +8,7 @@ import torch
 from PIL import Image
 
 import dqc
-from dqc.layers import QuantLinear, steps
+from dqc.layers import QuantLinear, step_policy
 from tests.support import pipelines
 from tests.support.models import flux, paint, run_flux, toy
 from tests.support.sdxl import run_sdxl, sdxl
@@ -20,7 +19,7 @@ POLICY = {"method": "mxfp4", "wide_steps": {"first": 1, "last": 2}}
 def widths_seen(model):
     seen = []
     layer = next(layer for layer in model.modules() if isinstance(layer, QuantLinear) and layer.spec.wide_steps)
-    layer.register_forward_pre_hook(lambda *unused: seen.append(steps.current.wide))
+    layer.register_forward_pre_hook(lambda *unused: seen.append(step_policy.current.wide))
     return seen
 
 
@@ -44,14 +43,15 @@ def test_a_model_that_no_scheduler_drives_says_so(caplog):
     assert "dqc.denoising_step" in caplog.text
 
 
-def test_a_class_of_ones_own_with_a_scheduler_is_followed():
+def test_a_class_of_ones_own_declares_its_steps():
     class Painter:
         scheduler, model = diffusers.FlowMatchEulerDiscreteScheduler(), with_recipe(POLICY)
 
         def __call__(self, count):
             self.scheduler.set_timesteps(count)
-            for time in self.scheduler.timesteps:
-                output = run_flux(self.model)
+            for index, time in enumerate(self.scheduler.timesteps):
+                with dqc.denoising_step(index, count):
+                    output = run_flux(self.model)
                 self.scheduler.step(output, time, output)
 
     seen = widths_seen(Painter.model)
@@ -136,13 +136,3 @@ def test_a_second_order_step_is_one_step_and_a_pipeline_of_ones_own_is_followed(
     seen = widths_seen(model := with_recipe(POLICY))
     Bare(model, diffusers.FlowMatchEulerDiscreteScheduler())()
     assert seen == [True, False, True, True]
-
-
-def test_the_hook_that_the_first_release_pickled_still_follows_the_steps():
-    hook = pickle.loads(b"cfunctools\npartial\n(cdqc.layers.steps\n_enter\n(I0\nttR.")
-    assert pickle.loads(b"cdqc.layers.steps\n_leave\n.") is steps._leave
-    pipe, seen = toy(), []
-    pipe.transformer.register_forward_pre_hook(hook, with_kwargs=True)
-    pipe.transformer.register_forward_hook(lambda *unused: seen.append(steps.current.wide))
-    paint(pipe, steps=3)
-    assert seen == [True, False, False]

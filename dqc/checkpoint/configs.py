@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
+import weakref
 from typing import Any
 
-from dqc.checkpoint.layout import QuantizationConfig
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig
 from dqc.checkpoint.stored_model import is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.checkpoint.transformers_conversion import as_the_model_holds
-from dqc.checkpoint.transformers_saving import SaveAsVariant
 from dqc.errors import DqcError
 from dqc.layers.state import answer_for_weights
 from dqc.layers.step_policy import follow_steps
@@ -61,3 +61,25 @@ def mark_quantized(model: Any) -> None:
         elif library_of(type(model)) == "transformers":
             setattr(model.config, CONFIG_KEY, quantization.to_dict())
             model.save_pretrained = SaveAsVariant(model)
+
+
+class SaveAsVariant:
+    """Stands in for one model's `save_pretrained`, and gives its files the names that only dqc looks for.
+
+    transformers skips a quantization method that it does not know, and gives those layers random weights.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self._model = weakref.ref(model)  # A cycle would keep a deleted model's memory until the next collection.
+
+    def __call__(
+        self, save_directory: Any, *, variant: str | None = None, max_shard_size: int | str = "5GB", **options: Any
+    ) -> Any:
+        if variant:
+            raise DqcError(f"A model that dqc quantized cannot be saved as the variant {variant}. Leave that out.")
+        model: Any = self._model()
+        options |= {"variant": TRANSFORMERS_VARIANT, "max_shard_size": max_shard_size, "save_original_format": False}
+        return type(model).save_pretrained(model, save_directory, **options)
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._model(),)

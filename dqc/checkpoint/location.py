@@ -3,22 +3,35 @@
 from __future__ import annotations
 
 import glob
+import logging
 import re
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
 import huggingface_hub
-from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError
+from huggingface_hub.errors import (
+    GatedRepoError,
+    LocalEntryNotFoundError,
+    RemoteEntryNotFoundError,
+    RevisionNotFoundError,
+)
 
-from dqc.checkpoint import hub
 from dqc.checkpoint.tensor_files import StoredTensor, read_header
-from dqc.errors import DqcError
+from dqc.errors import DqcError, RunError, first_line
 from dqc.io.text import StrPath
 
+logger = logging.getLogger(__name__)
+T = TypeVar("T")
+
+BUSY_STATUSES = (429, 500, 502, 503, 504)
+FIRST_WAIT_SECONDS = 1.0
+PATIENCE_SECONDS = 45.0
 PIPELINE_INDEX, MODULAR_INDEX, MODEL_CONFIG = "model_index.json", "modular_model_index.json", "config.json"
 ENTRY_FILES = (PIPELINE_INDEX, MODULAR_INDEX, MODEL_CONFIG)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -92,7 +105,7 @@ class Location:
             return None
         if self._failure:
             raise self._failure
-        return hub.ask(self.name, attempt)
+        return _ask_hub(self.name, attempt)
 
     def _name_of(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -116,7 +129,7 @@ class Location:
         if self._failure:
             return self.root
         try:
-            return hub.ask(self.name, lambda: snapshot(patterns, self.is_offline))
+            return _ask_hub(self.name, lambda: snapshot(patterns, self.is_offline))
         except DqcError as error:
             # Without the hub, what is cached has to do. diffusers caches no licence; needed files are checked later.
             if isinstance(error.__cause__, LocalEntryNotFoundError):
@@ -124,3 +137,43 @@ class Location:
                     cached, self._failure = snapshot([], local_files_only=True), error
                     return cached
             raise
+
+
+def _ask_hub(repository: str, request: Callable[[], T]) -> T:
+    """The hub's client retries downloads, but not the calls that list a repository."""
+    deadline, attempts = time.monotonic() + PATIENCE_SECONDS, count()
+    while True:
+        try:
+            return request()
+        except GatedRepoError as error:
+            raise DqcError(
+                f"{repository} is gated. Accept its licence at huggingface.co/{repository}, then run `hf auth login`."
+            ) from error
+        except RevisionNotFoundError as error:
+            raise DqcError(f"{repository} has no such revision ({first_line(error)}). Check its spelling.") from error
+        except Exception as error:  # The client raises its own errors, its HTTP library's, and OSError.
+            if (response := _busy_response(error)) is None:
+                raise DqcError(
+                    f"{repository} is not a folder here, and could not be fetched from the hub ({first_line(error)}). "
+                    "Check the spelling, your login and the network; offline, it must be in the hub's cache already."
+                ) from error
+            asked = response.headers.get("Retry-After", "")
+            wait = max(FIRST_WAIT_SECONDS * 2 ** next(attempts), float(asked) if asked.isdecimal() else 0)
+            if time.monotonic() + wait > deadline:
+                cause = "is limiting your requests" if response.status_code == 429 else "is overloaded or down"
+                raise RunError(
+                    f"The hub {cause} (HTTP {response.status_code}), so {repository} could not be fetched. Try again "
+                    "later, or use what is in the cache with --offline (local_files_only=True)."
+                ) from error
+            logger.warning("The hub is busy (HTTP %d). Trying again in %.0f s.", response.status_code, wait)
+            time.sleep(wait)
+
+
+def _busy_response(error: BaseException | None) -> Any:
+    """The client often wraps the HTTP error in one that speaks of the cache."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        if getattr(response, "status_code", None) in BUSY_STATUSES:
+            return response
+        error = error.__cause__
+    return None

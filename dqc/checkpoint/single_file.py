@@ -10,15 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dqc.checkpoint.components import MODEL_CONFIG, Component, list_components, without_components
-from dqc.checkpoint.foreign import flags, layers, renaming
+from dqc.checkpoint.components import Component, list_components, without_components
+from dqc.checkpoint.foreign import bundles, layers, renaming
 from dqc.checkpoint.foreign.bundles import Part, parts_of
 from dqc.checkpoint.foreign.gguf import read_gguf
 from dqc.checkpoint.foreign.model import decode, read_model
 from dqc.checkpoint.foreign.weights import Tensors
-from dqc.checkpoint.location import HubOptions, Location
-from dqc.checkpoint.model_folder import ModelFolder
-from dqc.checkpoint.source import Source
+from dqc.checkpoint.location import MODEL_CONFIG, HubOptions, Location
+from dqc.checkpoint.source import ModelFolder, Source
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor, read_header, some_names
 from dqc.errors import DqcError
@@ -67,7 +66,7 @@ def open_source(
 
 
 def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
-    flag_tensors, tensors = flags.split_flags(dict(READERS[path.suffix.lower()](path)))
+    flag_tensors, tensors = bundles.split_flags(dict(READERS[path.suffix.lower()](path)))
     if not (parts := parts_of(tensors)):
         raise DqcError(f"{path} holds no weights. Download it again.")
     location = _config_location(path, tensors, options)
@@ -76,7 +75,7 @@ def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
     others = {} if model_class else _other_models(parts, components, name, path)
     notes = _notes_on_unused(parts, path, is_pipeline=bool(others))
     models = {name: replace(stored, notes=(*stored.notes, *notes))} | others
-    wishes = flags.scheduler_settings(flag_tensors)
+    wishes = bundles.scheduler_settings(flag_tensors)
     settings = _scheduler_settings(wishes, components.get("scheduler"), path, can_change=bool(others))
     if not others:
         return Source(location, None, {ALONE: models[name]}, {})
@@ -110,7 +109,7 @@ def _main_model(
     for name in names[:1] if model_class or len(parts) > 1 else names:
         component = replace(components[name], kind=model_class or components[name].kind)
         try:
-            return name, _take(parts, component, path, flags.model_settings(flag_tensors, component.kind))
+            return name, _take(parts, component, path, bundles.model_settings(flag_tensors, component.kind))
         except renaming.MisfitError as error:
             errors.append(error)
     raise errors[0]

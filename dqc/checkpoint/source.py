@@ -11,10 +11,17 @@ from typing import Any
 import torch
 
 from dqc.checkpoint.components import Component, list_components, lone_component
-from dqc.checkpoint.location import HubOptions, Location
-from dqc.checkpoint.model_folder import ModelFolder
-from dqc.checkpoint.stored_model import StoredModel
-from dqc.io.text import StrPath
+from dqc.checkpoint.foreign import comfy
+from dqc.checkpoint.foreign.layers import has_quantized_tensors
+from dqc.checkpoint.foreign.model import read_model
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
+from dqc.checkpoint.location import MODEL_CONFIG, HubOptions, Location
+from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
+from dqc.checkpoint.tensor_files import ReadableTensor
+from dqc.errors import DqcError
+from dqc.io.text import StrPath, read_json_object
+from dqc.models import classes
+from dqc.models.classes import CONFIG_KEY
 from dqc.models.components import Kind, kinds_of, main_component, named
 
 logger = logging.getLogger(__name__)
@@ -93,3 +100,72 @@ class Source:
 def _fetch(folders: Collection[ModelFolder], headers_only: bool) -> None:
     for location in () if headers_only else {folder.location for folder in folders}:
         location.fetch([path for folder in folders if folder.location is location for path in folder.files])
+
+
+class ModelFolder:
+    """Which files hold one model's weights, and how they are to be read."""
+
+    def __init__(self, component: Component) -> None:
+        self.component, self.location = component, component.location
+        self.config, self.folder = component.read_config(), component.folder
+        self.quantization, self.variant = None, component.variant
+        if is_quantized_by_dqc(self.config):
+            self.quantization = QuantizationConfig.parse(self.config[CONFIG_KEY], self.folder / MODEL_CONFIG)
+            self.variant = TRANSFORMERS_VARIANT if classes.library_of(component.kind) == "transformers" else None
+
+    @property
+    def files(self) -> list[Path]:
+        """Those that should hold the weights."""
+        single, index = weight_file_names(classes.library_of(self.component.kind), self.variant)
+        older_index = f"{single.partition('.')[0]}.safetensors.{self.variant}.index.json"
+        indexes = [self.folder / name for name in (index, older_index) if (self.folder / name).is_file()]
+        return _shards(indexes[0]) if indexes else [self.folder / single]
+
+    @property
+    def is_here(self) -> bool:
+        return all(path.exists() for path in self.files)
+
+    def lacks_variant(self, headers_only: bool) -> bool:
+        """Once the variant's files have been fetched, unless only headers are wanted."""
+        if self.quantization or self.variant is None or len(files := self.files) > 1:
+            return False
+        return self.location.header(files[0]) is None if headers_only else not files[0].exists()
+
+    def read(self, headers_only: bool = False) -> StoredModel:
+        tensors: dict[str, ReadableTensor] = {}
+        for path in self.files:
+            if not (headers_only or self.location.obtain(path)) or (header := self.location.header(path)) is None:
+                raise DqcError(f"{path} is missing. {self._advice()}")
+            if twice := tensors.keys() & header.keys():
+                raise DqcError(f"{min(twice)} is in two shards of {self.folder}. Copy or download the model again.")
+            tensors |= header
+        if self.quantization or not (self.config.get(CONFIG_KEY) is not None or has_quantized_tensors(tensors)):
+            # With only attention or a step cache, the weights are plain, and can still be quantized.
+            quantization = self.quantization if self.quantization and self.quantization.layers else None
+            return StoredModel(self.component.kind, self.folder, self.config, quantization, tensors)
+        if not self.is_here and (self.config.get(CONFIG_KEY) is None or any(map(comfy.is_description, tensors))):
+            return self.read()  # ComfyUI's files say what they hold in more than their list of tensors.
+        return read_model(tensors, self.component.kind, self.config, self.folder)
+
+    def _advice(self) -> str:
+        present = sorted(path.name for path in self.folder.glob("*.safetensors"))
+        if len(self.files) > 1:
+            return "The index lists it as a shard: copy or download the model again."
+        if present:
+            return f"The folder has {present[0]}: if that is a variant such as fp16, name it with --variant (variant=)."
+        if self.location.is_hub and self.location.is_offline:
+            return "It is not in the hub's cache, and dqc is offline. Load it once online, or name its --variant."
+        return (
+            "dqc reads safetensors only, because loading .bin or .ckpt files can run code. If you trust those, load "
+            "them with from_pretrained and call save_pretrained. If they have a variant, name it with --variant."
+        )
+
+
+def _shards(index_path: Path) -> list[Path]:
+    weight_map = read_json_object(index_path).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise DqcError(f"{index_path} lists no tensors. Copy or download the model again.")
+    for name in weight_map.values():
+        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors") or "\0" in name:
+            raise DqcError(f"{index_path} points at {name!r}, which is not a shard beside it. Do not trust this copy.")
+    return [index_path.with_name(name) for name in sorted(set(weight_map.values()))]

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import dqc
-from dqc.checkpoint.foreign.export_kinds import LayerKind
-from dqc.checkpoint.foreign.export_layouts import LAYOUTS
+from dqc.checkpoint.foreign.export import LayerKind
+from dqc.checkpoint.foreign.layouts import LAYOUTS
 from dqc.loading import load_plan
 from dqc.loading.file_to_file import quantize_files
 from dqc.quant_methods import QuantSpec

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import dqc
-from dqc.checkpoint.foreign.export_layouts import layout_named
+from dqc.checkpoint.foreign.layouts import layout_named
 from dqc.checkpoint.source import Source
 from dqc.loading.file_to_file import quantize_files
 from dqc.loading.load_plan import LoadPlan

@@ -66,7 +66,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
-        monkeypatch.setattr("dqc.checkpoint.hub.FIRST_WAIT_SECONDS", 0.01)
+        monkeypatch.setattr("dqc.checkpoint.location.FIRST_WAIT_SECONDS", 0.01)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -98,7 +98,7 @@ def test_a_busy_hub_is_asked_again(hub, tmp_path):
 
 @pytest.mark.parametrize("status", [429, 503])
 def test_a_hub_that_stays_busy_is_not_blamed_on_spelling(hub, tmp_path, monkeypatch, status):
-    monkeypatch.setattr("dqc.checkpoint.hub.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("dqc.checkpoint.location.PATIENCE_SECONDS", 0.2)
     hub.refusals = [status] * 100
     with pytest.raises(dqc.DqcError, match=rf"HTTP {status}.*Try again later") as caught:
         load(tmp_path)
@@ -106,7 +106,7 @@ def test_a_hub_that_stays_busy_is_not_blamed_on_spelling(hub, tmp_path, monkeypa
 
 
 def test_the_cache_stands_in_for_a_busy_hub_as_far_as_it_goes(hub, tmp_path, monkeypatch):
-    monkeypatch.setattr("dqc.checkpoint.hub.PATIENCE_SECONDS", 0.05)
+    monkeypatch.setattr("dqc.checkpoint.location.PATIENCE_SECONDS", 0.05)
     snapshot = tmp_path / diffusers.FluxPipeline.download(REPOSITORY, cache_dir=tmp_path / "cache")
     hub.refusals = [429] * 100
     assert Source.open(REPOSITORY, HubOptions(cache_dir=tmp_path / "cache")).is_here

@@ -1,12 +1,17 @@
-"""A single file's parts: the denoiser, and in a bundle the VAE and the text encoders too."""
+"""What a single file holds: a denoiser, in a bundle the VAE and the text encoders too, and flags.
+
+A flag is a tensor whose mere presence changes how a model must be run. Each is honoured or refused.
+"""
 
 from __future__ import annotations
 
+import inspect
 import re
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from dqc.checkpoint.foreign import comfy
 from dqc.checkpoint.foreign.weights import Tensors
+from dqc.errors import DqcError
 
 _PART = re.compile(
     r"(model\.diffusion_model|first_stage_model|(audio_)?vae|vocoder|text_encoder(_\d)?"
@@ -17,6 +22,17 @@ _TRAINING_STATE = re.compile(
     r"(.+\.)?model_ema\.|(first_stage_model\.)?loss\.|denoiser\.sigmas$|model_sampling\.sigmas$|(.+\.)?logit_scale$"
     r"|(betas|logvar|lvlb_weights|posterior_\w+|\w*alphas_cumprod\w*)$"
 )
+# Flag -> what it turns on in the denoiser's config. As in ComfyUI, a model with no such setting ignores it.
+MODEL_FLAGS = {"__index_timestep_zero__": "zero_cond_t"}
+SCHEDULER_FLAGS: dict[str, dict[str, Any]] = {
+    "v_pred": {"prediction_type": "v_prediction"},
+    "ztsnr": {"rescale_betas_zero_snr": True},
+    # Playground v2.5 and CosXL. Only EDM schedulers have a sigma_data.
+    "edm_mean": {"sigma_data": 0.5},
+    "edm_std": {"sigma_data": 0.5},
+    "edm_vpred.sigma_max": {"prediction_type": "v_prediction", "sigma_data": 1.0},
+    "edm_vpred.sigma_min": {"prediction_type": "v_prediction", "sigma_data": 1.0},
+}
 
 
 class Part(NamedTuple):
@@ -46,3 +62,33 @@ def parts_of(tensors: Tensors) -> list[Part]:
 
 def _prefix_of(name: str) -> str:
     return match.group() if (match := _PART.match(name)) else ""
+
+
+def split_flags(tensors: Tensors) -> tuple[Tensors, Tensors]:
+    """The flags by their bare names, and the other tensors."""
+    flags, others = {}, {}
+    for name, tensor in tensors.items():
+        if flag := next((flag for flag in (*MODEL_FLAGS, *SCHEDULER_FLAGS) if f".{name}".endswith(f".{flag}")), None):
+            flags[flag] = tensor
+        elif tensor.numel or comfy.is_description(name):
+            others[name] = tensor
+        else:
+            raise DqcError(
+                f"{tensor.path} holds the flag {name}, which may change how the model must be run, and which dqc does "
+                "not know. If it changes nothing, save the file without that tensor."
+            )
+    return flags, others
+
+
+def model_settings(flags: Tensors, model_class: Any) -> dict[str, Any]:
+    known = inspect.signature(model_class.__init__).parameters
+    return {setting: True for flag, setting in MODEL_FLAGS.items() if flag in flags and setting in known}
+
+
+def scheduler_settings(flags: Tensors) -> dict[str, dict[str, Any]]:
+    """For each flag, what it asks of the scheduler."""
+    settings = {flag: dict(own) for flag, own in SCHEDULER_FLAGS.items() if flag in flags}
+    for flag, own in settings.items():
+        if flag.startswith("edm_vpred."):
+            own[flag.removeprefix("edm_vpred.")] = float(flags[flag].whole().max())
+    return settings

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqc.checkpoint.foreign.export import Layout, Specs
-from dqc.checkpoint.foreign.export_kinds import Inputs, LayerKind
-from dqc.checkpoint.foreign.flags import MODEL_FLAGS
+from dqc.checkpoint.foreign.bundles import MODEL_FLAGS
+from dqc.checkpoint.foreign.export import Inputs, LayerKind, Layout, Specs
 from dqc.checkpoint.foreign.swizzle import swap_nibbles, swizzle
 from dqc.checkpoint.maker_names import maker_tensors
 from dqc.checkpoint.tensor_files import Piece

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from dqc.checkpoint.foreign import comfy, configs, layers, renaming
+from dqc.checkpoint.foreign import comfy, layers, layouts, renaming
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig, tied_names
 from dqc.checkpoint.lazy_tensors import reshaped, runs_of
@@ -61,9 +61,9 @@ def decode(tensors: Tensors, config: dict[str, Any], origin: Path, is_weight_onl
     """One tensor for each of the unquantized model's, still under the file's names."""
     own = {name: tensor for name, tensor in tensors.items() if not comfy.is_description(name)}
     if config.get(CONFIG_KEY) is not None:
-        return layers.decode(own, configs.layer_reader(config[CONFIG_KEY], own, origin / "config.json"))
+        return layers.decode(own, layouts.layer_reader(config[CONFIG_KEY], own, origin / "config.json"))
     if len(own) == len(tensors) and layers.quantized_layers(own) and (stated := _config_in_header(origin)):
-        return layers.decode(own, configs.layer_reader(stated, own, origin))
+        return layers.decode(own, layouts.layer_reader(stated, own, origin))
     return layers.decode(own, comfy.ComfyLayers.of(tensors, is_weight_only).read)
 
 

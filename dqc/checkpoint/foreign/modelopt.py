@@ -1,22 +1,30 @@
-"""Tell whether ModelOpt swizzled a model's NVFP4 scales, which it may do with no word in the config.
+"""ModelOpt's layout, read and written.
 
-Swizzled scales have their plain shape whenever that is a multiple of 128×4. The only hint is a `quantization_config`
-in the file's header, and ModelOpt also writes that when it merely pads the weights or adds per-layer metadata.
+It may swizzle NVFP4 scales with no word in the config, and they keep their shape if that is a multiple of 128×4. The
+only hint is a `quantization_config` in the file's header, which it also writes when it merely pads the weights or adds
+per-layer metadata.
 """
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dqc.checkpoint.foreign import swizzle
-from dqc.checkpoint.foreign.layers import quantized_layers
+from dqc.checkpoint.foreign import omni_names, swizzle
+from dqc.checkpoint.foreign.export import Inputs, LayerKind
+from dqc.checkpoint.foreign.layers import Usage, quantized_layers
+from dqc.checkpoint.foreign.omni import ReadByOmni, only_kind, unquantized_names
 from dqc.checkpoint.foreign.weights import Tensors
-from dqc.checkpoint.tensor_files import ReadableTensor, read_metadata
+from dqc.checkpoint.tensor_files import Piece, ReadableTensor, read_metadata
+from dqc.errors import DqcError
+from dqc.layers import quant_layers
 from dqc.models.classes import CONFIG_KEY
-from dqc.quant_methods import METHODS, fp4
+from dqc.quant_methods import METHODS, QuantSpec, fp4
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +32,30 @@ BLOCK = METHODS["nvfp4"].block_columns
 SAMPLED_LAYERS = 16
 # In standard deviations of what unrelated scales and codes would give.
 CLEAR_EVIDENCE = 5.0
+MODELOPT_ALGORITHMS = {
+    "FP8": "static",
+    "FP8_PER_CHANNEL_PER_TOKEN": "dynamic",
+    "NVFP4": "static",
+    "W4A16_NVFP4": "none",
+    "MXFP8": "dynamic",
+}
 
 
-def has_swizzled_scales(tensors: Tensors) -> bool:
+def usages(config: Mapping[str, Any], tensors: Tensors, path: Path) -> Callable[[str], Usage]:
+    settings, is_swizzled = config.get("quantization", config), _has_swizzled_scales(tensors)
+
+    def usage_of(layer: str) -> Usage:
+        algorithm = str(settings.get("quant_algo")).upper()
+        if algorithm == "MIXED_PRECISION":
+            algorithm = str(settings["quantized_layers"][layer]["quant_algo"]).upper()
+        if algorithm not in MODELOPT_ALGORITHMS:
+            raise DqcError(f"{path} has ModelOpt's {algorithm}, and dqc reads only: {', '.join(MODELOPT_ALGORITHMS)}.")
+        return Usage(MODELOPT_ALGORITHMS[algorithm], is_swizzled=is_swizzled)
+
+    return usage_of
+
+
+def _has_swizzled_scales(tensors: Tensors) -> bool:
     layers = [
         (own["weight_codes"], own["weight_scale"])
         for own in quantized_layers(tensors).values()
@@ -57,3 +86,35 @@ def _evidence_of_swizzling(codes: ReadableTensor, scales: ReadableTensor) -> flo
         return float(torch.stack([logs.flatten(), sizes.flatten()]).corrcoef()[0, 1].nan_to_num())
 
     return (agreement(stored) - agreement(swizzle.unswizzle(stored))) * (sizes.numel() / 2) ** 0.5
+
+
+class ModelOpt(ReadByOmni):
+    name = "modelopt"
+    ALGORITHMS: ClassVar = {
+        LayerKind("fp8"): "FP8_PER_CHANNEL_PER_TOKEN",
+        LayerKind("fp8", Inputs.STATIC, "tensor"): "FP8",
+        LayerKind("nvfp4", Inputs.STATIC): "NVFP4",
+        LayerKind("nvfp4", Inputs.UNQUANTIZED): "W4A16_NVFP4",
+    }
+    kinds = tuple(ALGORITHMS)
+    VLLM_METHODS: ClassVar = {"NVFP4": "modelopt_fp4", "MIXED_PRECISION": "modelopt_mixed"}
+
+    def config(self, model: nn.Module) -> dict[str, Any]:
+        kind = only_kind(model)
+        aliases = [alias for name in quant_layers(model) for alias in omni_names.server_names(name)]
+        # vLLM also skips any layer whose name merely contains an entry. As a glob, an entry matches only whole names.
+        quantized = "\n".join(aliases)
+        ignore = [f"[{name[0]}]{name[1:]}" if name in quantized else name for name in unquantized_names(model)]
+        config: dict[str, Any] = {"quant_algo": self.ALGORITHMS[kind]} | (
+            {"group_size": 16} if kind.method == "nvfp4" else {}
+        )
+        if kind.inputs is Inputs.UNQUANTIZED:  # vLLM-Omni knows this algorithm only as one of a mix.
+            config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": dict.fromkeys(aliases, config)}
+        # Omni's Wan pipeline insists on vLLM's own name for the method. Its other pipelines derive that.
+        is_wan = type(model).__name__.startswith("Wan")
+        method = self.VLLM_METHODS.get(config["quant_algo"], "modelopt") if is_wan else "modelopt"
+        return {"quant_method": method, **config, "ignore": ignore}
+
+    def pieces(self, piece: Piece, field: str, spec: QuantSpec) -> Iterator[Piece]:
+        is_by_channel = field == "weight_scale" and LayerKind.of(spec) == LayerKind("fp8")
+        yield piece._replace(values=piece.values.flatten()) if is_by_channel else piece

@@ -1,21 +1,33 @@
-"""How much memory each component needs beside its weights, found by a run without weights."""
+"""How much memory each component needs beside its weights, found by running a pipeline that has none.
+
+Whatever depends on a weight is a `meta` tensor: a shape that takes no memory and no arithmetic. The rest (tokens,
+masks, timesteps) is computed for real, because pipelines branch on it. Both kinds claim to be on the CPU.
+"""
 
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.generation.sampling import Sampling
 from dqc.models import classes
 from dqc.models.components import is_denoiser
-from dqc.tools.fit.weightless import Activations, WeightlessRun
+
+_CLAIMS = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
+# These need a tensor's values, for which zeros stand in.
+_READS = {"item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "equal", "allclose", "nonzero"}
+_CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose2d, F.conv_transpose3d)
 
 
 def trace_activations(source: Source, models: Mapping[str, nn.Module], sampling: Sampling) -> dict[str, Activations]:
@@ -50,3 +62,79 @@ def _once_for_each_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
         return results[shapes]
 
     return call
+
+
+@dataclass
+class Activations:
+    """Of one component."""
+
+    # The most that was alive while it ran, other components' outputs included.
+    peak_bytes: int = 0
+    # Of any linear layer. A quantized one makes a copy of its input.
+    largest_input_bytes: int = 0
+
+
+class WeightlessRun(TorchFunctionMode):
+    def __init__(self, models: Mapping[str, nn.Module]) -> None:
+        super().__init__()
+        self.activations = {name: Activations() for name in models}
+        self._owners = {id(p): self.activations[name] for name, model in models.items() for p in model.parameters()}
+        tensors = (tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers()))
+        self._known = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
+        self._alive: dict[int, int] = {}
+        self._bytes = 0
+        self._running = Activations()
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name == "__get__":
+            attribute = getattr(func.__self__, "__name__", "")  # type: ignore[attr-defined]
+            return _CLAIMS[attribute] if attribute in _CLAIMS else func(*args)
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        is_shape_only = name != "__set__" and any(operand.is_meta for operand in operands)
+        result = _shape_of(func, name, args, kwargs) if is_shape_only else func(*args, **kwargs)
+        if made := [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]:
+            self._running = next((self._owners[id(t)] for t in operands if id(t) in self._owners), self._running)
+            for tensor in made:
+                self._count(tensor.untyped_storage())
+            # Convolution libraries work on a copy of the input in a layout of their own.
+            workspace = operands[0].nbytes if func in _CONVOLUTIONS else 0
+            self._running.peak_bytes = max(self._running.peak_bytes, self._bytes + workspace)
+            if func is F.linear:
+                self._running.largest_input_bytes = max(self._running.largest_input_bytes, operands[0].nbytes)
+        return result
+
+    def _count(self, storage: torch.UntypedStorage) -> None:
+        if (key := id(storage)) not in self._known and key not in self._alive:
+            self._alive[key] = storage.nbytes()
+            self._bytes += storage.nbytes()
+            weakref.finalize(storage, self._release, key)
+
+    def _release(self, key: int) -> None:
+        self._bytes -= self._alive.pop(key)
+
+
+def _shape_of(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if name in _READS:
+        args, kwargs = tree_map_only(Tensor, _zeros, (args, kwargs))
+    elif name in ("to", "cpu", "type_as"):
+        return args[0].to(_dtype_asked(args[1:], kwargs) or args[0].dtype)
+    elif func is F.scaled_dot_product_attention:
+        # A GPU's kernels never hold the scores, whereas torch's `meta` version would.
+        given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+        return given["query"].new_empty(*given["query"].shape[:-1], given["value"].shape[-1], device="meta")
+    elif name in ("__setitem__", "copy_"):
+        return args[0] if name == "copy_" else None
+    elif name != "__getitem__" or not args[0].is_meta:  # The size of what a mask selects depends on its values.
+        args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to("meta"), (args, kwargs))
+        kwargs = {key: value for key, value in kwargs.items() if key != "device"}
+    return func(*args, **kwargs)
+
+
+def _zeros(tensor: Tensor) -> Tensor:
+    return torch.zeros(tensor.shape, dtype=tensor.dtype) if tensor.is_meta else tensor
+
+
+def _dtype_asked(args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.dtype | None:
+    given = (value.dtype if isinstance(value, Tensor) else value for value in (*args, *kwargs.values()))
+    return next((value for value in given if isinstance(value, torch.dtype)), None)

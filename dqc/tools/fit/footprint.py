@@ -16,7 +16,7 @@ from dqc.models.inventory import layer_at, weight_bytes
 from dqc.planning import convert
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import chosen_layers, recipes_by_component, select
-from dqc.tools.fit.weightless import Activations
+from dqc.tools.fit.activations import Activations
 
 # For the allocator's fragmentation, and the libraries' workspaces.
 ALLOWANCE = 1.05

@@ -21,12 +21,11 @@ from dqc.loading.load_plan import skeleton
 from dqc.models import classes
 from dqc.models.components import Kind, kinds_of, named
 from dqc.models.inventory import weight_bytes
-from dqc.tools.fit.activations import trace_activations
+from dqc.tools.fit.activations import Activations, trace_activations
 from dqc.tools.fit.cards import Card
 from dqc.tools.fit.choices import Choice, combined_snr, denoiser_choices, text_encoder_choices
 from dqc.tools.fit.footprint import Footprint, Sizer, peak_bytes
 from dqc.tools.fit.schema import Fit, Option
-from dqc.tools.fit.weightless import Activations
 
 # From the fastest to the slowest.
 OFFLOADS = (Offload.NONE, Offload.MODEL, Offload.BLOCK)

@@ -14,7 +14,7 @@ import dqc
 from dqc.checkpoint import journal, manifest
 from dqc.generation.generator import Generator
 from dqc.io.cache import Cache
-from dqc.loading import in_place, stream
+from dqc.loading import stream
 from dqc.loading.file_to_file import quantize_files
 from dqc.planning import convert
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
@@ -158,7 +158,7 @@ def test_load_refuses_damaged_codes_but_takes_a_swapped_vae_or_config(tmp_path):
             dqc.load(out, **options)
 
 
-@pytest.mark.parametrize("place", [(in_place, "quantize_weight", 7), (convert, "choose_backends", 1)])
+@pytest.mark.parametrize("place", [(stream, "quantize_pieces", 7), (convert, "choose_backends", 1)])
 def test_an_error_halfway_leaves_the_model_as_it_was(monkeypatch, place):
     model = flux()
     modules, expected = list(model.modules()), run_flux(model)

@@ -1,6 +1,6 @@
 """Fit SmoothQuant's scales, SVDQuant's low-rank branch, GPTQ's rounding and static scales to what a model sees."""
 
-from dqc.calibration.run import Fitted, FittedLayer, calibrate, with_fitted_decisions
+from dqc.calibration.run import Fitted, FittedLayer, calibrate
 from dqc.calibration.samples import CalibrationData, calibration_sampling
 
-__all__ = ["CalibrationData", "Fitted", "FittedLayer", "calibrate", "calibration_sampling", "with_fitted_decisions"]
+__all__ = ["CalibrationData", "Fitted", "FittedLayer", "calibrate", "calibration_sampling"]

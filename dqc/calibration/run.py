@@ -56,7 +56,7 @@ def calibrate(
     `key` covers the weights and the samples. With `all_static`, a static scale is kept even where it does harm.
     """
     jobs = [
-        _Job(component, name, spec, *(cache.entry(key, all_static, component, name, repr(spec), i) for i in range(2)))
+        _Job(component, name, spec, *(cache.entry(key, all_static, component, name, spec.key, i) for i in range(2)))
         for component, name, spec in chosen_layers(selection)
         if spec.is_calibrated
     ]
@@ -70,13 +70,6 @@ def calibrate(
         decision = replace(asked, spec=QuantSpec.from_json(spec), why=f"{asked.why}; {outcome}")
         fitted.setdefault(job.component, {})[job.layer] = FittedLayer(decision, job.tensors)
     return fitted
-
-
-def with_fitted_decisions(selection: Selection, fitted: Fitted) -> Selection:
-    return {
-        component: decisions | {name: layer.decision for name, layer in fitted.get(component, {}).items()}
-        for component, decisions in selection.items()
-    }
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from torch import nn
 
 from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX, Location
 from dqc.errors import DqcError
-from dqc.io.text import read_json_object
+from dqc.io.text import json_text, read_json_object
 from dqc.models import classes
 from dqc.models.components import ALONE
 
@@ -73,13 +73,13 @@ def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str
     return None, lone_component(location, model_class)
 
 
-def is_modular(index: dict[str, Any]) -> bool:
-    """A `ModularPipeline`'s entries have a third item, which says where the component is loaded from."""
-    return bool(_modular_entries(index))
+def write_pipeline_index(folder: Path, index: dict[str, Any]) -> None:
+    kept = {key: value for key, value in index.items() if key not in ("_name_or_path", "_module")}
+    (folder / (MODULAR_INDEX if _modular_entries(kept) else PIPELINE_INDEX)).write_text(json_text(self_contained(kept)))
 
 
 def without_components(index: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
-    if is_modular(index):
+    if _modular_entries(index):
         return {key: value for key, value in index.items() if key not in names}
     return index | {name: [None, None] for name in names}
 
@@ -130,6 +130,7 @@ def _modular(index: dict[str, Any], location: Location) -> dict[str, Component]:
 
 
 def _modular_entries(index: dict[str, Any]) -> dict[str, Any]:
+    """A `ModularPipeline`'s entries have a third item, which says where the component is loaded from."""
     return {name: entry for name, entry in _entries(index, 3).items() if isinstance(entry[2], dict)}
 
 

@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import weakref
 from typing import Any
 
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig
-from dqc.checkpoint.stored_model import is_quantized_by_dqc
+from dqc.checkpoint.location import GENERATION_CONFIG
+from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.checkpoint.transformers_conversion import as_the_model_holds
 from dqc.errors import DqcError
+from dqc.io.text import read_json_object
 from dqc.layers.state import answer_for_weights
 from dqc.layers.step_policy import follow_steps
-from dqc.models.classes import CONFIG_KEY, build_on_meta, library_of
+from dqc.models.classes import CONFIG_KEY, library_of
 from dqc.models.pipeline_hooks import watch_pipelines
 
 
 def with_current_names(model: Any, tensors: dict[str, ReadableTensor]) -> dict[str, ReadableTensor]:
-    """The tensors of files as the model's library would rename and convert them."""
+    """The tensors of files as the library of `model`, which is unquantized, would rename and convert them."""
     if library_of(type(model)) == "diffusers":
         return model._fix_state_dict_keys_on_load(dict(tensors))
-    return as_the_model_holds(build_on_meta(type(model), model.config.to_dict()), tensors)
+    return as_the_model_holds(model, tensors)
+
+
+def load_generation_config(model: Any, stored: StoredModel) -> None:
+    """As `from_pretrained` does for a model that writes text. Older ones keep these settings in config.json."""
+    if (default := getattr(model, "generation_config", None)) is None:
+        return
+    if (path := stored.origin / GENERATION_CONFIG).is_file():
+        model.generation_config = default.from_dict(read_json_object(path))
+    else:
+        model.generation_config = default.from_model_config(copy.deepcopy(stored.config))
 
 
 def config_of(model: Any) -> dict[str, Any]:

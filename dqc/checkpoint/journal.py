@@ -11,6 +11,7 @@ from dqc.checkpoint.manifest import checksum
 from dqc.checkpoint.tensor_files import Piece, StoredTensor
 from dqc.io.cache import Cache
 from dqc.io.disk import sync_all
+from dqc.io.keys import version_of
 from dqc.io.publish import Staging
 
 logger = logging.getLogger(__name__)
@@ -24,7 +25,8 @@ class Journal:
 
     def __init__(self, staging: Staging, key: object) -> None:
         """`key` covers all that decides the checkpoint's bytes. Work under another key is thrown away."""
-        self._folder, self._entry = staging.folder, Cache(staging.work).entry(key)
+        versions = version_of("weights"), version_of("calibration")
+        self._folder, self._entry = staging.folder, Cache(staging.work, "journal").entry(versions, key)
         self._last_entry = time.monotonic()
         # Component -> how many of its source tensors are on the disk.
         self._finished: dict[str, int]

@@ -33,6 +33,7 @@ BUSY_STATUSES = (429, 500, 502, 503, 504)
 FIRST_WAIT_SECONDS = 1.0
 PATIENCE_SECONDS = 45.0
 PIPELINE_INDEX, MODULAR_INDEX, MODEL_CONFIG = "model_index.json", "modular_model_index.json", "config.json"
+GENERATION_CONFIG = "generation_config.json"
 ENTRY_FILES = (PIPELINE_INDEX, MODULAR_INDEX, MODEL_CONFIG)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb")

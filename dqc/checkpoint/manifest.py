@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import math
 from collections.abc import Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from dqc.checkpoint.layout import require_known_version
 from dqc.errors import DqcError
 from dqc.io import progress
 from dqc.io.text import json_text, read_json_object
+
+logger = logging.getLogger(__name__)
 
 MANIFEST = "dqc_manifest.json"
 CHUNK_BYTES = 1 << 21
@@ -102,7 +105,7 @@ def verify(folder: Path) -> int:
 
 
 @contextmanager
-def verifying(files: Iterable[Path]) -> Iterator[None]:
+def verifying(files: Iterable[Path], swappable: Collection[Path] = ()) -> Iterator[None]:
     """Check those of the files that a manifest lists, in another thread while the block reads them."""
     expected = {}
     for path in map(Path.absolute, files):
@@ -113,7 +116,11 @@ def verifying(files: Iterable[Path]) -> Iterator[None]:
         found = {path: pool.submit(checksum, path) for path, digest in expected.items() if digest}
         yield
         for path, digest in found.items():
-            if digest.result() != expected[path]:
+            if digest.result() == expected[path]:
+                continue
+            if path in map(Path.absolute, swappable):
+                logger.warning("%s is not the file that dqc wrote. Unless you swapped it, copy it again.", path)
+            else:
                 raise DqcError(
                     f"{path} has changed since it was written, so its weights cannot be trusted. Copy the checkpoint "
                     f"again, or quantize anew. If you replaced that file on purpose, delete {MANIFEST}."

@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqc.checkpoint.components import is_modular, self_contained
 from dqc.checkpoint.configs import config_of
 from dqc.checkpoint.foreign.export import FolderLayout
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, disk_tensors, weight_file_names
-from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX
+from dqc.checkpoint.location import GENERATION_CONFIG, MODEL_CONFIG
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.checkpoint.tensor_files import Piece, StoredTensor, create_file
 from dqc.io import progress
@@ -40,6 +39,8 @@ class ModelWriter:
     def write(self, model: nn.Module, pieces: Iterable[Piece] | None = None) -> None:
         """In dqc's format. Without `pieces`, the model holds its own tensors."""
         self._write(type(model), config_of(model), disk_tensors(model), pieces or whole_tensors(model))
+        if generation := getattr(model, "generation_config", None):
+            generation.to_json_file(self.folder / GENERATION_CONFIG)
 
     def export(self, model: nn.Module, pieces: Iterable[Piece], layout: FolderLayout) -> None:
         layers = quant_layers(model)
@@ -72,11 +73,6 @@ class ModelWriter:
                 advance(values.nbytes)
         # Last, so that a folder which was cut short has no config to be loaded by.
         (self.folder / MODEL_CONFIG).write_text(json_text(config))
-
-
-def write_pipeline_index(folder: Path, index: dict[str, Any]) -> None:
-    kept = {key: value for key, value in index.items() if key not in ("_name_or_path", "_module")}
-    (folder / (MODULAR_INDEX if is_modular(kept) else PIPELINE_INDEX)).write_text(json_text(self_contained(kept)))
 
 
 def _create_shards(

@@ -10,13 +10,14 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-import yaml
+from huggingface_hub import ModelCardData
 
 from dqc import __version__
 from dqc.checkpoint.layout import FORMAT_VERSION
 from dqc.checkpoint.manifest import MANIFEST, Manifest, Provenance, checksums, written_by_dqc
 from dqc.errors import DqcError
 from dqc.io.disk import require_room, sync_all
+from dqc.io.documents import yaml_text
 from dqc.io.publish import Staging, publish_folder
 
 MODEL_CARD = "README.md"
@@ -91,26 +92,25 @@ def _syncing(folder: Path) -> Iterator[None]:
 
 def model_card(provenance: Provenance, layout: str = "dqc") -> str:
     base = provenance.base_model
-    metadata = {"base_model": base, "base_model_relation": "quantized"} if base else {}
+    relation = "quantized" if base else None
+    metadata = ModelCardData(
+        base_model=base, base_model_relation=relation, library_name="diffusers", tags=["dqc", "quantized"]
+    )
     blocks = [
-        f"---\n{_yaml(metadata | {'library_name': 'diffusers', 'tags': ['dqc', 'quantized']})}---",
+        f"---\n{metadata.to_yaml()}\n---",
         f"# A quantized diffusion model\n\nWritten by dqc {__version__}. The licence of the base model applies.",
     ]
     if not base or "/" not in base:
         blocks.append("Before you upload it, set `base_model` above to the base model's hub id.")
     if provenance.recipe:
-        blocks += ["## Recipe", _fenced(_yaml(provenance.recipe), "yaml")]
+        blocks += ["## Recipe", _fenced(yaml_text(provenance.recipe), "yaml")]
     if provenance.loras:
-        blocks += ["## Merged LoRAs", _fenced(_yaml(provenance.loras), "yaml")]
+        blocks += ["## Merged LoRAs", _fenced(yaml_text(provenance.loras), "yaml")]
     usage = 'import dqc\n\nmodel = dqc.load("PATH", device="cuda")  # This folder, or its hub id.\n'
     if layout == "comfyui":
         usage = 'import dqc\n\nmodel = dqc.load("FILE.safetensors", config="BASE_MODEL", device="cuda")\n'
     blocks += ["## Loading", _OTHER_READERS.get(layout, ""), _fenced(usage, "python")]
     return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def _yaml(value: object) -> str:
-    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True)
 
 
 def _fenced(text: str, language: str) -> str:

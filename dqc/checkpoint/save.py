@@ -7,11 +7,12 @@ from typing import Any
 
 from torch import nn
 
+from dqc.checkpoint.components import write_pipeline_index
 from dqc.checkpoint.configs import config_of, without_origin
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
-from dqc.checkpoint.location import MODEL_CONFIG
+from dqc.checkpoint.location import GENERATION_CONFIG, MODEL_CONFIG
 from dqc.checkpoint.manifest import MANIFEST
-from dqc.checkpoint.model_files import ModelWriter, write_pipeline_index
+from dqc.checkpoint.model_files import ModelWriter
 from dqc.checkpoint.new_checkpoint import new_checkpoint, seal
 from dqc.checkpoint.provenance import provenance_of_live
 from dqc.errors import DqcError
@@ -50,7 +51,7 @@ def save_as_pretrained(model: nn.Module, folder: Path, shard_bytes: int) -> None
 
     def earlier() -> list[str]:
         shards = folder.glob(f"{Path(single).stem}-*-of-*.safetensors")
-        return [MODEL_CONFIG, MANIFEST, index, single, *(path.name for path in shards)]
+        return [MODEL_CONFIG, GENERATION_CONFIG, MANIFEST, index, single, *(path.name for path in shards)]
 
     with publish_files(folder / MODEL_CONFIG, earlier, is_index=True) as staging:
         ModelWriter(staging.folder, shard_bytes).write(model)

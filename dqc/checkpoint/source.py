@@ -37,8 +37,6 @@ class Source:
     components: dict[str, Component]
     # What a single file's flags change in the scheduler's config.
     scheduler_settings: dict[str, Any] = field(default_factory=dict)
-    # False if some weights are known only from headers on the hub.
-    is_here: bool = True
 
     @classmethod
     def open(
@@ -52,8 +50,14 @@ class Source:
             logger.warning("%s", note)
         return source
 
-    def downloaded(self) -> Source:
-        return self._with_models(headers_only=False)
+    def downloaded(self, names: Collection[str] | None = None) -> Source:
+        """With the files of these models, by default of all, in place of their headers on the hub."""
+        absent = [name for name in (self.models if names is None else names) if not self.models[name].is_here]
+        if not absent:
+            return self
+        folders = {name: ModelFolder(self.components[name]) for name in absent}
+        _fetch(folders.values(), headers_only=False)
+        return replace(self, models=self.models | {name: folder.read() for name, folder in folders.items()})
 
     def _with_models(self, headers_only: bool) -> Source:
         components = dict(self.components)
@@ -66,7 +70,7 @@ class Source:
             folders |= {name: ModelFolder(components[name]) for name in lacking}
             _fetch(folders.values(), headers_only)
         models = {name: folder.read(headers_only) for name, folder in folders.items()}
-        return replace(self, models=models, components=components, is_here=all(f.is_here for f in folders.values()))
+        return replace(self, models=models, components=components)
 
     @property
     def accessories(self) -> dict[str, Any]:
@@ -142,10 +146,12 @@ class ModelFolder:
         if self.quantization or not (self.config.get(CONFIG_KEY) is not None or has_quantized_tensors(tensors)):
             # With only attention or a step cache, the weights are plain, and can still be quantized.
             quantization = self.quantization if self.quantization and self.quantization.layers else None
-            return StoredModel(self.component.kind, self.folder, self.config, quantization, tensors)
+            return StoredModel(
+                self.component.kind, self.folder, self.config, quantization, tensors, is_here=self.is_here
+            )
         if not self.is_here and (self.config.get(CONFIG_KEY) is None or any(map(comfy.is_description, tensors))):
             return self.read()  # ComfyUI's files say what they hold in more than their list of tensors.
-        return read_model(tensors, self.component.kind, self.config, self.folder)
+        return replace(read_model(tensors, self.component.kind, self.config, self.folder), is_here=self.is_here)
 
     def _advice(self) -> str:
         present = sorted(path.name for path in self.folder.glob("*.safetensors"))

@@ -26,6 +26,8 @@ class StoredModel:
     converted_dtype: torch.dtype | None = None
     # For people: what was dequantized or ignored.
     notes: tuple[str, ...] = ()
+    # False if it is known only from headers on the hub.
+    is_here: bool = True
 
     @property
     def files(self) -> list[Path]:

@@ -89,6 +89,10 @@ class HeldTensor(ReadableTensor):
     def read(self, start: int, stop: int) -> Tensor:
         return self.values.reshape(-1)[start:stop].contiguous()
 
+    def rows(self, start: int, stop: int) -> Tensor:
+        """Flattening first would copy the whole of a strided weight for each piece."""
+        return self.values[start:stop].reshape(stop - start, math.prod(self.shape[1:])).contiguous()
+
 
 @dataclass(frozen=True)
 class StoredTensor(ReadableTensor):

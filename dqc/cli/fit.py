@@ -45,7 +45,8 @@ def fit(
     """List the recipes and the offloading that fit a card. It needs no GPU, and downloads no weights."""
     with session(as_json, debug) as current:
         from dqc.checkpoint.location import HubOptions
-        from dqc.planning.recipe import RECIPE_SUFFIXES
+        from dqc.io.publish import only_with_force, publish_files
+        from dqc.planning.recipe import RECIPE_SUFFIXES, Recipe
         from dqc.tools.fit import run
         from dqc.tools.fit.cards import Card
 
@@ -57,7 +58,9 @@ def fit(
         best = result.options[0]
         written = out if best.fits else None
         if written is not None:
-            _write_recipe(best.recipe, written.expanduser(), force)
+            file = written.expanduser()
+            with publish_files(file, only_with_force(file, force)) as staging:
+                Recipe.of(best.recipe).save(staging.folder / file.name)
 
         source = {"revision": revision, "variant": variant, "subfolder": subfolder, "config": config}
         given = {name: value for name, value in source.items() if value} | {"dtype": result.dtype}
@@ -67,17 +70,6 @@ def fit(
         current.show(document, lambda console: _print(console, result, usages[0], written))
         if not best.fits:
             raise typer.Exit(GATE_FAILED)
-
-
-def _write_recipe(recipe: dict[str, Any], out: Path, force: bool) -> None:
-    import yaml
-
-    from dqc.io.publish import only_with_force, publish_files
-    from dqc.io.text import json_text
-
-    text = json_text(recipe) if out.suffix.lower() == ".json" else yaml.safe_dump(recipe, sort_keys=False)
-    with publish_files(out, only_with_force(out, force)) as staging:
-        (staging.folder / out.name).write_text(text, encoding="utf-8")
 
 
 def _usage(model: str, given: dict[str, str], option: Option, file: Path | None) -> dict[str, str | None]:

@@ -1,7 +1,8 @@
-"""Parse the YAML and JSON that people type, with limits, and with errors that say what to change."""
+"""The YAML and JSON that people type. They are parsed with limits, and with errors that say what to change."""
 
 from __future__ import annotations
 
+import io
 import json
 import warnings
 from collections import Counter
@@ -24,6 +25,25 @@ def read_document(path: Path) -> Any:
         raise DqcError(f"{path}: {error}") from error
     except RecursionError as error:
         raise DqcError(f"{path} nests more than {MAX_DEPTH} levels deep. Is it the right file?") from error
+
+
+def yaml_text(value: Any) -> str:
+    """As `read_document` reads it back."""
+    from ruamel.yaml import YAML
+
+    writer, text = YAML(), io.StringIO()
+    writer.version, writer.width = (1, 1), MAX_BYTES
+    writer.dump(value, text)
+    return text.getvalue().partition("---")[2].lstrip()  # Without the line that names the version.
+
+
+def on_one_line(mapping: dict[str, Any]) -> Any:
+    """The mapping, marked for `yaml_text`."""
+    from ruamel.yaml import CommentedMap
+
+    marked = CommentedMap(mapping)
+    marked.fa.set_flow_style()
+    return marked
 
 
 def _parse_json(text: str) -> Any:

@@ -14,10 +14,24 @@ import torch
 from PIL import Image
 
 SOURCE_SUFFIXES = (".py", ".cpp", ".h")
+# Raise one when an entry of its kind would come out otherwise, or be read otherwise, under the same key.
+# tests/io/test_cache_versions.py holds each to a stored result.
+VERSIONS = {
+    "weights": 1,  # In a fleet's cache, or from a peer.
+    "journal": 1,  # A half-written checkpoint.
+    "calibration": 1,
+    "references": 1,
+    "checksums": 1,
+}
 
 
 def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_describe).encode()).hexdigest()[:32]
+
+
+def version_of(kind: str) -> int | str:
+    """Any other kind is compiled code, or was learned by running kernels, so every change of the source drops it."""
+    return VERSIONS.get(kind) or source_digest()
 
 
 @cache

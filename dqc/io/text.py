@@ -1,4 +1,4 @@
-"""Read text as people save it, write single files whole, and find the cache."""
+"""Read text as people save it, and JSON as programs do."""
 
 from __future__ import annotations
 
@@ -22,13 +22,7 @@ def read_text(path: Path, max_bytes: int) -> str:
     """Decode UTF-8, UTF-16, UTF-32 or Excel's Windows-1252, and turn every kind of line end into a newline."""
     import chardet
 
-    try:
-        with path.open("rb") as file:
-            raw = file.read(max_bytes + 1)
-    except OSError as error:
-        raise DqcError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    if len(raw) > max_bytes:
-        raise DqcError(f"{path} is larger than the limit of {format_bytes(max_bytes)}. Is it the right file?")
+    raw = _read_bytes(path, max_bytes)
     encoding = chardet.detect(raw, max_bytes=max_bytes, include_encodings=ENCODINGS)["encoding"]
     try:
         text = raw.decode(encoding or "utf-8")
@@ -43,7 +37,7 @@ def read_text(path: Path, max_bytes: int) -> str:
 
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
-        value = json.loads(read_text(path, MAX_JSON_BYTES))
+        value = json.loads(_read_bytes(path, MAX_JSON_BYTES))
     except (ValueError, RecursionError) as error:
         raise DqcError(f"{path} is not valid JSON ({error}). Restore it, or download it again.") from error
     if not isinstance(value, dict):
@@ -53,3 +47,14 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 def json_text(value: object, allow_nan: bool = False) -> str:
     return json.dumps(value, indent=2, allow_nan=allow_nan) + "\n"
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)
+    except OSError as error:
+        raise DqcError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    if len(raw) > max_bytes:
+        raise DqcError(f"{path} is larger than the limit of {format_bytes(max_bytes)}. Is it the right file?")
+    return raw

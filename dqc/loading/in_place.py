@@ -12,22 +12,22 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_sampling, with_fitted_decisions
+from dqc.calibration import CalibrationData, calibration_sampling
 from dqc.checkpoint.configs import mark_quantized
+from dqc.checkpoint.layout import disk_fields
 from dqc.checkpoint.provenance import note_provenance, provenance_of_live
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
-from dqc.layers.weight_pieces import quantize_weight
+from dqc.loading.choices import Choices
+from dqc.loading.stream import Stream, copy_pieces
 from dqc.models.components import kinds_of, models_of
 from dqc.plan import Plan
 from dqc.planning import convert
 from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
-from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
-from dqc.planning.speedups import choose_speedups
-from dqc.quant_methods.weight import fields_of
+from dqc.planning.selection import recipes_by_component
 from dqc.speedups import apply_states
 
 Inputs = Sequence[Mapping[str, Any]]
@@ -38,24 +38,22 @@ def quantize_in_place(
 ) -> Plan:
     """Nothing names a live model's weights, so `calibrations` must be used for these weights alone."""
     models = models_of(pipe_or_module)
-    selection = select(recipe, recipes_by_component(recipe, kinds_of(models)), models)
-    speedups = choose_speedups(recipe, models)
-    convert.require_convertible(models, selection, pin)
-    if inputs is not None and not any(spec.is_calibrated for _, _, spec in chosen_layers(selection)):
+    choices = Choices.of(recipe, recipes_by_component(recipe, kinds_of(models)), models)
+    convert.require_convertible(models, choices.selection, pin)
+    if inputs is not None and not choices.awaits_calibration:
         raise DqcError("Nothing in the recipe calibrates, so it needs no inputs. Add gptq, or leave them out.")
     with tempfile.TemporaryDirectory() as folder:
         data = partial(_calibration_data, pipe_or_module, recipe, inputs)
         key = recipe.calibration.model_dump(), [getattr(model, "dtype", None) for model in models.values()]
-        fitted = calibrate(selection, data, calibrations or Cache(Path(folder)), key)
-        selection = with_fitted_decisions(selection, fitted)
-        _replace_layers(models, selection, fitted, pin)
-    for component, states in speedups.items():
+        choices = choices.calibrated(data, calibrations or Cache(Path(folder)), key)
+        _replace_layers(models, choices, pin)
+    for component, states in choices.speedups.items():
         apply_states(models[component], states)
     provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})
-    for component in selection:
+    for component in choices.selection:
         mark_quantized(models[component])
         note_provenance(models[component], provenance)
-    return describe(models, selection)
+    return describe(models, choices.selection)
 
 
 def _calibration_data(pipe_or_module: Any, recipe: Recipe, inputs: Inputs | None) -> CalibrationData:
@@ -66,26 +64,21 @@ def _calibration_data(pipe_or_module: Any, recipe: Recipe, inputs: Inputs | None
 
 
 @torch.inference_mode(False)
-def _replace_layers(
-    models: Mapping[str, nn.Module], selection: Selection, fitted: Fitted, pin: tuple[str, ...]
-) -> None:
+def _replace_layers(models: Mapping[str, nn.Module], choices: Choices, pin: tuple[str, ...]) -> None:
     """All or none. The new layers wait on the CPU while the originals are kept, so this takes no more VRAM."""
-    chosen, built = chosen_layers(selection), []
+    streams = [choices.applied_to(name, Stream.of_live(models[name]), "cpu") for name in choices.selection]
+    built = [(stream, name, layer) for stream in streams for name, layer in stream.to_quantize.items()]
     by_device: defaultdict[torch.device, nn.ModuleList] = defaultdict(nn.ModuleList)
-    with progress.task("Quantizing", len(chosen)) as advance:
-        for component, name, spec in chosen:
-            model, device = models[component], convert.weight_of(models[component], name).device
-            if fit := fitted.get(component, {}).get(name):
-                fields = fit.fields()
-            else:
-                fields = fields_of(quantize_weight(convert.matrix_of(model, name), spec.weights, device))
-            layer = convert.build(model, name, spec, {field: values.cpu() for field, values in fields.items()})
-            built.append((model, name, layer))
+    size = sum(values.nbytes for _, _, layer in built for values in layer.fields.values())
+    with progress.task("Quantizing", size) as advance:
+        for stream, name, layer in built:
+            device = stream.model.get_parameter(layer.weight_name(name)).device
+            copy_pieces(stream.layer_pieces(name, device), disk_fields(name, layer.spec, layer.fields), advance)
             by_device[device].append(layer)
-            advance(1)
     for device, layers in by_device.items():
         convert.choose_backends(layers, pin, device)
-    for model, name, layer in built:
-        convert.place(model, name, layer)
+    for stream, name, layer in built:
+        convert.place(stream.model, name, layer)
+        stream.stored.clear()  # It would keep the originals on the card.
     for device, layers in by_device.items():
         layers.to(device)

@@ -1,25 +1,28 @@
-"""A source and a recipe, worked out on `meta` before a single weight is read.
-
-Each model that dqc loads is built with no storage, the recipe selects its layers, and quantized layers take their
-places. A `Stream` then pairs the model's tensors with the files'.
-"""
+"""A source and a recipe, worked out from configs and headers before a single weight is read."""
 
 from __future__ import annotations
 
 import logging
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
 
 import torch
 from torch import nn
 
 from dqc.backends.hardware import best_device
-from dqc.calibration import Fitted, with_fitted_decisions
+from dqc.checkpoint import manifest
+from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.foreign.export import Layout
-from dqc.checkpoint.lora import Loras, read_changes
+from dqc.checkpoint.lora import Loras, ModelChanges, read_changes
+from dqc.checkpoint.provenance import provenance_of_source
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
+from dqc.loading.choices import Choices
 from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
 from dqc.loading.stream import Stream
 from dqc.models import classes
@@ -28,24 +31,27 @@ from dqc.plan import ComponentSize, Plan
 from dqc.planning import convert
 from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
-from dqc.planning.selection import Selection, chosen_layers, recipes_by_component, select
-from dqc.planning.speedups import choose_speedups, require_no_speedups, sped_up_components
+from dqc.planning.selection import recipes_by_component
+from dqc.planning.speedups import require_no_speedups
 from dqc.speedups import apply_states
 
 logger = logging.getLogger(__name__)
+NO_CHANGE = Recipe(method="none")
 
 
 @dataclass(frozen=True)
 class LoadPlan:
+    """Plain data. Downloading and calibrating each replace a field, and decide nothing again."""
+
     source: Source
     dtype: Dtypes
-    selection: Selection
-    # The denoisers, and whatever else changes or only dqc can read. Others are left to their own library.
-    streams: dict[str, Stream]
     recipe: Recipe
     lora: Loras | None
     # None: dqc's own.
     layout: Layout | None
+    # What the LoRAs do to each component.
+    changes: dict[str, ModelChanges]
+    choices: Choices
 
     @classmethod
     def of(
@@ -55,48 +61,84 @@ class LoadPlan:
         dtype: Dtypes | None = None,
         lora: Loras | None = None,
         layout: Layout | None = None,
-        fitted: Fitted | None = None,
     ) -> LoadPlan:
-        """A recipe that needs calibration can be planned without `fitted`, but not streamed."""
-        dtype, recipe = resolve_dtypes(dtype, source), recipe or Recipe(method="none")
-        recipes = recipes_by_component(recipe, source.kinds)
-        changes, fitted = read_changes(lora, source), fitted or {}
-        changed = {*recipes, *changes, *sped_up_components(recipe)}
+        dtype, recipe = resolve_dtypes(dtype, source), recipe or NO_CHANGE
+        recipes, changes = recipes_by_component(recipe, source.kinds), read_changes(lora, source)
         models = {
             name: skeleton(stored, dtype_of(dtype, name))
             for name, stored in source.models.items()
-            if name in changed or stored.needs_dqc or name in source.denoisers
+            if recipe != NO_CHANGE and name in (*source.denoisers, *recipe.components)
         }
-        selection = select(recipe, recipes, models)
-        for component, states in choose_speedups(recipe, models).items():
-            apply_states(models[component], states)
+        choices = Choices.of(recipe, recipes, models)
         if layout:
-            selection = _for_export(layout, selection, models, source)
-        groups = {name: layout.scale_groups(models[name], own) for name, own in selection.items() if layout}
-        selection = with_fitted_decisions(selection, fitted)
-        for component, name, spec in chosen_layers(selection):
-            convert.install(models[component], name, spec)
-        streams = {
-            name: Stream.match(models[name], source.models[name], changes.get(name), fitted.get(name), groups.get(name))
-            for name in models
-        }
-        return cls(source, dtype, selection, streams, recipe, lora, layout)
+            _require_exportable(layout, choices, models, source)
+            choices = choices.for_layout(layout, models)
+        return cls(source, dtype, recipe, lora, layout, changes, choices)
 
     @property
-    def awaits_calibration(self) -> bool:
-        return any(stream.awaits_calibration for stream in self.streams.values())
+    def changed(self) -> list[str]:
+        """The denoisers, and whatever else changes or only dqc can read. Caches and peers hold just these."""
+        names = {*self.source.denoisers, *self.choices.selection, *self.choices.speedups, *self.changes}
+        return [name for name, stored in self.source.models.items() if name in names or stored.needs_dqc]
+
+    @cached_property
+    def streams(self) -> dict[str, Stream]:
+        """Of the changed components. Loading fills these very models."""
+        return {name: self._new_stream(name) for name in self.changed}
+
+    def stream(self, component: str) -> Stream:
+        return self.streams[component] if component in self.changed else self._new_stream(component)
+
+    def _new_stream(self, component: str) -> Stream:
+        stored = self.source.models[component]
+        model = skeleton(stored, dtype_of(self.dtype, component))
+        stream = self.choices.applied_to(component, Stream.match(model, stored, self.changes.get(component)))
+        apply_states(model, self.choices.speedups.get(component, {}))
+        for name, layer in stream.to_quantize.items():
+            convert.place(model, name, layer)
+        return stream
 
     @property
     def plan(self) -> Plan:
-        others = [(name, stored.nbytes) for name, stored in self.source.models.items() if name not in self.streams]
-        models = {name: stream.model for name, stream in self.streams.items()}
-        plan = describe(
-            models, self.selection, tuple(ComponentSize(name, n, n, self.source.kinds[name]) for name, n in others)
+        others = tuple(
+            ComponentSize(name, stored.nbytes, stored.nbytes, self.source.kinds[name])
+            for name, stored in self.source.models.items()
+            if name not in self.streams
         )
+        plan = describe({name: stream.model for name, stream in self.streams.items()}, self.choices.selection, others)
         notes = [*plan.notes, *self.source.notes]
-        if self.awaits_calibration:
+        if self.choices.awaits_calibration:
             notes.append("Calibration keeps each technique only where it helps, so the sizes may come out smaller.")
         return replace(plan, notes=tuple(notes))
+
+    @property
+    def provenance(self) -> manifest.Provenance:
+        provenance = provenance_of_source(self.source, self.lora)
+        if self.recipe == NO_CHANGE:
+            return provenance
+        return provenance.model_copy(update={"recipe": self.recipe.to_dict()})
+
+    @property
+    def input_paths(self) -> list[Path]:
+        return [self.source.location.folder, *(stored.origin for stored in self.source.models.values())]
+
+    @property
+    def input_key(self) -> tuple[str, str]:
+        return source_key(self.source), lora_key(self.lora)
+
+    def verifying(self, components: Collection[str]) -> AbstractContextManager[None]:
+        """Damaged codes still decode to plausible weights, so they are refused. Other files may be swapped."""
+        models = [self.source.models[name] for name in components]
+        swappable = {path for stored in models if not stored.quantization for path in stored.files}
+        return manifest.verifying([path for stored in models for path in stored.files], swappable)
+
+    @contextmanager
+    def unchanged_inputs(self) -> Iterator[None]:
+        before = self.input_key
+        yield
+        if self.input_key != before:
+            name = self.source.location.name
+            raise DqcError(f"{name} changed while it was being read. Wait for its writer, then run again.")
 
     def warn_if_fp32(self, device: torch.device) -> None:
         """For a dtype that nobody chose. A model loaded on the CPU is usually moved to the GPU, if there is one."""
@@ -110,11 +152,12 @@ class LoadPlan:
             )
 
 
-def _for_export(layout: Layout, selection: Selection, models: dict[str, nn.Module], source: Source) -> Selection:
+def _require_exportable(layout: Layout, choices: Choices, models: dict[str, nn.Module], source: Source) -> None:
+    for component, states in choices.speedups.items():
+        apply_states(models[component], states)
     require_no_speedups(models, f"The format {layout.name}")
-    if any(stored.quantization for stored in source.models.values()) or not selection:
+    if any(stored.quantization for stored in source.models.values()) or not choices.selection:
         raise DqcError(f"The format {layout.name} is written from unquantized weights, with a method. Name those.")
-    return layout.amend(selection, models)
 
 
 def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:

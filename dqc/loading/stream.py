@@ -6,9 +6,11 @@ of the files. A piece is quantized as it arrives, handed on, and dropped.
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -18,8 +20,9 @@ from dqc.checkpoint.configs import with_current_names
 from dqc.checkpoint.layout import COMPUTE_DTYPES, disk_fields, disk_name, disk_tensors, tied_names
 from dqc.checkpoint.lora import MergedTensor, ModelChanges, with_loras
 from dqc.checkpoint.stored_model import StoredModel
-from dqc.checkpoint.tensor_files import Piece, ReadableTensor, pieces_of, some_names
+from dqc.checkpoint.tensor_files import HeldTensor, Piece, ReadableTensor, pieces_of, some_names
 from dqc.errors import DqcError
+from dqc.io.progress import Advance
 from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.weight_pieces import WeightSource, largest_magnitude, quantize_pieces, require_finite
 from dqc.models import classes
@@ -34,33 +37,25 @@ UNQUANTIZED_DTYPES = (*COMPUTE_DTYPES.values(), torch.float64)
 
 @dataclass(frozen=True)
 class Stream:
-    # Its quantized layers are in place. Its tensors are on `meta` until they are loaded.
+    # One that comes from files is on `meta` until it is filled.
     model: nn.Module
-    # What the files hold for each of the model's tensors, with any LoRAs merged in.
+    # What the source holds for each of the model's tensors, with any LoRAs merged in.
     stored: dict[str, ReadableTensor]
-    # The layers that are unquantized in the files.
-    to_quantize: dict[str, QuantLayer]
+    # The new layers for those that are unquantized in the source.
+    to_quantize: dict[str, QuantLayer] = dataclasses.field(default_factory=dict)
     # Those of them that calibration has quantized already.
-    fitted: Mapping[str, FittedLayer]
-    # Layer -> all the layers that share its tensor scale, because an export's reader fuses them.
-    scale_groups: Mapping[str, Sequence[str]]
+    fitted: Mapping[str, FittedLayer] = dataclasses.field(default_factory=dict)
+    scale_groups: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def match(
-        cls,
-        model: nn.Module,
-        source: StoredModel,
-        changes: ModelChanges | None = None,
-        fitted: Mapping[str, FittedLayer] | None = None,
-        scale_groups: Mapping[str, Sequence[str]] | None = None,
-    ) -> Stream:
-        to_quantize = {} if source.quantization else quant_layers(model)
-        stored = with_loras(match_tensors(model, source), changes)
-        return cls(model, stored, to_quantize, fitted or {}, scale_groups or {})
+    def match(cls, model: nn.Module, source: StoredModel, changes: ModelChanges | None = None) -> Stream:
+        """`model` is the source's skeleton."""
+        return cls(model, with_loras(_match_tensors(model, source), changes))
 
-    @property
-    def awaits_calibration(self) -> bool:
-        return any(layer.spec.is_calibrated and name not in self.fitted for name, layer in self.to_quantize.items())
+    @classmethod
+    def of_live(cls, model: nn.Module) -> Stream:
+        parameters = model.named_parameters(remove_duplicate=False)
+        return cls(model, {name: HeldTensor.of(Path(), parameter.detach()) for name, parameter in parameters})
 
     @property
     def nbytes(self) -> int:
@@ -72,22 +67,22 @@ class Stream:
 
         With `round_first`, weights are rounded to the model's dtype, as `from_pretrained` would, then quantized.
         """
-        targets = disk_tensors(self.model)
+        targets, buffers = disk_tensors(self.model), self._buffers()
         owners = {layer.weight_name(name): name for name, layer in self.to_quantize.items()}
         for name, stored in self.stored.items():
             if name in owners:
-                yield self._quantized(owners[name], device, round_first)
+                yield self.layer_pieces(owners[name], device, round_first)
             else:
-                yield self._copied(name, stored, targets[name].dtype)
+                yield _checked(name, stored, targets[name].dtype, id(stored) in buffers)
 
-    def _copied(self, name: str, stored: ReadableTensor, dtype: torch.dtype) -> Iterator[Piece]:
-        for piece in pieces_of(name, stored):
-            values = piece.values.to(dtype)
-            if dtype in UNQUANTIZED_DTYPES and not _is_buffer(self.model, name):  # Masks hold -inf on purpose.
-                require_finite(name, values)
-            elif _holds_nan_code(name, values):
-                raise DqcError(f"{name} in {stored.path} holds NaN. The file is damaged: copy or download it again.")
-            yield piece._replace(values=values)
+    def pieces_as_stored(self, source: StoredModel) -> Iterator[Iterator[Piece]]:
+        """Under the files' own names and dtypes, so that a copy of a component loses nothing."""
+        buffers = self._buffers()
+        return (_checked(name, stored, stored.dtype, id(stored) in buffers) for name, stored in source.tensors.items())
+
+    def _buffers(self) -> set[int]:
+        names = (name for name, _ in self.model.named_buffers(remove_duplicate=False))
+        return {id(self.stored[name]) for name in names if name in self.stored}
 
     def bands(self, name: str, device: torch.device, round_first: bool = True) -> Iterator[tuple[int, Fields]]:
         """A layer in `to_quantize`, as (first row, the fields of some rows)."""
@@ -104,7 +99,7 @@ class Stream:
         for row, piece in quantize_pieces(self._matrix(name, round_first), spec.weights, device, amax):
             yield row, fitted | fields_of(piece)
 
-    def _quantized(self, name: str, device: torch.device, round_first: bool) -> Iterator[Piece]:
+    def layer_pieces(self, name: str, device: torch.device, round_first: bool = True) -> Iterator[Piece]:
         spec = self.to_quantize[name].spec
         for row, fields in self.bands(name, device, round_first):
             for field, values in fields.items():
@@ -124,6 +119,22 @@ class Stream:
         return layer.as_matrix(WeightSource(layer.weight_name(name), rows, stored.numel // rows, read))
 
 
+def copy_pieces(pieces: Iterable[Piece], targets: Mapping[str, Tensor], advance: Advance) -> None:
+    for name, start, values in pieces:
+        targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
+        advance(values.nbytes)
+
+
+def _checked(name: str, stored: ReadableTensor, dtype: torch.dtype, is_buffer: bool) -> Iterator[Piece]:
+    for piece in pieces_of(name, stored):
+        values = piece.values.to(dtype)
+        if dtype in UNQUANTIZED_DTYPES and not is_buffer:  # Masks hold -inf on purpose.
+            require_finite(name, values)
+        elif _holds_nan_code(name, values):
+            raise DqcError(f"{name} in {stored.path} holds NaN. The file is damaged: copy or download it again.")
+        yield piece._replace(values=values)
+
+
 def _holds_nan_code(name: str, values: Tensor) -> bool:
     """E4M3's NaNs are the largest signed and the largest unsigned byte, and E8M0's is the latter."""
     if values.dtype == torch.float8_e4m3fn:
@@ -131,26 +142,34 @@ def _holds_nan_code(name: str, values: Tensor) -> bool:
     return values.dtype == torch.uint8 and name.endswith(".weight_scale") and bool(values.max() == E8M0_NAN)
 
 
-def _is_buffer(model: nn.Module, name: str) -> bool:
-    owner, _, field = name.rpartition(".")
-    return field in model.get_submodule(owner)._buffers
-
-
-def match_tensors(model: nn.Module, source: StoredModel) -> dict[str, ReadableTensor]:
-    """A quantized layer needs its codes and scales from a quantized source, and its weight from any other."""
-    wanted, layers = disk_tensors(model), quant_layers(model)
-    fields = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
+def _match_tensors(model: nn.Module, source: StoredModel) -> dict[str, ReadableTensor]:
+    """Pair each tensor that the model needs with one in its files, or say why the two do not belong together."""
     found = dict(source.tensors) if source.needs_dqc else with_current_names(model, source.tensors)
-    if source.quantization:
-        _restore_true_dtypes(found, wanted, layers)
-    else:
-        wanted = {name: tensor for name, tensor in wanted.items() if name not in fields}
-        wanted |= {layer.weight_name(name): layer.weight for name, layer in layers.items()}
-    for first, *others in tied_names(model):
-        for alias in found.keys() & others:
-            found.setdefault(first, found.pop(alias))
-    _require_agreement(wanted, found, source, exact=fields if source.quantization else set())
+    for names in tied_names(model):
+        _settle_tie(model, names, found)
+    wanted, layers = disk_tensors(model), quant_layers(model)
+    _restore_true_dtypes(found, wanted, layers)
+    fields = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
+    _require_agreement(wanted, found, source, exact=fields)
     return {name: found[name] for name in wanted}
+
+
+def _settle_tie(model: nn.Module, names: list[str], found: dict[str, ReadableTensor]) -> None:
+    """Files may hold a tied weight under any of its names. As in transformers, copies that differ are untied."""
+    first, *others = names
+    for alias in filter(found.__contains__, others):
+        if first in found and _differ(found[first], found[alias]):
+            owner, _, field = alias.rpartition(".")
+            setattr(model.get_submodule(owner), field, nn.Parameter(torch.empty_like(model.get_parameter(alias))))
+        else:
+            found.setdefault(first, found.pop(alias))
+
+
+def _differ(first: ReadableTensor, second: ReadableTensor) -> bool:
+    if not (first.path.exists() and second.path.exists()):  # What is still on the hub is only being planned.
+        return False
+    pairs = zip(pieces_of("", first), pieces_of("", second), strict=True)
+    return first.shape != second.shape or not all(torch.equal(left.values, right.values) for left, right in pairs)
 
 
 def _restore_true_dtypes(

@@ -15,7 +15,7 @@ from dqc.checkpoint.configs import config_of
 from dqc.checkpoint.foreign.export_comfyui import ComfyUI, flag_tensors, layer_pieces
 from dqc.checkpoint.layout import disk_tensors
 from dqc.checkpoint.lazy_tensors import Run, splice
-from dqc.checkpoint.lora import MergedTensor, parse_loras
+from dqc.checkpoint.lora import parse_loras
 from dqc.checkpoint.maker_names import Rows, maker_tensors
 from dqc.checkpoint.manifest import Provenance
 from dqc.checkpoint.new_checkpoint import new_checkpoint
@@ -26,11 +26,10 @@ from dqc.io import progress
 from dqc.io.disk import require_room
 from dqc.io.publish import only_with_force, publish_files
 from dqc.layers.weight_pieces import require_finite
-from dqc.loading.load_plan import LoadPlan, input_paths, unchanged_inputs
+from dqc.loading.load_plan import LoadPlan
 from dqc.loading.stream import Stream
-from dqc.loading.to_memory import provenance_of, ready_to_stream
+from dqc.loading.to_memory import ready_to_stream
 from dqc.models import classes
-from dqc.models.components import is_denoiser
 from dqc.planning.selection import chosen_layers
 from dqc.quant_methods.weight import Fields, empty_fields, field_blocks, part_of
 
@@ -39,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, force: bool, offload: Offload) -> LoadPlan:
     """`out` is a folder, or the .safetensors file itself. Return the plan as calibration left it."""
-    provenance, inputs = provenance_of(load_plan), input_paths(load_plan.source)
+    provenance, inputs = load_plan.provenance, load_plan.input_paths
     _require_no_merge_outside_denoisers(load_plan)
     file_names = _file_names(load_plan, provenance)
     size = sum(load_plan.streams[component].nbytes for component in file_names)
@@ -56,10 +55,10 @@ def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, forc
     with output as staging:
         require_room(staging.folder, size, out)
         load_plan = ready_to_stream(load_plan, device, offload)
-        with unchanged_inputs(load_plan):
+        with load_plan.unchanged_inputs(), load_plan.verifying(file_names):
             for component, name in file_names.items():
                 ComfyFile(load_plan.streams[component], device).write(staging.folder / name, provenance)
-    specs = (spec for _, _, spec in chosen_layers(load_plan.selection))
+    specs = (spec for _, _, spec in chosen_layers(load_plan.choices.selection))
     if any(spec.method == "fp8" and spec.activations and not spec.static_activations for spec in specs):
         logger.warning(
             "ComfyUI casts FP8 activations without a scale, so it clips them at ±448, which dqc does not. If its "
@@ -69,10 +68,8 @@ def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, forc
 
 
 def _require_no_merge_outside_denoisers(load_plan: LoadPlan) -> None:
-    for component, stream in load_plan.streams.items():
-        if not is_denoiser(component, stream.model) and any(
-            isinstance(t, MergedTensor) for t in stream.stored.values()
-        ):
+    for component in load_plan.changes:
+        if component not in load_plan.source.denoisers:
             raise DqcError(
                 f"A LoRA changes the {component}, and ComfyUI's file holds the denoiser alone. To merge only the "
                 "denoiser's part, aim it there: --lora FILE@transformer."

@@ -2,32 +2,33 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from functools import partial
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from dqc.calibration import CalibrationData, Fitted, calibrate, calibration_sampling
-from dqc.checkpoint.configs import mark_quantized
-from dqc.checkpoint.fingerprint import lora_key, source_key
+from dqc.calibration import CalibrationData, calibration_sampling
+from dqc.checkpoint.components import self_contained
+from dqc.checkpoint.configs import load_generation_config, mark_quantized
 from dqc.checkpoint.layout import disk_tensors, tied_names
-from dqc.checkpoint.manifest import Provenance, verifying
-from dqc.checkpoint.provenance import note_provenance, provenance_of_source
+from dqc.checkpoint.provenance import note_provenance
 from dqc.checkpoint.source import Source
-from dqc.errors import DqcError
+from dqc.errors import DqcError, first_line
 from dqc.generation.offload import Offload, offload_pipeline, run_with_offload
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
+from dqc.loading.casts import cast_between_components
+from dqc.loading.choices import Choices
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.pipelines import build_pipeline
-from dqc.loading.stream import Stream
+from dqc.loading.stream import Stream, copy_pieces
 from dqc.models.components import ALONE
+from dqc.models.pipeline_info import PipelineInfo
 from dqc.planning import convert
-from dqc.planning.recipe import Recipe
 
 
 def load_into_memory(
@@ -36,40 +37,46 @@ def load_into_memory(
     pin: tuple[str, ...],
     round_first: bool = True,
     offload: Offload = Offload.NONE,
+    received: Mapping[str, nn.Module] | None = None,
 ) -> Any:
-    """`offload` is for a pipeline, and is not AUTO: `run_with_offload` settles that."""
-    home = offload.home(device)
-    load_plan = ready_to_stream(load_plan, device)
+    """`offload` is not AUTO: `run_with_offload` settles that. `received` are models that a peer has filled."""
+    home, models = offload.home(device), dict(received or {})
+    unread = [name for name in load_plan.source.models if name not in models]
+    load_plan = ready_to_stream(load_plan, device, components=unread)
+    source = load_plan.source
     # Tensors made in inference mode could never be updated outside it.
-    with torch.inference_mode(False), verifying(quantized_files(load_plan.source)):
-        for stream in load_plan.streams.values():
+    with torch.inference_mode(False), load_plan.verifying(unread):
+        streams = {name: load_plan.stream(name) for name in unread}
+        for stream in streams.values():
             convert.choose_backends(stream.model, pin, device)  # First, so that its trials do not add to the peak.
-        models = {name: fill(name, stream, device, round_first, home) for name, stream in load_plan.streams.items()}
-        return offload_pipeline(assemble(load_plan, models, home), offload, device)
+        models |= {name: fill(name, stream, device, round_first, home) for name, stream in streams.items()}
+        provenance = load_plan.provenance
+        for name, model in models.items():
+            load_generation_config(model, source.models[name])
+            if name in load_plan.changed:
+                note_provenance(model, provenance)
+        result = models[ALONE] if source.pipeline_index is None else build_pipeline(source, models).to(home)
+        if isinstance(load_plan.dtype, dict):
+            cast_between_components(result)
+        return offload_pipeline(result, offload, device)
 
 
-def quantized_files(source: Source) -> list[Path]:
-    """Damaged codes still decode to plausible weights, so only a checksum can tell. Other files may be swapped."""
-    return [path for stored in source.models.values() if stored.quantization for path in stored.files]
-
-
-def provenance_of(load_plan: LoadPlan) -> Provenance:
-    provenance, recipe = provenance_of_source(load_plan.source, load_plan.lora), load_plan.recipe
-    return provenance if recipe == Recipe(method="none") else provenance.model_copy(update={"recipe": recipe.to_dict()})
-
-
-def ready_to_stream(load_plan: LoadPlan, device: torch.device, offload: Offload = Offload.AUTO) -> LoadPlan:
-    """The same plan, with the weights downloaded and the layers calibrated, where either was still to do."""
-    choices = load_plan.recipe, load_plan.dtype, load_plan.lora, load_plan.layout
-    if not load_plan.source.is_here:
-        load_plan = LoadPlan.of(load_plan.source.downloaded(), *choices)
-    if load_plan.awaits_calibration:
-        load_plan = LoadPlan.of(load_plan.source, *choices, fitted=_calibrate(load_plan, device, offload))
+def ready_to_stream(
+    load_plan: LoadPlan,
+    device: torch.device,
+    offload: Offload = Offload.AUTO,
+    components: Collection[str] | None = None,
+) -> LoadPlan:
+    """The same plan, with `components` (by default all) downloaded and the layers calibrated."""
+    if (source := load_plan.source.downloaded(components)) is not load_plan.source:
+        load_plan = replace(load_plan, source=source)
+    if load_plan.choices.awaits_calibration:
+        load_plan = replace(load_plan, choices=_calibrate(load_plan, device, offload))
     return load_plan
 
 
-def _calibrate(load_plan: LoadPlan, device: torch.device, offload: Offload) -> Fitted:
-    source, dtype, lora = load_plan.source, load_plan.dtype, load_plan.lora
+def _calibrate(load_plan: LoadPlan, device: torch.device, offload: Offload) -> Choices:
+    source = load_plan.source
     if source.pipeline_index is None:
         raise DqcError(
             f"Calibration generates samples, and {source.location.name} is a single model. Name the whole pipeline, "
@@ -77,27 +84,29 @@ def _calibrate(load_plan: LoadPlan, device: torch.device, offload: Offload) -> F
         )
     sampling = calibration_sampling(partial(Sampling.of, source), load_plan.recipe.calibration)
     prompts = [sample.prompt for sample in sampling.samples]
-    key = source_key(source), lora_key(lora), dtype, prompts, sampling.arguments, sampling.scheduler
+    key = load_plan.input_key, load_plan.dtype, prompts, sampling.arguments, sampling.scheduler
     all_static = load_plan.layout is not None  # Other tools' layouts have static scales for all layers or none.
+    unquantized = partial(replace, load_plan, choices=Choices())  # Not kept, since it would keep its filled models.
 
-    def attempt(mode: Offload) -> Fitted:
+    def attempt(mode: Offload) -> Choices:
         def data() -> CalibrationData:
-            pipe = load_into_memory(LoadPlan.of(source, None, dtype, lora), device, (), offload=mode)
-            return CalibrationData(pipe, sampling)
+            return CalibrationData(load_into_memory(unquantized(), device, (), offload=mode), sampling)
 
-        return calibrate(load_plan.selection, data, Cache.named("calibration"), key, all_static)
+        return load_plan.choices.calibrated(data, Cache.named("calibration"), key, all_static)
 
-    return run_with_offload(offload, device, LoadPlan.of(source, None, dtype).plan, attempt)
+    return run_with_offload(offload, device, unquantized().plan, attempt)
 
 
-def assemble(load_plan: LoadPlan, models: dict[str, nn.Module], device: torch.device) -> Any:
-    """The lone model, or the pipeline around the models that dqc loaded."""
-    provenance = provenance_of(load_plan)
-    for model in models.values():
-        note_provenance(model, provenance)
-    if load_plan.source.pipeline_index is None:
-        return models[ALONE]
-    return build_pipeline(load_plan.source, models, load_plan.dtype).to(device)
+def build_pipeline(source: Source, models: Mapping[str, nn.Module]) -> Any:
+    """Around all of its models. diffusers loads only the parts that have no weights."""
+    index, parts = self_contained(source.pipeline_index or {}), dict[str, Any](models)
+    accessories = {name: (kind, source.folder_of(name)) for name, kind in source.accessories.items()}
+    try:
+        if source.scheduler_settings:
+            parts["scheduler"] = source.accessories["scheduler"].from_config(source.scheduler_config())
+        return PipelineInfo.of_index(index).build(index, source.location.folder, parts, accessories)
+    except (OSError, ValueError, ImportError) as error:
+        raise DqcError(f"diffusers cannot load the rest of {source.location.name}: {first_line(error)}") from error
 
 
 def fill(
@@ -105,11 +114,8 @@ def fill(
 ) -> nn.Module:
     """The stream's model, with its tensors in place. They are quantized on `device`, and kept there or at `home`."""
     allocate(stream.model, home or device)
-    targets = disk_tensors(stream.model)
     with progress.task(f"Loading {component}", stream.nbytes) as advance:
-        for name, start, values in chain.from_iterable(stream.pieces(device, round_first)):
-            targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
-            advance(values.nbytes)
+        copy_pieces(chain.from_iterable(stream.pieces(device, round_first)), disk_tensors(stream.model), advance)
     mark_quantized(stream.model)
     return stream.model
 

@@ -67,7 +67,9 @@ def build_on_meta(model_class: Any, config: dict[str, Any], dtype: torch.dtype =
         model.tie_weights()  # Moving to `meta` undid the ties.
     for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.is_floating_point():
-            tensor.data = tensor.data.to(torch.float32 if _stays_fp32(model, name, dtype) else dtype)
+            # transformers keeps the dtype that a constructor insists on.
+            usual = tensor.dtype if library_of(model_class) == "transformers" else dtype
+            tensor.data = tensor.data.to(torch.float32 if _stays_fp32(model, name, dtype) else usual)
     return model.eval()
 
 

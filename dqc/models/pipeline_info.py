@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -52,6 +53,28 @@ class PipelineInfo:
     def condition(self) -> str | None:
         """The argument that says what to draw."""
         return next((name for name in ("prompt", "class_labels") if name in self.arguments), None)
+
+    def build(
+        self, index: dict[str, Any], folder: Path, parts: dict[str, Any], accessories: Mapping[str, tuple[Any, Path]]
+    ) -> Any:
+        """The pipeline in `folder`, around `parts`. `accessories`: the class and folder of those with no weights."""
+        if _is_modular(self.pipeline_class):
+            # `load_components` would only log a component's failure, and go on without it.
+            loaded = {
+                name: accessory_class.from_pretrained(home, local_files_only=True)
+                for name, (accessory_class, home) in accessories.items()
+                if name not in parts
+            }
+            pipe = self.pipeline_class(modular_config_dict=index)
+            pipe.update_components(**loaded, **parts)
+        else:
+            absent = {name: None for name, entry in index.items() if entry == [None, None]}
+            # Not DiffusionPipeline, which drops a passed model that is optional, as Wan's are, and loads the dense one.
+            pipe = self.pipeline_class.from_pretrained(folder, local_files_only=True, **absent, **parts)
+        for name, part in parts.items():
+            if isinstance(part, nn.Module) and getattr(pipe, name, None) is not part:
+                raise DqcError(f"{self.name} did not take its {name}. Load it yourself, and call dqc.quantize.")
+        return pipe
 
     def step_count(self, given: Mapping[str, Any]) -> int | None:
         """Of a call with these arguments, if they or the pipeline say."""

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from dqc.backends import Problem, choose
 from dqc.backends.hardware import best_device
@@ -22,16 +22,12 @@ from dqc.models.roles import Role, role_of
 from dqc.planning.description import device_of, rows_of
 from dqc.planning.selection import Selection, chosen_layers
 from dqc.planning.speed_notes import speed_notes
-from dqc.quant_methods import Fields, QuantSpec
+from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.weight import empty_fields
 
 logger = logging.getLogger(__name__)
 
 NUCLEUS_EXPERTS = "diffusers.models.transformers.transformer_nucleusmoe_image.SwiGLUExperts"
-
-
-def weight_of(model: nn.Module, name: str) -> Tensor:
-    return layer_at(model, name).weight
 
 
 def matrix_of(model: nn.Module, name: str) -> WeightSource:
@@ -41,11 +37,10 @@ def matrix_of(model: nn.Module, name: str) -> WeightSource:
     return experts_as_matrix(layer, source) if isinstance(layer, GroupedLinear) else source
 
 
-def build(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
-    """The quantized layer for `name`, with the model left as it is. Without `fields`, its storage is on `meta`."""
+def build(model: nn.Module, name: str, spec: QuantSpec, device: str = "meta") -> QuantLayer:
+    """The quantized layer for `name`, with its storage still to be filled. The model is left as it is."""
     original, matrix = layer_at(model, name), matrix_of(model, name)
-    fields = fields or empty_fields(spec, matrix.rows, matrix.columns, "meta")
-    layer = REPLACEMENTS[type(original)](original, spec, fields)
+    layer = REPLACEMENTS[type(original)](original, spec, empty_fields(spec, matrix.rows, matrix.columns, device))
     if isinstance(layer, QuantLinear):
         layer.few_rows = role_of(model, name, original) is Role.MODULATION
     return layer
@@ -61,9 +56,9 @@ def place(model: nn.Module, name: str, layer: nn.Module) -> None:
         model.set_submodule(parent, QuantSwiGLUExperts(owner))
 
 
-def install(model: nn.Module, name: str, spec: QuantSpec, fields: Fields | None = None) -> QuantLayer:
+def install(model: nn.Module, name: str, spec: QuantSpec) -> QuantLayer:
     """Build the quantized layer, and put it in the original's place."""
-    layer = build(model, name, spec, fields)
+    layer = build(model, name, spec)
     place(model, name, layer)
     return layer
 

@@ -20,8 +20,9 @@ from pydantic import (
 )
 
 from dqc.errors import DqcError, suggest
-from dqc.io.documents import read_document
-from dqc.io.text import StrPath
+from dqc.io.disk import write_atomically
+from dqc.io.documents import on_one_line, read_document, yaml_text
+from dqc.io.text import StrPath, json_text
 from dqc.models.request import MAX_STEP
 from dqc.quant_methods import METHODS, QuantSpec, spec_for
 from dqc.quant_methods.methods import activation_methods
@@ -214,6 +215,22 @@ class Recipe(Setting):
     def to_dict(self) -> dict[str, Any]:
         """The keys that depart from their defaults, as `Recipe.of` takes them."""
         return self.model_dump(mode="json", exclude_defaults=True)
+
+    def save(self, path: StrPath, comment: str | None = None) -> None:
+        """Write YAML or JSON, as the suffix says. `comment` heads a YAML file; JSON has no place for it."""
+        file, keys = Path(path).expanduser(), self.to_dict()
+        if file.suffix.lower() not in RECIPE_SUFFIXES:
+            raise DqcError(f"{path} is no name for a recipe. Name a file that ends in .yaml or .json.")
+        if file.suffix.lower() == ".json":
+            write_atomically(file, json_text(keys))
+            return
+        if overrides := keys.pop("overrides", None):
+            keys["overrides"] = {
+                pattern: on_one_line(setting) if len(setting) > 1 else setting["method"]
+                for pattern, setting in overrides.items()
+            }
+        heading = "".join(f"# {line}\n" for line in (comment or "").splitlines())
+        write_atomically(file, heading + yaml_text(keys))
 
     def __getattr__(self, name: str) -> Any:
         if name in SPEEDUPS:

@@ -13,11 +13,6 @@ from dqc.planning.recipe import Recipe
 from dqc.speedups import SPEEDUPS, States, states_of
 
 
-def sped_up_components(recipe: Recipe) -> list[str]:
-    """Those whose own recipe asks for a speed-up."""
-    return [name for name, part in recipe.components.items() if any(part.speedups.values())]
-
-
 def choose_speedups(recipe: Recipe, models: Mapping[str, nn.Module]) -> dict[str, States]:
     """What changes for each model. A speed-up that the recipe leaves out stays as the model has it."""
     chosen: dict[str, States] = {}

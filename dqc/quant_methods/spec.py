@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -82,6 +83,11 @@ class QuantSpec:
             "wide-steps": bool(self.wide_steps),
         }
         return " ".join(word for word, applies in words.items() if applies)
+
+    @property
+    def key(self) -> Any:
+        """For caches. Options that are off are left out, so that a new option moves no key."""
+        return _JSON.dump_python(self, mode="json", exclude_defaults=True)
 
     def to_json(self) -> str:
         return _JSON.dump_json(self).decode()

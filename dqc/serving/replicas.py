@@ -13,10 +13,10 @@ from dqc.checkpoint.fingerprint import sampled_key
 from dqc.checkpoint.layout import disk_tensors
 from dqc.errors import DqcError, first_line
 from dqc.io import progress
-from dqc.io.keys import key_of
+from dqc.io.keys import key_of, version_of
 from dqc.layers import quant_layers
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_memory import allocate, assemble
+from dqc.loading.to_memory import allocate, load_into_memory
 from dqc.models.components import is_denoiser, models_of
 from dqc.planning import convert
 from dqc.serving import wire
@@ -65,11 +65,11 @@ def receive(load_plan: LoadPlan, peer: Peer, device: torch.device, pin: tuple[st
     for model in models.values():
         convert.choose_backends(model, pin, device)
         mark_quantized(model)
-    return assemble(load_plan, models, device)
+    return load_into_memory(load_plan, device, pin, received=models)
 
 
 def note_origins(pipe_or_module: Any, load_plan: LoadPlan) -> None:
-    for name in load_plan.streams:
+    for name in load_plan.changed:
         setattr(models_of(pipe_or_module)[name], ORIGIN, _origin(load_plan, name))
 
 
@@ -88,12 +88,14 @@ def _receive_model(name: str, model: nn.Module, peer: Peer, device: torch.device
 
 def _plan_key(model: nn.Module) -> str:
     tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in disk_tensors(model).items()}
-    return key_of(tensors, {name: repr(layer.spec) for name, layer in quant_layers(model).items()})
+    return key_of(version_of("weights"), tensors, {name: layer.spec.key for name, layer in quant_layers(model).items()})
 
 
 def _mismatch(name: str, model: nn.Module | None, plan_key: str, origin: str) -> str | None:
     if model is None or _plan_key(model) != plan_key:
-        return f"the two have different plans for {name or 'the model'}"
+        return (
+            f"the two have different plans for {name or 'the model'}, or versions of dqc that quantize it differently"
+        )
     if getattr(model, ORIGIN, origin) != origin:
         return f"the two load {name or 'the model'} from different weights"
     return None

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from dqc.checkpoint.provenance import note_provenance
 from dqc.errors import DqcError
 from dqc.generation.offload import Offload
 from dqc.io.text import StrPath
@@ -28,20 +29,20 @@ def load_from_anywhere(
     """The load_plan may be from headers alone. A hub model's denoiser is then downloaded only as the last resort."""
     if peer and offload != Offload.NONE:
         raise DqcError("A peer's weights arrive on the device, so they cannot be offloaded. Leave out one of the two.")
-    cache = WeightCache(cache_url, load_plan) if cache_url is not None and load_plan.selection else None
+    cache = WeightCache(cache_url, load_plan) if cache_url is not None and load_plan.choices.selection else None
     result = peer and _from_peer(peer, load_plan, device, pin)
     if result is None and cache:
         result = _from_cache(cache, load_plan, device, pin, offload)
     if result is None:
         result = load_into_memory(load_plan, device, pin, offload=offload)
         if cache:
-            cache.store({name: models_of(result)[name] for name in load_plan.streams})
+            cache.store({name: models_of(result)[name] for name in load_plan.changed})
     replicas.note_origins(result, load_plan)
     return result
 
 
 def _from_peer(peer: Peer, load_plan: LoadPlan, device: torch.device, pin: tuple[str, ...]) -> Any:
-    if load_plan.awaits_calibration:  # Only calibration can say what the plan is.
+    if load_plan.choices.awaits_calibration:  # Only calibration can say what the plan is.
         load_plan = ready_to_stream(load_plan, device)
     with torch.inference_mode(False):
         return replicas.receive(load_plan, peer, device, pin)
@@ -53,4 +54,8 @@ def _from_cache(
     with cache.fetched() as source:
         if source is None:
             return None
-        return load_into_memory(LoadPlan.of(source, None, load_plan.dtype), device, pin, offload=offload)
+        result = load_into_memory(LoadPlan.of(source, None, load_plan.dtype), device, pin, offload=offload)
+    provenance = load_plan.provenance
+    for name in load_plan.changed:
+        note_provenance(models_of(result)[name], provenance)
+    return result

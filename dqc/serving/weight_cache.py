@@ -28,12 +28,10 @@ from dqc.checkpoint.new_checkpoint import seal
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.io.disk import files_in, sync_all
-from dqc.io.keys import key_of, source_digest
+from dqc.io.keys import key_of, version_of
 from dqc.io.publish import Staging
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
-from dqc.planning.selection import chosen_layers
-from dqc.speedups import states_of
 
 logger = logging.getLogger(__name__)
 DONE = ".done"
@@ -46,13 +44,14 @@ class WeightCache:
 
     def __init__(self, url: StrPath, load_plan: LoadPlan) -> None:
         self.url, self.load_plan = str(url), load_plan
+        calibrates = load_plan.choices.awaits_calibration
         self.key = key_of(
-            source_digest(),
-            content_key(load_plan.source, list(load_plan.streams), load_plan.lora, load_plan.awaits_calibration),
+            version_of("weights"),
+            content_key(load_plan.source, load_plan.changed, load_plan.lora, whole_pipeline=calibrates),
             load_plan.dtype,
-            repr(chosen_layers(load_plan.selection)),
-            [states_of(stream.model) for stream in load_plan.streams.values()],
-            load_plan.recipe.calibration.model_dump(),
+            load_plan.changed,
+            load_plan.choices.key,
+            calibrates and (version_of("calibration"), load_plan.recipe.calibration.model_dump(exclude_defaults=True)),
         )
 
     @contextmanager
@@ -108,7 +107,7 @@ class WeightCache:
                     store.get_file(name, str(copy))
         try:
             manifest.verify(folder)
-            kinds = {name: source.models[name].model_class for name in self.load_plan.streams}
+            kinds = {name: source.models[name].model_class for name in self.load_plan.changed}
             cached = {name: Source.open(folder / name, model_class=kind).models[""] for name, kind in kinds.items()}
         except DqcError as error:
             logger.warning("Dropping a damaged entry of the cache %s: %s", _shown(self.url), error)

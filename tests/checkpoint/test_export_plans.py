@@ -8,7 +8,7 @@ import torch
 import dqc
 from dqc.checkpoint.foreign.export import LayerKind
 from dqc.checkpoint.foreign.layouts import LAYOUTS
-from dqc.loading import load_plan
+from dqc.loading import choices
 from dqc.loading.file_to_file import quantize_files
 from dqc.quant_methods import QuantSpec
 from tests.support.cli import dqc_command
@@ -33,8 +33,8 @@ def test_rewording_labels_and_reasons_changes_no_file(layout, flux2, tmp_path, m
         chosen = select(*arguments).items()
         return {part: {name: replace(one, why="modulation") for name, one in own.items()} for part, own in chosen}
 
-    expected, select = files(tmp_path / "before"), load_plan.select
-    monkeypatch.setattr(load_plan, "select", select_and_reword)
+    expected, select = files(tmp_path / "before"), choices.select
+    monkeypatch.setattr(choices, "select", select_and_reword)
     monkeypatch.setattr(QuantSpec, "label", "nvfp4 static")
     monkeypatch.setattr(LayerKind, "__str__", lambda _: "nvfp4 static")
     assert files(tmp_path / "after") == expected

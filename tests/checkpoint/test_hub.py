@@ -109,7 +109,17 @@ def test_the_cache_stands_in_for_a_busy_hub_as_far_as_it_goes(hub, tmp_path, mon
     monkeypatch.setattr("dqc.checkpoint.location.PATIENCE_SECONDS", 0.05)
     snapshot = tmp_path / diffusers.FluxPipeline.download(REPOSITORY, cache_dir=tmp_path / "cache")
     hub.refusals = [429] * 100
-    assert Source.open(REPOSITORY, HubOptions(cache_dir=tmp_path / "cache")).is_here
+    source = Source.open(REPOSITORY, HubOptions(cache_dir=tmp_path / "cache"))
+    assert all(stored.is_here for stored in source.models.values())
     (snapshot / "model_index.json").unlink()
     with pytest.raises(dqc.DqcError, match="HTTP 429"):
         load(tmp_path)
+
+
+def test_a_cache_hit_downloads_no_denoiser(hub, tmp_path):
+    options = {"cache": tmp_path / "weights"}
+    miss = dqc.load(REPOSITORY, "int8", cache_dir=tmp_path / "first", **options)
+    hit = dqc.load(REPOSITORY, "int8", cache_dir=tmp_path / "second", **options)
+    assert torch.equal(paint(hit), paint(miss))
+    downloaded = {path.parent.name for path in (tmp_path / "second").rglob("*.safetensors")}
+    assert downloaded == {"vae", "text_encoder", "text_encoder_2"}

@@ -4,7 +4,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from dqc import RunError
-from dqc.io import cache as cache_module
 from dqc.io.cache import Cache
 
 DAMAGE = {
@@ -25,9 +24,9 @@ def test_a_damaged_entry_is_made_again_with_a_warning(tmp_path, caplog, damage):
     assert "is damaged" in caplog.text
 
 
-def test_a_change_to_dqcs_source_misses_every_entry(tmp_path, monkeypatch):
+def test_a_change_to_dqcs_source_misses_an_entry_that_has_no_version(tmp_path, monkeypatch):
     Cache(tmp_path).remember("key", lambda: 1)
-    monkeypatch.setattr(cache_module, "source_digest", lambda: "another commit")
+    monkeypatch.setattr("dqc.io.keys.source_digest", lambda: "another commit")
     assert Cache(tmp_path).remember("key", lambda: 2) == 2
 
 

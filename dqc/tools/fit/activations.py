@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.generation.sampling import Sampling
-from dqc.models import classes
+from dqc.loading.to_memory import build_pipeline
 from dqc.models.components import is_denoiser
 
 _CLAIMS = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
@@ -32,10 +32,7 @@ _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose2d, F.conv_transp
 
 def trace_activations(source: Source, models: Mapping[str, nn.Module], sampling: Sampling) -> dict[str, Activations]:
     """`models` are all of the pipeline's, unquantized and on `meta`."""
-    index = source.pipeline_index or {}
-    absent = {name: None for name, entry in index.items() if entry == [None, None]}
-    pipeline_class = classes.find_class("diffusers", index["_class_name"])
-    pipe = pipeline_class.from_pretrained(source.location.folder, local_files_only=True, **absent, **models)
+    pipe = build_pipeline(source, models)
     pipe.set_progress_bar_config(disable=True)
     for name, model in models.items():
         if is_denoiser(name, model):
@@ -46,7 +43,7 @@ def trace_activations(source: Source, models: Mapping[str, nn.Module], sampling:
         except (ValueError, TypeError) as error:
             if any(own.peak_bytes for own in run.activations.values()):
                 raise
-            raise DqcError(f"{pipeline_class.__name__} refused its arguments: {first_line(error)}") from error
+            raise DqcError(f"{type(pipe).__name__} refused its arguments: {first_line(error)}") from error
     return run.activations
 
 

@@ -1,0 +1,152 @@
+"""Each kind of cache entry against a stored result. A failure means that users' entries would now be wrong.
+
+Then raise that kind's number in `dqc.io.keys.VERSIONS`, and store the new result under the new number.
+"""
+
+import hashlib
+import json
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+
+import dqc
+from dqc.checkpoint import journal
+from dqc.checkpoint.foreign.layouts import LAYOUTS
+from dqc.checkpoint.layout import disk_tensors
+from dqc.checkpoint.manifest import checksum
+from dqc.io.cache import Cache
+from dqc.io.keys import VERSIONS
+from dqc.loading.file_to_file import quantize_files
+from dqc.quant_methods import METHODS
+from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
+from tests.support.loras import save
+from tests.support.models import RECIPES, relative_error, toy
+
+pytestmark = pytest.mark.oldest
+LAYER = "transformer_blocks.0.attn.to_q"
+CALIBRATED = {
+    "method": "nvfp4",
+    "include": [LAYER, "transformer_blocks.0.ff.net.2"],
+    "smoothing": True,
+    "low_rank": 8,
+    "gptq": True,
+    "static_activations": True,
+    "calibration": {"prompts": list(TOY_PROMPTS[:2]), "steps": 2, "arguments": TOY_ARGUMENTS},
+}
+# Kind -> version -> result.
+STORED = {
+    "weights": {1: None},
+    "journal": {1: None},
+    "calibration": {1: None},
+    "references": {1: None},
+    "checksums": {1: None},
+}
+
+
+def stored(kind):
+    return STORED[kind][VERSIONS[kind]]
+
+
+def digest(tensors):
+    content = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        content.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        content.update(tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+    return content.hexdigest()[:16]
+
+
+def test_every_kind_has_a_result():
+    assert STORED.keys() == VERSIONS.keys()
+
+
+def test_weights(tmp_path):
+    """A layer for each format. The LoRA's products are exact, so no machine's order of summing matters."""
+    source = dqc.load(TOY_FLUX / "transformer")
+    layers = [name for name, _ in source.named_modules() if name.endswith(("to_q", "to_k", "to_v"))]
+    settings = [*RECIPES.values(), *sorted(METHODS.keys() - RECIPES.keys())]
+    overrides = dict(zip(layers[: len(settings)], settings, strict=True))
+    rows, columns = source.get_submodule(LAYER).weight.shape
+    factors = {"lora_B": torch.arange(rows)[:, None] % 5 / 64, "lora_A": torch.arange(columns)[None] % 3 / 8}
+    lora = save(tmp_path / "a.safetensors", {f"transformer.{LAYER}.{key}.weight": t for key, t in factors.items()})
+    model = dqc.load(TOY_FLUX / "transformer", {"method": "int8", "overrides": overrides}, lora=lora)
+    result = digest(disk_tensors(model))
+    assert result == stored("weights")
+
+
+def test_journal(tmp_path, monkeypatch):
+    """A resumed run skips a number of tensors, and trusts the bytes at their places."""
+    note, places = journal.Journal.note, {}
+
+    def noting(self, place):
+        places[place.path.name, place.offset, place.nbytes] = checksum(place.path, place.offset, place.nbytes)
+        note(self, place)
+
+    monkeypatch.setattr(journal.Journal, "note", noting)
+    recipe, content = dqc.Recipe(method="fp8", include=["transformer_blocks.0.*"]), hashlib.sha256()
+    for layout in ("dqc", *sorted(LAYOUTS.keys() - {"comfyui"})):
+        quantize_files(TOY_FLUX / "transformer", recipe, tmp_path / layout, layout=layout)
+        content.update(json.dumps(list(places.items())).encode())
+        places.clear()
+    result = content.hexdigest()[:16]
+    assert result == stored("journal")
+
+
+def test_calibration(tmp_path, monkeypatch):
+    """Sums differ between machines and flip a few codes, so sizes are compared. An upgrade then finds the entries."""
+    monkeypatch.setenv("DQC_CACHE", str(tmp_path))
+    original = dqc.load(TOY_FLUX / "transformer", dtype="float32")
+    model, result = toy(CALIBRATED, dtype="float32").transformer, {}
+    for name in CALIBRATED["include"]:
+        layer = model.get_submodule(name)
+        result[f"{name} error"] = relative_error(layer.dequantize(), original.get_submodule(name).weight)
+        for field in ("mul_scale", "input_scale", "low_rank_down"):
+            if field in layer.fields:
+                result[f"{name} {field}"] = float(layer.fields[field].float().norm())
+    assert result == pytest.approx(stored("calibration"), rel=0.02)
+    upgrade(monkeypatch)
+    monkeypatch.delattr("dqc.calibration.run.fit_model")
+    toy(CALIBRATED, dtype="float32")
+
+
+@pytest.mark.usefixtures("without_lpips")
+def test_references(tmp_path):
+    """The mean of each tile, in levels of 255. Another seed, schedule or prompt moves some by several levels."""
+    settings = {"steps": 2, "arguments": TOY_ARGUMENTS, "dtype": "float32", "probes": 0, "cache": False}
+    dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, **settings)
+    (file,) = (tmp_path / "images" / "0-reference").iterdir()
+    result = np.asarray(Image.open(file))[..., 0].reshape(4, 16, 4, 16).mean((1, 3)).flatten().tolist()
+    assert result == pytest.approx(stored("references"), abs=0.25)
+
+
+def test_checksums(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(range(256)))
+    result = checksum(tmp_path / "file")
+    assert result == stored("checksums")
+
+
+def upgrade(monkeypatch):
+    monkeypatch.setattr("dqc.io.keys.source_digest", lambda: "another commit")
+    monkeypatch.setattr(dqc, "__version__", "99.0")
+
+
+@pytest.mark.parametrize("kind", [*VERSIONS, "kernels", "tunings", "backends", "probation"])
+def test_an_upgrade_drops_only_what_has_no_version_or_a_new_one(kind, monkeypatch):
+    before = Cache.named(kind).entry("key")
+    upgrade(monkeypatch)
+    assert (Cache.named(kind).entry("key") == before) == (kind in VERSIONS)
+    monkeypatch.setitem(VERSIONS, kind, 99)
+    assert Cache.named(kind).entry("key") != before
+
+
+def test_a_fleets_weights_outlast_an_upgrade_but_not_a_new_version(flux_folder, tmp_path, monkeypatch):
+    def entries():
+        dqc.load(flux_folder, "int8", cache=tmp_path)
+        return len(list(tmp_path.iterdir()))
+
+    assert entries() == 1
+    upgrade(monkeypatch)
+    assert entries() == 1
+    monkeypatch.setitem(VERSIONS, "weights", 99)
+    assert entries() == 2

@@ -47,7 +47,7 @@ class CalibrationData:
 def calibration_sampling(sampling_of: Callable[..., Sampling], settings: Calibration) -> Sampling:
     """`sampling_of` takes the settings as keywords. The prompts and seeds are calibration's own."""
     sampling = sampling_of(**dict(settings))
-    if sampling.condition == "prompt" and settings.prompts is None:
+    if sampling.pipeline.condition == "prompt" and settings.prompts is None:
         sampling = sampling_of(**dict(settings) | {"prompts": PROMPTS})
     if len(sampling.samples) < 2:
         raise DqcError("Calibration needs two samples or more, to check each technique. Add prompts or seeds.")

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 
 import dqc
 from dqc.backends.hardware import best_device
-from dqc.calibration.samples import PROMPTS as CALIBRATION_PROMPTS
+from dqc.calibration.run import PROMPTS as CALIBRATION_PROMPTS
 from dqc.generation.generator import Generator
 from dqc.generation.prompts import builtin_prompts, read_prompts
 from dqc.generation.sampling import Sampling

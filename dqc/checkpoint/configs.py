@@ -5,14 +5,20 @@ from __future__ import annotations
 import copy
 import json
 import weakref
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any
+
+import torch
+from torch import Tensor
 
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig
 from dqc.checkpoint.location import GENERATION_CONFIG
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
-from dqc.checkpoint.transformers_conversion import as_the_model_holds
-from dqc.errors import DqcError
+from dqc.errors import DqcError, first_line
 from dqc.io.text import read_json_object
 from dqc.layers.state import answer_for_weights
 from dqc.layers.step_policy import follow_steps
@@ -24,7 +30,7 @@ def with_current_names(model: Any, tensors: dict[str, ReadableTensor]) -> dict[s
     """The tensors of files as the library of `model`, which is unquantized, would rename and convert them."""
     if library_of(type(model)) == "diffusers":
         return model._fix_state_dict_keys_on_load(dict(tensors))
-    return as_the_model_holds(model, tensors)
+    return _as_transformers_holds(model, tensors)
 
 
 def load_generation_config(model: Any, stored: StoredModel) -> None:
@@ -96,3 +102,60 @@ class SaveAsVariant:
 
     def __reduce__(self) -> Any:
         return type(self), (self._model(),)
+
+
+@dataclass(frozen=True, eq=False)
+class _ConvertedTensor(ReadableTensor):
+    name: str
+    convert: Callable[[], dict[str, Tensor]]
+
+    def read(self, start: int, stop: int) -> Tensor:
+        return self.convert()[self.name].view(-1)[start:stop]
+
+
+def _as_transformers_holds(model: Any, tensors: Mapping[str, ReadableTensor]) -> dict[str, ReadableTensor]:
+    """Rename and convert as transformers' loader would, but only as each tensor is read. `model` may be on `meta`.
+
+    Files hold a matrix for each expert of a mixture, for example, and the model holds them stacked.
+    """
+    try:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+        from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
+    except ImportError as error:
+        raise DqcError(f"This transformers loads weights in a way that dqc does not know ({error}).") from error
+
+    rules, state = get_model_conversion_mapping(model), model.state_dict()
+    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    found: dict[str, ReadableTensor] = {}
+    # The tensor that a conversion makes first -> (pattern, name) for each tensor that goes into it.
+    inputs: defaultdict[str, list[tuple[str, str]]] = defaultdict(list)
+    for name in sorted(tensors, key=dot_natural_key):
+        target, pattern = rename_source_key(name, renamings, converters, model.base_model_prefix, state)
+        if pattern and target in state:
+            inputs[target].append((pattern, name))
+        else:
+            found[name if name in state else target] = tensors[name]
+
+    @lru_cache(maxsize=1)  # A tensor is read in pieces, and one after another.
+    def convert(target: str, read: Callable[[ReadableTensor], Tensor]) -> dict[str, Tensor]:
+        converter = copy.deepcopy(by_pattern[inputs[target][0][0]])
+        for pattern, name in inputs[target]:
+            converter.add_tensor(target, name, pattern, read(tensors[name]))
+        try:
+            made = converter.convert(target, model=model, config=model.config)
+        except Exception as error:  # Each conversion raises what it likes at a missing or misshapen part.
+            path = tensors[inputs[target][0][1]].path
+            raise DqcError(f"{path} cannot give {target} ({first_line(error)}). Download the model again.") from error
+        return {name: (one[0] if isinstance(one, list) else one).contiguous() for name, one in made.items()}
+
+    for target, parts in inputs.items():
+        path, values = tensors[parts[0][1]].path, partial(convert, target, ReadableTensor.whole)
+        for name, blank in convert(target, _blank).items():
+            found[name] = _ConvertedTensor(path, blank.dtype, tuple(blank.shape), name, values)
+    return found
+
+
+def _blank(stored: ReadableTensor) -> Tensor:
+    return torch.empty(stored.shape, dtype=stored.dtype, device="meta")

@@ -8,6 +8,7 @@ from pathlib import Path
 from dqc.checkpoint.lora import Loras, parse_loras
 from dqc.checkpoint.manifest import checksum
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.tensor_files import FileVersion, version_of
 from dqc.io.cache import Cache
 from dqc.io.keys import key_of
 
@@ -64,6 +65,5 @@ def _digest(path: Path) -> str:
     return Cache.named("checksums").remember(_identity(path), lambda: checksum(path))
 
 
-def _identity(path: Path) -> tuple[str, int, int, int]:
-    status = path.stat()
-    return str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns
+def _identity(path: Path) -> tuple[str, FileVersion]:
+    return str(path.resolve()), version_of(path.stat())

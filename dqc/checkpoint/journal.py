@@ -11,7 +11,7 @@ from dqc.checkpoint.manifest import checksum
 from dqc.checkpoint.tensor_files import Piece, StoredTensor
 from dqc.io.cache import Cache
 from dqc.io.disk import sync_all
-from dqc.io.keys import version_of
+from dqc.io.keys import entry_version
 from dqc.io.publish import Staging
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class Journal:
 
     def __init__(self, staging: Staging, key: object) -> None:
         """`key` covers all that decides the checkpoint's bytes. Work under another key is thrown away."""
-        versions = version_of("weights"), version_of("calibration")
+        versions = entry_version("weights"), entry_version("calibration")
         self._folder, self._entry = staging.folder, Cache(staging.work, "journal").entry(versions, key)
         self._last_entry = time.monotonic()
         # Component -> how many of its source tensors are on the disk.

@@ -21,7 +21,7 @@ from filelock import FileLock
 
 from dqc.errors import RunError
 from dqc.io.disk import write_atomically
-from dqc.io.keys import key_of, version_of
+from dqc.io.keys import entry_version, key_of
 
 logger = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -82,7 +82,7 @@ class Cache:
     """A folder of entries: one under DQC_CACHE, or any other, such as a run's work folder."""
 
     folder: Path
-    # Says which upgrades of dqc its entries outlast: see `version_of`.
+    # Says which upgrades of dqc its entries outlast: see `entry_version`.
     kind: str = "code"
 
     @classmethod
@@ -91,7 +91,7 @@ class Cache:
 
     def entry(self, *key: Any) -> Entry:
         """`key` is all that decides the content."""
-        return Entry(self.folder / f"{key_of(version_of(self.kind), key)}{SUFFIX}")
+        return Entry(self.folder / f"{key_of(entry_version(self.kind), key)}{SUFFIX}")
 
     def remember(self, key: Any, compute: Callable[[], T]) -> T:
         """A JSON value, computed by one process at a time. A cache that cannot be written costs only a warning."""

@@ -29,7 +29,7 @@ def key_of(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True, default=_describe).encode()).hexdigest()[:32]
 
 
-def version_of(kind: str) -> int | str:
+def entry_version(kind: str) -> int | str:
     """Any other kind is compiled code, or was learned by running kernels, so every change of the source drops it."""
     return VERSIONS.get(kind) or source_digest()
 

@@ -13,7 +13,7 @@ from dqc.checkpoint.fingerprint import sampled_key
 from dqc.checkpoint.layout import disk_tensors
 from dqc.errors import DqcError, first_line
 from dqc.io import progress
-from dqc.io.keys import key_of, version_of
+from dqc.io.keys import entry_version, key_of
 from dqc.layers import quant_layers
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import allocate, load_into_memory
@@ -88,7 +88,9 @@ def _receive_model(name: str, model: nn.Module, peer: Peer, device: torch.device
 
 def _plan_key(model: nn.Module) -> str:
     tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in disk_tensors(model).items()}
-    return key_of(version_of("weights"), tensors, {name: layer.spec.key for name, layer in quant_layers(model).items()})
+    return key_of(
+        entry_version("weights"), tensors, {name: layer.spec.key for name, layer in quant_layers(model).items()}
+    )
 
 
 def _mismatch(name: str, model: nn.Module | None, plan_key: str, origin: str) -> str | None:

@@ -28,7 +28,7 @@ from dqc.checkpoint.new_checkpoint import seal
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.io.disk import files_in, sync_all
-from dqc.io.keys import key_of, version_of
+from dqc.io.keys import entry_version, key_of
 from dqc.io.publish import Staging
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
@@ -46,12 +46,13 @@ class WeightCache:
         self.url, self.load_plan = str(url), load_plan
         calibrates = load_plan.choices.awaits_calibration
         self.key = key_of(
-            version_of("weights"),
+            entry_version("weights"),
             content_key(load_plan.source, load_plan.changed, load_plan.lora, whole_pipeline=calibrates),
             load_plan.dtype,
             load_plan.changed,
             load_plan.choices.key,
-            calibrates and (version_of("calibration"), load_plan.recipe.calibration.model_dump(exclude_defaults=True)),
+            calibrates
+            and (entry_version("calibration"), load_plan.recipe.calibration.model_dump(exclude_defaults=True)),
         )
 
     @contextmanager

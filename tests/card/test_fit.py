@@ -22,7 +22,7 @@ from dqc.quant_methods import METHODS, spec_for
 from dqc.tools.demo import TOY_FLUX
 from dqc.tools.fit import run
 from dqc.tools.fit.cards import CARDS, Card
-from dqc.tools.fit.choices import TRAITS
+from dqc.tools.fit.run import TRAITS
 from tests.support import pipelines
 from tests.support.cli import dqc_command
 from tests.support.families import FAMILIES

@@ -37,11 +37,18 @@ CALIBRATED = {
 }
 # Kind -> version -> result.
 STORED = {
-    "weights": {1: None},
-    "journal": {1: None},
-    "calibration": {1: None},
-    "references": {1: None},
-    "checksums": {1: None},
+    "weights": {1: "0e0df09e7d7c2a3a"},
+    "journal": {1: "229c1b08432d48d0"},
+    "calibration": {1: {}},
+    "references": {
+        1: [
+            [188.1, 183.3, 205.8, 203.6],
+            [177.7, 164.4, 186.8, 190.5],
+            [194.4, 203.9, 207.9, 205.7],
+            [205.4, 197.2, 190.5, 193.0],
+        ]
+    },
+    "checksums": {1: "f1f8a93f50849ac39408a4433b952d71"},
 }
 
 
@@ -84,7 +91,7 @@ def test_journal(tmp_path, monkeypatch):
         note(self, place)
 
     monkeypatch.setattr(journal.Journal, "note", noting)
-    recipe, content = dqc.Recipe(method="fp8", include=["transformer_blocks.0.*"]), hashlib.sha256()
+    recipe, content = dqc.Recipe(method="fp8", include=["single_transformer_blocks.0.*"]), hashlib.sha256()
     for layout in ("dqc", *sorted(LAYOUTS.keys() - {"comfyui"})):
         quantize_files(TOY_FLUX / "transformer", recipe, tmp_path / layout, layout=layout)
         content.update(json.dumps(list(places.items())).encode())
@@ -112,12 +119,12 @@ def test_calibration(tmp_path, monkeypatch):
 
 @pytest.mark.usefixtures("without_lpips")
 def test_references(tmp_path):
-    """The mean of each tile, in levels of 255. Another seed, schedule or prompt moves some by several levels."""
+    """The mean of each tile, in levels of 255. Machines differ in the rounding of a few pixels."""
     settings = {"steps": 2, "arguments": TOY_ARGUMENTS, "dtype": "float32", "probes": 0, "cache": False}
     dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, **settings)
     (file,) = (tmp_path / "images" / "0-reference").iterdir()
-    result = np.asarray(Image.open(file))[..., 0].reshape(4, 16, 4, 16).mean((1, 3)).flatten().tolist()
-    assert result == pytest.approx(stored("references"), abs=0.25)
+    result = np.asarray(Image.open(file))[..., 0].reshape(4, 16, 4, 16).mean((1, 3))
+    assert result == pytest.approx(np.array(stored("references")), abs=0.25)
 
 
 def test_checksums(tmp_path):

@@ -3,9 +3,8 @@
 In the order that a file passes through them:
 
 request    what the user asked for: a file, a scale and a component
-reading    a file as updates to layers: `keys` knows the trainers' spellings, `updates` the formulas, `scaling` alpha
-placing    which component each part of the file goes to
-fitting    one part against one model: `names` knows diffusers' and the makers' names
+reading    a file as updates to layers: `keys` knows the trainers' spellings, `updates` the formulas and alpha
+placing    which component each part of the file goes to: `names` knows diffusers' and the makers' names
 merging    the changed tensors, as lazy `matrices`
 """
 

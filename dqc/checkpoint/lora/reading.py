@@ -15,8 +15,7 @@ from dqc.checkpoint.lora.keys import Kind, Layer, Part, group_keys
 from dqc.checkpoint.lora.matrices import MisfitError
 from dqc.checkpoint.lora.names import ModelNames
 from dqc.checkpoint.lora.request import Lora
-from dqc.checkpoint.lora.scaling import Scaling
-from dqc.checkpoint.lora.updates import Update, updates_of
+from dqc.checkpoint.lora.updates import Scaling, Update, updates_of
 from dqc.checkpoint.maker_names import Rows
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import HeldTensor, read_header, read_metadata, some_names
@@ -78,15 +77,19 @@ def _with_other_families_names(layers: Layers, source: Source, names_of: Callabl
         return layers
     index = source.pipeline_index
     pipeline_class = index and classes.find_class("diffusers", index["_class_name"])
-    loaders = loaders_for(source.models[denoiser].model_class, pipeline_class)
+    loaders = _loaders_for(source.models[denoiser].model_class, pipeline_class)
     heights = [updates[0].values.height for _, updates in own]
-    converted = with_converted_names([layer for layer, _ in own], heights, loaders)
+    converted = _with_converted_names([layer for layer, _ in own], heights, loaders)
     others = [(layer, updates) for layer, updates in layers if layer.part is not Kind.DENOISER]
     return [*zip(converted, (updates for _, updates in own), strict=True), *others]
 
 
-def with_converted_names(layers: Sequence[Layer], heights: Sequence[int], loaders: Sequence[Any]) -> list[Layer]:
-    """The same layers. Those whose every row a loader's converter placed say where; the rest are as they were."""
+def _with_converted_names(layers: Sequence[Layer], heights: Sequence[int], loaders: Sequence[Any]) -> list[Layer]:
+    """The same layers. Those whose every row a loader's converter placed say where; the rest are as they were.
+
+    diffusers' converters drop alphas, biases and whole layers without a word, so they never see the real tensors. Each
+    layer goes through as a rank-1 stand-in that holds the numbers of its rows.
+    """
     firsts = [0, *accumulate(heights)]
     stand_ins: dict[str, Tensor] = {}
     for layer, first, height in zip(layers, firsts, heights, strict=False):
@@ -105,7 +108,7 @@ def with_converted_names(layers: Sequence[Layer], heights: Sequence[int], loader
     return list(layers)
 
 
-def loaders_for(model_class: type, pipeline_class: Any) -> list[Any]:
+def _loaders_for(model_class: type, pipeline_class: Any) -> list[Any]:
     """The pipeline's own, and those that diffusers names after the model, so that a lone model finds one too."""
     from diffusers.loaders import lora_pipeline
 

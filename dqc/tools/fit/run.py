@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +24,6 @@ from dqc.models.components import Kind, kinds_of, named
 from dqc.models.inventory import weight_bytes
 from dqc.tools.fit.activations import Activations, trace_activations
 from dqc.tools.fit.cards import Card
-from dqc.tools.fit.choices import Choice, combined_snr, denoiser_choices, text_encoder_choices
 from dqc.tools.fit.footprint import Footprint, Sizer, peak_bytes
 from dqc.tools.fit.schema import Fit, Option
 
@@ -121,3 +121,60 @@ def _preference(option: Option) -> tuple[float, ...]:
         return (1, option.peak_bytes, -(option.snr_db or math.inf))
     snr = math.inf if option.snr_db is None else option.snr_db
     return (0, snr < LEAST_SNR_DB, option.offload == Offload.BLOCK, -snr, OFFLOADS.index(option.offload))
+
+
+class Traits(NamedTuple):
+    # Signal-to-noise of a matmul on Gaussian values, in dB: with quantized activations, and weight-only.
+    snr: float
+    weight_only_snr: float
+    # The first compute capability with tensor cores for the format that dqc uses.
+    native_from: tuple[int, int]
+
+
+# The tests hold each figure to the method itself, and to the backends' own rules.
+TRAITS = {
+    "int8": Traits(39.1, 42.0, (8, 0)),
+    "w6a8": Traits(34.4, 35.0, (8, 0)),
+    "w5a8": Traits(29.0, 29.2, (8, 0)),
+    "fp8": Traits(28.6, 31.5, (8, 9)),
+    "mxfp8": Traits(28.6, 31.5, (10, 0)),
+    "w4a8": Traits(23.4, 23.5, (8, 0)),
+    "nvfp4": Traits(18.1, 21.7, (10, 0)),
+    "w3a8": Traits(17.3, 17.3, (8, 0)),
+    "mxfp4": Traits(16.0, 19.1, (10, 0)),
+}
+# Each is the most faithful for its size.
+TEXT_ENCODER_METHODS = ("int8", "w6a8", "w5a8", "w4a8")
+
+
+@dataclass(frozen=True)
+class Choice:
+    method: str = "none"
+    weight_only: bool = False
+    # None: the card is not known.
+    native: bool | None = True
+
+    @property
+    def snr(self) -> float:
+        if self.method == "none":
+            return math.inf
+        return TRAITS[self.method].weight_only_snr if self.weight_only else TRAITS[self.method].snr
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"method": self.method, **({"activations": "none"} if self.weight_only else {})}
+
+
+def denoiser_choices(capability: tuple[int, int] | None) -> list[Choice]:
+    """Where a format is emulated, quantizing its activations would cost fidelity and gain no speed."""
+    native = {method: capability and capability >= traits.native_from for method, traits in TRAITS.items()}
+    return [Choice(), *(Choice(method, own is False, own) for method, own in native.items())]
+
+
+def text_encoder_choices() -> list[Choice]:
+    """A text encoder runs once a picture, so only its size matters."""
+    return [Choice(), *(Choice(method, True) for method in TEXT_ENCODER_METHODS)]
+
+
+def combined_snr(*choices: Choice) -> float:
+    noise = sum(10 ** (-choice.snr / 10) for choice in choices)
+    return -10 * math.log10(noise) if noise else math.inf

@@ -14,6 +14,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -138,6 +139,17 @@ class Piece(NamedTuple):
 def pieces_of(name: str, stored: ReadableTensor) -> Iterator[Piece]:
     for start in range(0, stored.numel, COPY_PIECE):
         yield Piece(name, start, stored.read(start, min(start + COPY_PIECE, stored.numel)))
+
+
+def memory_mapped(tensors: Mapping[str, ReadableTensor]) -> dict[str, Tensor]:
+    """Those that lie in a file as they are. The system can drop their pages, and a write to one stays private."""
+    whole_file = cache(lambda path: torch.UntypedStorage.from_file(str(path), False, path.stat().st_size))
+    views = {}
+    for name, stored in tensors.items():
+        if isinstance(stored, StoredTensor) and stored.offset % stored.dtype.itemsize == 0:
+            storage = whole_file(stored.path)[stored.offset : stored.offset + stored.nbytes]
+            views[name] = torch.empty(0, dtype=stored.dtype, device="cpu").set_(storage).view(stored.shape)
+    return views
 
 
 def commonest_dtype(tensors: Iterable[ReadableTensor], among: Iterable[torch.dtype]) -> torch.dtype:

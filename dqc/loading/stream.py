@@ -120,8 +120,10 @@ class Stream:
 
 
 def copy_pieces(pieces: Iterable[Piece], targets: Mapping[str, Tensor], advance: Advance) -> None:
+    """A piece that has no target is only read, which checks it."""
     for name, start, values in pieces:
-        targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
+        if name in targets:
+            targets[name].view(-1)[start : start + values.numel()].copy_(values.reshape(-1))
         advance(values.nbytes)
 
 
@@ -129,7 +131,8 @@ def _checked(name: str, stored: ReadableTensor, dtype: torch.dtype, is_buffer: b
     for piece in pieces_of(name, stored):
         values = piece.values.to(dtype)
         if dtype in UNQUANTIZED_DTYPES and not is_buffer:  # Masks hold -inf on purpose.
-            require_finite(name, values)
+            if not values.sum().isfinite():  # The sum is quicker than the exact test, but may overflow.
+                require_finite(name, values)
         elif _holds_nan_code(name, values):
             raise DqcError(f"{name} in {stored.path} holds NaN. The file is damaged: copy or download it again.")
         yield piece._replace(values=values)

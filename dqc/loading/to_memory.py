@@ -17,6 +17,7 @@ from dqc.checkpoint.configs import load_generation_config, mark_quantized
 from dqc.checkpoint.layout import disk_tensors, tied_names
 from dqc.checkpoint.provenance import note_provenance
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.tensor_files import memory_mapped
 from dqc.errors import DqcError, first_line
 from dqc.generation.offload import Offload, offload_pipeline, run_with_offload
 from dqc.generation.sampling import Sampling
@@ -49,7 +50,9 @@ def load_into_memory(
         streams = {name: load_plan.stream(name) for name in unread}
         for stream in streams.values():
             convert.choose_backends(stream.model, pin, device)  # First, so that its trials do not add to the peak.
-        models |= {name: fill(name, stream, device, round_first, home) for name, stream in streams.items()}
+        for name, stream in streams.items():
+            can_map = home.type == "cpu" and name not in load_plan.changed
+            models[name] = fill(name, stream, device, round_first, home, can_map)
         provenance = load_plan.provenance
         for name, model in models.items():
             load_generation_config(model, source.models[name])
@@ -110,12 +113,21 @@ def build_pipeline(source: Source, models: Mapping[str, nn.Module]) -> Any:
 
 
 def fill(
-    component: str, stream: Stream, device: torch.device, round_first: bool, home: torch.device | None = None
+    component: str, stream: Stream, device: torch.device, round_first: bool, home: torch.device, can_map: bool = False
 ) -> nn.Module:
-    """The stream's model, with its tensors in place. They are quantized on `device`, and kept there or at `home`."""
-    allocate(stream.model, home or device)
+    """The stream's model, with its tensors in place. They are quantized on `device`, and kept at `home`.
+
+    With `can_map`, those that need no cast stay in their files, as under `from_pretrained`, and are read only to check.
+    """
+    allocate(stream.model, home)
+    targets, state = disk_tensors(stream.model), stream.model.state_dict(keep_vars=True)
+    if can_map:
+        uncast = {name: stored for name, stored in stream.stored.items() if stored.dtype == targets[name].dtype}
+        for name, values in memory_mapped(uncast).items():
+            state[name].data = values
+            del targets[name]
     with progress.task(f"Loading {component}", stream.nbytes) as advance:
-        copy_pieces(chain.from_iterable(stream.pieces(device, round_first)), disk_tensors(stream.model), advance)
+        copy_pieces(chain.from_iterable(stream.pieces(device, round_first)), targets, advance)
     mark_quantized(stream.model)
     return stream.model
 

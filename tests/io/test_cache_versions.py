@@ -39,7 +39,18 @@ CALIBRATED = {
 STORED = {
     "weights": {1: "0e0df09e7d7c2a3a"},
     "journal": {1: "229c1b08432d48d0"},
-    "calibration": {1: {}},
+    "calibration": {
+        1: {
+            "attn.to_q error": 0.08967,
+            "attn.to_q mul_scale": 11.54,
+            "attn.to_q input_scale": 0.002529,
+            "attn.to_q low_rank_down": 7.324,
+            "ff.net.2 error": 0.09831,
+            "ff.net.2 mul_scale": 24.3,
+            "ff.net.2 input_scale": 0.002033,
+            "ff.net.2 low_rank_down": 11.09,
+        }
+    },
     "references": {
         1: [
             [188.1, 183.3, 205.8, 203.6],
@@ -106,11 +117,11 @@ def test_calibration(tmp_path, monkeypatch):
     original = dqc.load(TOY_FLUX / "transformer", dtype="float32")
     model, result = toy(CALIBRATED, dtype="float32").transformer, {}
     for name in CALIBRATED["include"]:
-        layer = model.get_submodule(name)
-        result[f"{name} error"] = relative_error(layer.dequantize(), original.get_submodule(name).weight)
+        layer, label = model.get_submodule(name), name.removeprefix("transformer_blocks.0.")
+        result[f"{label} error"] = relative_error(layer.dequantize(), original.get_submodule(name).weight)
         for field in ("mul_scale", "input_scale", "low_rank_down"):
             if field in layer.fields:
-                result[f"{name} {field}"] = float(layer.fields[field].float().norm())
+                result[f"{label} {field}"] = float(layer.fields[field].float().norm())
     assert result == pytest.approx(stored("calibration"), rel=0.02)
     upgrade(monkeypatch)
     monkeypatch.delattr("dqc.calibration.run.fit_model")

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import diffusers
 import pytest
@@ -150,3 +151,13 @@ def test_a_calibrated_load_selects_once(monkeypatch, tmp_path):
     toy({"method": "mxfp4", "gptq": True, "include": ["transformer_blocks.0.attn.to_q"], "calibration": calibration})
     assert len(calls) == 1
     assert any((tmp_path / "calibration").iterdir())
+
+
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux")
+def test_an_unchanged_component_stays_in_its_file_which_a_write_leaves_alone(tmp_path):
+    source = shutil.copytree(TOY_FLUX, tmp_path / "source")
+    (file,) = (source / "text_encoder_2").glob("*.safetensors")
+    content, pipe = file.read_bytes(), dqc.load(source, "int8")
+    assert str(file) in Path("/proc/self/maps").read_text()
+    pipe.text_encoder_2.shared.weight.zero_()
+    assert file.read_bytes() == content

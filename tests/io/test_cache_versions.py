@@ -20,9 +20,10 @@ from dqc.io.cache import Cache
 from dqc.io.keys import VERSIONS
 from dqc.loading.file_to_file import quantize_files
 from dqc.quant_methods import METHODS
+from dqc.serving import replicas, wire
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 from tests.support.loras import save
-from tests.support.models import RECIPES, relative_error, toy
+from tests.support.models import RECIPES, paint, relative_error, toy
 
 pytestmark = pytest.mark.oldest
 LAYER = "transformer_blocks.0.attn.to_q"
@@ -168,3 +169,20 @@ def test_a_fleets_weights_outlast_an_upgrade_but_not_a_new_version(flux_folder, 
     assert entries() == 1
     monkeypatch.setitem(VERSIONS, "weights", 99)
     assert entries() == 2
+
+
+def test_a_pipeline_starts_from_a_peer_of_another_release_but_not_of_another_version(monkeypatch, caplog):
+    """Both ends run here: the sender's keys are taken before the upgrade."""
+    running = toy("int8")
+    key, tensors = replicas._plan_key(running.transformer), sorted(disk_tensors(running.transformer).items())
+    offers, arriving = [], iter(tensors)
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    monkeypatch.setattr(wire, "send_json", lambda peer, offer: offers.append(offer["transformer"][0]))
+    monkeypatch.setattr(wire, "receive_json", lambda peer: None if offers[-1] == key else "another plan")
+    monkeypatch.setattr(wire, "receive_into", lambda peer, tensor: tensor.copy_(next(arriving)[1]))
+    upgrade(monkeypatch)
+    assert torch.equal(paint(toy("int8", peer=dqc.Peer(0))), paint(running))
+    assert next(arriving, None) is None
+    monkeypatch.setitem(VERSIONS, "weights", 99)
+    toy("int8", peer=dqc.Peer(0))
+    assert "another plan" in caplog.text

@@ -14,8 +14,7 @@ from dqc.io.cache import Cache
 from dqc.loading.stream import Stream
 from dqc.planning import convert
 from dqc.planning.recipe import Recipe
-from dqc.planning.selection import Selection, chosen_layers, select
-from dqc.planning.speedups import choose_speedups
+from dqc.planning.selection import Selection, choose_speedups, chosen_layers, select
 from dqc.speedups import States
 
 

@@ -31,8 +31,7 @@ from dqc.plan import ComponentSize, Plan
 from dqc.planning import convert
 from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
-from dqc.planning.selection import recipes_by_component
-from dqc.planning.speedups import require_no_speedups
+from dqc.planning.selection import recipes_by_component, require_no_speedups
 from dqc.speedups import apply_states
 
 logger = logging.getLogger(__name__)

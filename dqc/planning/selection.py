@@ -1,4 +1,4 @@
-"""Decide, from a recipe and a model's structure, which layer gets which spec, and why."""
+"""Decide, from a recipe and the models' structure, which layer gets which spec and which model which speed-ups."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from dqc.models.roles import Role, role_of
 from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
-from dqc.speedups import SPEEDUPS
+from dqc.speedups import SPEEDUPS, States, states_of
 
 
 @dataclass(frozen=True)
@@ -207,4 +207,35 @@ def _require_effect(selection: Selection) -> None:
         raise DqcError(
             f"The recipe quantizes no layer{where}: {reasons or 'there is no Linear or Conv2d to choose'}. "
             "Widen `include` or narrow `ignore`; the method none changes nothing on purpose."
+        )
+
+
+def choose_speedups(recipe: Recipe, models: Mapping[str, nn.Module]) -> dict[str, States]:
+    """What changes for each model. A speed-up that the recipe leaves out stays as the model has it."""
+    chosen: dict[str, States] = {}
+    for component, model in models.items():
+        part = recipe.components.get(component, Recipe(method="none"))
+        settings = (recipe.speedups if is_denoiser(component, model) else {}) | part.speedups
+        ignore = Patterns((*recipe.ignore, *part.ignore))
+        for key, setting in settings.items():
+            state = setting and SPEEDUPS[key].state_for(setting, component, model, ignore)
+            if state != SPEEDUPS[key].state_of(model):
+                chosen.setdefault(component, {})[key] = state
+    if any(recipe.speedups.values()):
+        if not any(is_denoiser(component, model) for component, model in models.items()):
+            raise DqcError(f"None of {', '.join(models)} is known as a denoiser. Name one under `components`.")
+        if recipe.method == "none":  # Otherwise the choice of weights has checked them.
+            names = {
+                component: [name for name, _ in (*model.named_modules(), *model.named_parameters())]
+                for component, model in models.items()
+            }
+            _require_matches(recipe.ignore, names)
+    return chosen
+
+
+def require_no_speedups(models: Mapping[str, nn.Module], where: str) -> None:
+    """For another tool's layout, which has no place for them."""
+    if keys := sorted({key for model in models.values() for key in states_of(model)}):
+        raise DqcError(
+            f"{where} cannot hold {' or '.join(keys)}, which only dqc runs. Set that to none, or write --format dqc."
         )

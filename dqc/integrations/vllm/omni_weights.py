@@ -15,13 +15,12 @@ from dqc.checkpoint.layout import disk_fields
 from dqc.checkpoint.location import MODEL_CONFIG, HubOptions
 from dqc.checkpoint.manifest import verifying
 from dqc.checkpoint.source import Source
-from dqc.checkpoint.stored_model import StoredModel
+from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.integrations.vllm.linear import SMOOTHING_ALIAS, DqcLinearMethod
 from dqc.io.text import read_json_object
 from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.base import freeze
 from dqc.loading.load_plan import skeleton
-from dqc.models.classes import CONFIG_KEY
 from dqc.models.components import ALONE
 
 logger = logging.getLogger(__name__)
@@ -57,8 +56,7 @@ def as_the_server_takes_them(tensors: NamedTensors, source: Any, pipeline: nn.Mo
 def _dqc_model(source: Any) -> StoredModel | None:
     place = {"subfolder": source.subfolder or "", "revision": source.revision}
     path = cached_file(source.model_or_path, MODEL_CONFIG, **place, _raise_exceptions_for_missing_entries=False)
-    quantization = read_json_object(Path(path)).get(CONFIG_KEY) if path else None
-    if not isinstance(quantization, dict) or quantization.get("quant_method") != "dqc":
+    if not (path and is_quantized_by_dqc(read_json_object(Path(path)))):
         return None
     return Source.open(source.model_or_path, HubOptions(**place)).models[ALONE]
 

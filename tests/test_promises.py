@@ -55,9 +55,19 @@ def stored_config(folder):
 @pytest.mark.parametrize("folder", [VERSION_1, VERSION_2], ids=lambda folder: folder.name)
 def test_stored_recipes_and_reports_open_whole(folder):
     stored = json.loads((folder / "recipe.report.json").read_text())
-    assert dqc.Tuning.load(folder / "recipe.report.json").to_dict().items() >= stored.items()
+    assert only_keys_of(stored, dqc.Tuning.load(folder / "recipe.report.json").to_dict()) == stored
     assert dqc.Recipe.of(folder / "recipe.yaml").to_dict() == stored["recipe"]
-    assert dqc.Report.load(folder).to_dict().items() >= json.loads((folder / "report.json").read_text()).items()
+    stored = json.loads((folder / "report.json").read_text())
+    assert only_keys_of(stored, dqc.Report.load(folder).to_dict()) == stored
+
+
+def only_keys_of(stored, opened):
+    """Later releases add fields, at any depth."""
+    if isinstance(stored, dict):
+        return {key: only_keys_of(stored[key], opened[key]) for key in stored}
+    if isinstance(stored, list):
+        return [only_keys_of(*pair) for pair in zip(stored, opened, strict=True)]
+    return opened
 
 
 def test_checkpoints_are_byte_identical_on_any_number_of_threads(tmp_path):

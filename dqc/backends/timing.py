@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from statistics import median
 
 import torch
+from pydantic import BaseModel
 
 from dqc.kernels.probation import synchronize
 
@@ -30,3 +32,20 @@ def seconds_a_call(run: Callable[[], object], device: torch.device, calls: int =
         run()
     synchronize(device)
     return (time.perf_counter() - start) / calls
+
+
+class Timing(BaseModel):
+    seconds: float
+    fastest: float
+    slowest: float
+
+
+def time_in_turns(
+    functions: Mapping[str, Callable[[], object]], device: torch.device, rounds: int, calls: int = 1
+) -> dict[str, Timing]:
+    """Medians for one call, taken in turns so that drift falls on all alike. Warm the functions up first."""
+    runs: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(rounds):
+        for name, function in functions.items():
+            runs[name].append(seconds_a_call(function, device, calls))
+    return {name: Timing(seconds=median(times), fastest=min(times), slowest=max(times)) for name, times in runs.items()}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,13 +12,15 @@ from typer import Argument, Option
 
 from dqc.cli import options
 from dqc.cli.printing import print_report
-from dqc.cli.session import GATE_FAILED, Session, command_line, session
+from dqc.cli.session import GATE_FAILED, Session, session
 from dqc.errors import DqcError
+from dqc.tools.runs.options import SamplingOptions
 
 if TYPE_CHECKING:
     from dqc.tools.report.schema import Report
 
 
+@options.with_flags(*options.SCORED_RUN)
 def compare(
     model: Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder, or a folder of pictures.")],
     candidates: Annotated[list[str], Argument(metavar="CANDIDATE...", help="Methods, recipe files or checkpoints.")],
@@ -28,76 +31,23 @@ def compare(
     ] = False,
     probes: Annotated[int, Option(metavar="N", help="Samples that also get trajectories and baselines.")] = 4,
     cache: Annotated[bool, Option(help="Keep and reuse the reference's outputs.")] = True,
-    prompts: options.PromptFile = None,
-    prompt: options.Prompt = None,
-    seeds: options.Seeds = None,
-    steps: options.Steps = None,
-    scheduler: options.Scheduler = None,
-    height: options.Side = None,
-    width: options.Side = None,
-    image: options.Picture = None,
-    arg: options.PipelineArgument = None,
-    dtype: options.Dtype = "bfloat16",
-    max_lpips: options.Gate = None,
-    min_ssim: options.Gate = None,
-    min_psnr: options.Gate = None,
-    lpips_weights: options.LpipsWeights = None,
-    lpips_size: options.LpipsSize = None,
-    lpips_network: options.LpipsNetwork = None,
-    lora: options.Lora = None,
-    device: options.Device = None,
-    offload: options.Offload = "auto",
-    backend: options.Backend = None,
-    revision: options.Revision = None,
-    variant: options.Variant = None,
-    offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **flags: Any,
 ) -> None:
     """Generate with a model and with each candidate, and report how far the pictures moved."""
     with session(as_json, debug) as current:
-        texts = options.all_prompts(prompts, prompt)
-        arguments = options.pipeline_arguments(arg, height=height, width=width, image=image)
+        keywords = options.python_keywords(flags)
         from dqc.tools.compare import folders, run
 
-        shared: dict[str, Any] = {
-            "out": out,
-            "max_lpips": max_lpips,
-            "min_ssim": min_ssim,
-            "min_psnr": min_psnr,
-            "lpips_weights": lpips_weights,
-            "lpips_size": lpips_size,
-            "lpips_network": lpips_network,
-            "command": command_line(),
-        }
-        if folders.holds_pictures(model):
-            if texts or arguments or seeds or steps or scheduler or compile or lora:
-                raise DqcError(f"{model} holds pictures, so nothing is generated. Leave out the sampling flags.")
-            report = folders.compare_folders(model, candidates, **shared)
+        if not folders.holds_pictures(model):
+            compiling = {"compile": compile or compile_fallback, "compile_fallback": compile_fallback}
+            report = run.compare(model, candidates, out=out, probes=probes, cache=cache, **compiling, **keywords)
+        elif compile or any(keywords[name] for name in ("prompts", "lora", *dict(SamplingOptions()))):
+            raise DqcError(f"{model} holds pictures, so nothing is generated. Leave out the sampling flags.")
         else:
-            report = run.compare(
-                model,
-                candidates,
-                texts,
-                seeds=seeds,
-                steps=steps,
-                scheduler=scheduler,
-                arguments=arguments,
-                dtype=dtype,
-                lora=lora,
-                device=device,
-                offload=offload,
-                backend=backend,
-                compile=compile or compile_fallback,
-                compile_fallback=compile_fallback,
-                probes=probes,
-                cache=cache,
-                distributed=True,
-                revision=revision,
-                variant=variant,
-                local_files_only=offline,
-                **shared,
-            )
+            taken = keywords.keys() & inspect.signature(folders.compare_folders).parameters
+            report = folders.compare_folders(model, candidates, out=out, **{name: keywords[name] for name in taken})
         conclude(current, report, out)
 
 

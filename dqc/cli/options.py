@@ -1,22 +1,65 @@
 """Flags that several commands share."""
+# ruff: noqa: RUF009
 
 from __future__ import annotations
 
+import inspect
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from dqc.cli.session import command_line
 from dqc.errors import DqcError
+from dqc.tools.keywords import Keyword, Options, option, parameter_of
+from dqc.tools.metrics.base import MetricOptions
+from dqc.tools.metrics.scores import Gates
+from dqc.tools.runs.options import LoadingOptions, SamplingOptions
 
 if TYPE_CHECKING:
     from dqc.planning.recipe import Recipe
 
-SAMPLING, GATES, LOADING = "Sampling", "Scores and gates", "Loading"
+
+@dataclass(frozen=True)
+class Inputs(Options):
+    """The flags that Python takes as `prompts` and `arguments`."""
+
+    heading = SamplingOptions.heading
+
+    prompts: Path | None = option(None, Path, ".txt, .csv, .tsv, .json or .jsonl.", "FILE")
+    prompt: list[str] | None = option(None, list[str], "A prompt; repeatable.", "TEXT")
+    height: int | None = option(None, int, "Of the pictures.", "PX")
+    width: int | None = option(None, int, "Of the pictures.", "PX")
+    image: list[Path] | None = option(None, list[Path], "The input of image-to-image or editing; repeatable.", "FILE")
+    arg: list[str] | None = option(None, list[str], "Any pipeline argument; repeatable.", "NAME=VALUE")
+
+
+SCORED_RUN = Inputs, SamplingOptions, Gates, MetricOptions, LoadingOptions
+Command = Callable[..., None]
+
+
+def _flags(group: type[Options]) -> dict[str, inspect.Parameter]:
+    parameters = {}
+    for name, _, default, flag in group.keywords():
+        if flag:
+            names = [flag.name] if flag.name else []
+            shown = Option(*names, help=flag.help, metavar=flag.metavar, rich_help_panel=group.heading)
+            parameters[name] = parameter_of(Keyword(name, Annotated[flag.type, shown], default, flag))
+    return parameters
+
+
+def _flag(group: type[Options], name: str) -> Any:
+    """For a command that takes only some of a group."""
+    return _flags(group)[name].annotation.__metadata__[0]
+
 
 Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
-Method = Annotated[str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4, nvfp4 or none.")]
+Method = Annotated[
+    str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4, nvfp4, w3a8, w4a8, w5a8, w6a8 or none.")
+]
 WeightOnly = Annotated[bool, Option("--weight-only", help="Leave activations as they are.")]
 Attention = Annotated[str | None, Option(metavar="MODE", help="Quantize attention: int8, fp8 or none.")]
 StepCache = Annotated[
@@ -25,54 +68,44 @@ StepCache = Annotated[
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and other libraries' warnings.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of dqc.")]
+Subfolder = Annotated[str | None, Option(help="One model inside MODEL.", rich_help_panel=LoadingOptions.heading)]
+Config = Annotated[
+    str | None, Option(help="For a single file: its diffusers model.", rich_help_panel=LoadingOptions.heading)
+]
+Device = Annotated[str | None, _flag(LoadingOptions, "device")]
+Offload = Annotated[str, _flag(LoadingOptions, "offload")]
+Backend = Annotated[str | None, _flag(LoadingOptions, "backend")]
+Revision = Annotated[str | None, _flag(LoadingOptions, "revision")]
+Variant = Annotated[str | None, _flag(LoadingOptions, "variant")]
+Offline = Annotated[bool, _flag(LoadingOptions, "local_files_only")]
+Lora = Annotated[list[str] | None, _flag(LoadingOptions, "lora")]
+Side = Annotated[int | None, _flag(Inputs, "height")]
+PipelineArgument = Annotated[list[str] | None, _flag(Inputs, "arg")]
 
-Device = Annotated[str | None, Option(help="cpu, cuda, cuda:1... Default: the best one here.", rich_help_panel=LOADING)]
-Offload = Annotated[
-    str, Option(help="For a small GPU: none, model, block, or auto by free VRAM.", rich_help_panel=LOADING)
-]
-Backend = Annotated[str | None, Option(help="Pin the kernels: names, with commas.", rich_help_panel=LOADING)]
-Revision = Annotated[str | None, Option(help="A hub branch, tag or commit.", rich_help_panel=LOADING)]
-Variant = Annotated[str | None, Option(help="The weight files' variant, such as fp16.", rich_help_panel=LOADING)]
-Subfolder = Annotated[str | None, Option(help="One model inside MODEL.", rich_help_panel=LOADING)]
-Config = Annotated[str | None, Option(help="For a single file: its diffusers model.", rich_help_panel=LOADING)]
-Offline = Annotated[bool, Option("--offline", help="Use only files that are here.", rich_help_panel=LOADING)]
 
-PromptFile = Annotated[
-    Path | None,
-    Option("--prompts", metavar="FILE", help=".txt, .csv, .tsv, .json or .jsonl.", rich_help_panel=SAMPLING),
-]
-Prompt = Annotated[list[str] | None, Option(metavar="TEXT", help="A prompt; repeatable.", rich_help_panel=SAMPLING)]
-Seeds = Annotated[int | None, Option(metavar="N", help="How many seeds for each prompt.", rich_help_panel=SAMPLING)]
-Steps = Annotated[int | None, Option(metavar="N", help="Denoising steps.", rich_help_panel=SAMPLING)]
-Scheduler = Annotated[str | None, Option(metavar="NAME", help="A diffusers class name.", rich_help_panel=SAMPLING)]
-Side = Annotated[int | None, Option(metavar="PX", help="Of the pictures.", rich_help_panel=SAMPLING)]
-Picture = Annotated[
-    list[Path] | None,
-    Option(metavar="FILE", help="The input of image-to-image or editing; repeatable.", rich_help_panel=SAMPLING),
-]
-PipelineArgument = Annotated[
-    list[str] | None,
-    Option("--arg", metavar="NAME=VALUE", help="Any pipeline argument; repeatable.", rich_help_panel=SAMPLING),
-]
-Dtype = Annotated[
-    str, Option(help="What both sides compute in. By component: bf16,vae=fp32.", rich_help_panel=SAMPLING)
-]
-Lora = Annotated[
-    list[str] | None,
-    Option(metavar="FILE[:SCALE][@COMPONENT]", help="Merge it first; repeatable.", rich_help_panel=LOADING),
-]
+def with_flags(*groups: type[Options]) -> Callable[[Command], Command]:
+    """The command's `**flags` are those of the groups."""
 
-Gate = Annotated[float | None, Option(metavar="X", help="A limit on the mean.", rich_help_panel=GATES)]
-LpipsWeights = Annotated[
-    Path | None,
-    Option(metavar="PATH", help="torchvision's AlexNet or VGG-16: a file or a folder.", rich_help_panel=GATES),
-]
-LpipsNetwork = Annotated[
-    str | None, Option(metavar="NAME", help="alex or vgg. Default: alex, if it can be had.", rich_help_panel=GATES)
-]
-LpipsSize = Annotated[
-    int | None, Option(metavar="PX", help="Resize first; others publish at 256.", rich_help_panel=GATES)
-]
+    def declare(command: Command) -> Command:
+        signature = inspect.signature(command, eval_str=True)
+        *parameters, _ = signature.parameters.values()
+        parameters += [parameter for group in groups for parameter in _flags(group).values()]
+        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        return command
+
+    return declare
+
+
+def python_keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """What `dqc.compare` and `dqc.tune` take for the flags of `SCORED_RUN`."""
+    keywords = dict(flags)
+    inputs = Inputs(**{keyword.name: keywords.pop(keyword.name) for keyword in Inputs.keywords()})
+    return keywords | {
+        "prompts": all_prompts(inputs.prompts, inputs.prompt),
+        "arguments": pipeline_arguments(inputs.arg, height=inputs.height, width=inputs.width, image=inputs.image),
+        "distributed": True,
+        "command": command_line(),
+    }
 
 
 def pipeline_arguments(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:

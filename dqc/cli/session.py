@@ -66,7 +66,7 @@ def session(as_json: bool, debug: bool) -> Iterator[Session]:
 
 
 def command_line() -> str:
-    from dqc.tools.compare.command import without_local_path
+    from dqc.tools.runs.command import without_local_path
 
     return shlex.join(["dqc", *map(without_local_path, sys.argv[1:])])
 

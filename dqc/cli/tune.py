@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -11,13 +11,18 @@ from typer import Option
 
 from dqc.cli import options
 from dqc.cli.printing import print_notes, print_table
-from dqc.cli.session import GATE_FAILED, command_line, session
+from dqc.cli.session import GATE_FAILED, session
+from dqc.io.words import Goal
+from dqc.tools.metrics.scores import Gates
 
 
+@options.with_flags(*options.SCORED_RUN)
 def tune(
     model: options.Model,
     out: Annotated[Path, Option("--out", "-o", metavar="RECIPE", help="The recipe's file. Its report goes beside it.")],
-    goal: Annotated[str, Option(help="size: the smallest recipe within the budget. speed: the fastest.")] = "size",
+    goal: Annotated[
+        str, Option(metavar=Goal.choices(), help="The smallest recipe in the budget, or the fastest.")
+    ] = "size",
     method: options.Method = None,
     recipe: Annotated[Path | None, Option(metavar="FILE", help="A recipe to start from.")] = None,
     weight_only: options.WeightOnly = False,
@@ -26,34 +31,12 @@ def tune(
     compile: Annotated[bool, Option("--compile", help="For speed: time compiled blocks.")] = False,
     fused: Annotated[bool, Option("--fused", help="Treat Q, K and V alike, for servers that fuse them.")] = False,
     force: options.Force = False,
-    max_lpips: options.Gate = None,
-    min_ssim: options.Gate = None,
-    min_psnr: options.Gate = None,
     max_size: Annotated[
-        str | None, Option(metavar="SIZE", help="Of all the pipeline's weights: 9GB.", rich_help_panel=options.GATES)
+        str | None, Option(metavar="SIZE", help="Of all the pipeline's weights: 9GB.", rich_help_panel=Gates.heading)
     ] = None,
-    prompts: options.PromptFile = None,
-    prompt: options.Prompt = None,
-    seeds: options.Seeds = None,
-    steps: options.Steps = None,
-    scheduler: options.Scheduler = None,
-    height: options.Side = None,
-    width: options.Side = None,
-    image: options.Picture = None,
-    arg: options.PipelineArgument = None,
-    dtype: options.Dtype = "bfloat16",
-    lpips_weights: options.LpipsWeights = None,
-    lpips_size: options.LpipsSize = None,
-    lpips_network: options.LpipsNetwork = None,
-    lora: options.Lora = None,
-    device: options.Device = None,
-    offload: options.Offload = "auto",
-    backend: options.Backend = None,
-    revision: options.Revision = None,
-    variant: options.Variant = None,
-    offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **flags: Any,
 ) -> None:
     """Find the smallest or the fastest recipe within a quality budget, or the most faithful one within a size."""
     with session(as_json, debug) as current:
@@ -65,35 +48,15 @@ def tune(
         tuning = run.tune(
             model,
             base,
-            options.all_prompts(prompts, prompt),
-            max_lpips=max_lpips,
-            min_ssim=min_ssim,
-            min_psnr=min_psnr,
+            goal=goal,
             max_size=max_size,
             fused=fused,
-            out=out,
-            force=force,
-            seeds=seeds,
-            steps=steps,
-            scheduler=scheduler,
-            arguments=options.pipeline_arguments(arg, height=height, width=width, image=image),
-            dtype=dtype,
-            device=device,
-            backend=backend,
-            lpips_weights=lpips_weights,
-            lpips_size=lpips_size,
-            distributed=True,
-            revision=revision,
-            variant=variant,
-            local_files_only=offline,
-            command=command_line(),
-            goal=goal,
             compile=compile,
             attention=attention,
             step_cache=step_cache,
-            lora=lora,
-            offload=offload,
-            lpips_network=lpips_network,
+            out=out,
+            force=force,
+            **options.python_keywords(flags),
         )
 
         def for_people(console: Console) -> None:

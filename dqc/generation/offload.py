@@ -6,14 +6,14 @@ import gc
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from enum import StrEnum
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
-from dqc.errors import DqcError, RunError, first_line, suggest
+from dqc.errors import DqcError, RunError, first_line
+from dqc.io.words import Offload
 from dqc.models import structure
 from dqc.models.components import ALONE, models_of
 from dqc.models.inventory import weight_bytes
@@ -29,26 +29,6 @@ WEIGHTS_SHARE = 0.8
 BLOCK_SHARE = 0.25
 # The attribute in which an offloaded model keeps the device that it computes on.
 _RUNS_ON = "_dqc_runs_on"
-
-
-class Offload(StrEnum):
-    # The first of the others that fits.
-    AUTO = "auto"
-    NONE = "none"
-    # One component is on the card at a time.
-    MODEL = "model"
-    # One block or layer is on the card at a time.
-    BLOCK = "block"
-
-    @classmethod
-    def parse(cls, name: str) -> Offload:
-        if (lower := str(name).strip().lower()) not in tuple(cls):
-            raise DqcError(f"There is no offload {name!r}.{suggest(lower, map(str, cls))} Known: {', '.join(cls)}.")
-        return cls(lower)
-
-    def home(self, device: torch.device) -> torch.device:
-        """Where the weights are kept between calls."""
-        return device if self == Offload.NONE else CPU
 
 
 def free_bytes(device: torch.device) -> float:

@@ -16,8 +16,8 @@ from dqc.planning import convert
 from dqc.planning.description import describe
 from dqc.planning.recipe import METHOD_NAMES
 from dqc.planning.selection import chosen_layers, select
-from dqc.tools.compare.candidates import Candidate
-from dqc.tools.compare.layer_errors import LayerProbe
+from dqc.tools.runs.layer_errors import LayerProbe
+from dqc.tools.runs.models import StoredModel
 from dqc.tools.tune.sensitivity import measure
 from tests.support.mixtures import EXPERTS, TEXT_MIXTURES, nucleus, nucleus_inputs, run_nucleus, text_mixture
 from tests.support.models import EVERY_TECHNIQUE, RECIPES, quantized, relative_error
@@ -154,7 +154,7 @@ def test_compare_and_tune_measure_the_experts(source):
     model = dqc.load(source, ONLY_EXPERTS | {"overrides": {"*.down_proj": "mxfp4"}})
     with (probe := LayerProbe(model)).listening():
         run_nucleus(model)
-    coarse, fine = probe.errors(Candidate("reference", Source.open(source), None))
+    coarse, fine = probe.errors(StoredModel("reference", Source.open(source)))
     assert 0 < fine.relative_l2 < 0.02 < coarse.relative_l2 < 0.3
     with Recording() as recording:
         sensitivities = measure("", dqc.load(source), model, [recording.add((), nucleus_inputs())] * 4, 0)

@@ -12,10 +12,11 @@ from skimage.metrics import peak_signal_noise_ratio, structural_similarity
 import dqc
 from dqc.generation.generator import Generator
 from dqc.loading.file_to_file import quantize_files
-from dqc.tools.compare import candidates, store
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 from dqc.tools.report import wording
 from dqc.tools.report.schema import Report
+from dqc.tools.runs import models as runnable
+from dqc.tools.runs import store
 from tests.support import pipelines
 from tests.support.models import QUICK, toy
 
@@ -140,7 +141,7 @@ def test_an_interrupted_run_resumes_and_keeps_the_earlier_report(tmp_path, gener
 
 @pytest.mark.slow
 def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
-    models, pictures, load, output = [], [], candidates.load_into_memory, store.Record.output
+    models, pictures, load, output = [], [], runnable.load_into_memory, store.Record.output
 
     def loading(*arguments, **options):
         assert not any(model() for model in models)
@@ -153,7 +154,7 @@ def test_one_model_and_no_pictures_stay_in_memory(monkeypatch):
         pictures.append(weakref.ref((result := output(record)).frames))
         return result
 
-    monkeypatch.setattr(candidates, "load_into_memory", loading)
+    monkeypatch.setattr(runnable, "load_into_memory", loading)
     monkeypatch.setattr(store.Record, "output", reading)
     gc.collect()
     dqc.compare(TOY_FLUX, ["int8", "none"], TOY_PROMPTS[:4], probes=0, cache=False, **QUICK)

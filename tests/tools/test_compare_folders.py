@@ -7,8 +7,8 @@ import pytest
 from PIL import Image
 
 import dqc
+from dqc.generation.media import Media
 from dqc.generation.pictures import opened
-from dqc.tools.compare.media import read_media
 
 pytestmark = pytest.mark.usefixtures("without_lpips")
 ONE, OTHER = np.random.default_rng(0).integers(0, 256, (2, 3, 16, 16, 3), dtype=np.uint8)
@@ -76,11 +76,11 @@ def test_no_difference_passes_silently(sides, kind, differs):
 
 def test_a_video_file_is_read_whole(tmp_path):
     video(tmp_path / "x.mov")
-    media = read_media(tmp_path / "x.mov")
-    assert (np.array_equal(media.frames, ONE), media.durations) == (True, [125, 125])
+    media = Media.read(tmp_path / "x.mov")
+    assert (np.array_equal(media.frames, ONE), media.durations) == (True, (125, 125))
     (tmp_path / "x.mov").write_bytes(b"not a video")
     with pytest.raises(dqc.DqcError, match="Cannot read"):
-        read_media(tmp_path / "x.mov")
+        Media.read(tmp_path / "x.mov")
 
 
 def test_what_is_not_scored_is_named_and_a_missing_picture_is_an_error(sides):
@@ -105,10 +105,10 @@ def test_names_pair_in_any_form_or_encoding(sides, tmp_path, spelling):
 def test_a_phones_jpeg_is_one_picture(tmp_path):
     main = Image.fromarray(ONE[0])
     main.save(tmp_path / "x.jpg", "MPO", save_all=True, append_images=[main.resize((8, 8))])
-    assert read_media(tmp_path / "x.jpg").frames.shape == (1, 16, 16, 3)
+    assert Media.read(tmp_path / "x.jpg").frames.shape == (1, 16, 16, 3)
 
 
 def test_a_16_bit_png_keeps_its_tones(tmp_path):
     Image.fromarray(ONE[0, ..., 0].astype(np.uint16) * 257).save(tmp_path / "x.png")
-    for pixels in (read_media(tmp_path / "x.png").frames[0], np.asarray(opened(tmp_path / "x.png"))):
+    for pixels in (Media.read(tmp_path / "x.png").frames[0], np.asarray(opened(tmp_path / "x.png"))):
         assert np.array_equal(pixels, ONE[0, ..., :1].repeat(3, -1))

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 
 import dqc
 from dqc.generation.bf16 import WidenedProducts
+from dqc.generation.media import Media
 from dqc.tools.metrics import backbone, pixels
 from dqc.tools.metrics.perceptual import Lpips
 from dqc.tools.metrics.statistics import sign_of, summarize
@@ -82,9 +83,13 @@ def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
 
 def test_psnr_and_flicker_follow_their_definitions():
     video = np.random.default_rng(0).integers(0, 200, (4, 16, 16, 3), dtype=np.uint8)
-    assert pixels.psnr(video, video + 5) == [pytest.approx(20 * np.log10(255 / 5))] * 4
-    assert pixels.flicker(video, video + 5) == 0
-    assert pixels.flicker(video, video + np.uint8([0, 10, 0, 10])[:, None, None, None]) == pytest.approx(10 / 255)
+
+    def measure(metric, change):
+        return metric.measure(Media(video, is_video=True), Media(video + change, is_video=True))
+
+    assert measure(pixels.Psnr(), 5) == [pytest.approx(20 * np.log10(255 / 5))] * 4
+    assert measure(pixels.Flicker(), 5) == [0] * 3
+    assert measure(pixels.Flicker(), np.uint8([0, 10, 0, 10])[:, None, None, None]) == [pytest.approx(10 / 255)] * 3
 
 
 def test_tensor_errors_follow_their_definitions():

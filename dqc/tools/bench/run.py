@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import gc
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -18,13 +17,13 @@ from torch import Tensor, nn
 
 from dqc import api
 from dqc.backends.hardware import best_device, parse_device
+from dqc.backends.timing import Timing, seconds_a_call, time_in_turns
 from dqc.checkpoint.layout import dtype_name, parse_dtype
 from dqc.errors import DqcError, first_line
 from dqc.io import progress
 from dqc.planning.recipe import Recipe
 from dqc.tools.bench import workloads
 from dqc.tools.bench.peers import Peer, installed_peers
-from dqc.tools.bench.timing import Timing, time_in_turns
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload
 from dqc.tools.environment import describe_environment
 from dqc.tools.memory import PeakMemory
@@ -173,10 +172,9 @@ def _warm_up(
     if contender.compiled:
         api.compile_blocks(model)
     forward = workload.forward(model, contender.dtype)
-    start = time.perf_counter()
-    output = forward().cpu()
-    row.first_call_seconds = time.perf_counter() - start
-    if (error := tensor_error(expected, output)) is None:
+    outputs: list[Tensor] = []
+    row.first_call_seconds = seconds_a_call(lambda: outputs.append(forward()), device)
+    if (error := tensor_error(expected, outputs.pop())) is None:
         raise FloatingPointError("the output holds NaN or Inf")
     row.relative_error = error.relative_l2
     with PeakMemory(device) as peak:

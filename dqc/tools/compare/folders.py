@@ -5,6 +5,7 @@ from __future__ import annotations
 import filecmp
 import math
 import os
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +13,19 @@ from pathlib import Path
 from dqc.backends.hardware import best_device
 from dqc.checkpoint.location import MODEL_CONFIG, PIPELINE_INDEX
 from dqc.errors import DqcError
+from dqc.generation.media import PICTURES, VIDEOS, Media
 from dqc.io import progress
 from dqc.io.text import StrPath
 from dqc.tools.compare import judging
-from dqc.tools.compare.command import distinct, python_call, without_local_path
-from dqc.tools.compare.media import Media, files_by_name, is_media, read_media
-from dqc.tools.compare.scoring import Output, Scorer
 from dqc.tools.environment import describe_environment
+from dqc.tools.keywords import with_flat_keywords
+from dqc.tools.metrics.base import MetricOptions
+from dqc.tools.metrics.scores import Gates, faults
+from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.report.output import report_folder
 from dqc.tools.report.pictures import encode, picture_path
-from dqc.tools.report.schema import Gates, ReferenceReport, Report, SampleReport
+from dqc.tools.report.schema import ReferenceReport, Report, SampleReport
+from dqc.tools.runs.command import distinct, python_call, without_local_path
 
 # What lies beside pictures and shows nothing. Any other file that is not scored must be the same on both sides.
 SIDECARS = (".txt", ".json", ".jsonl", ".csv", ".tsv", ".yaml", ".yml", ".log", ".md", ".html", ".xmp", ".db", ".ini")
@@ -33,25 +37,21 @@ def holds_pictures(path: StrPath) -> bool:
     folder = Path(path).expanduser()
     if not folder.is_dir() or (folder / MODEL_CONFIG).exists() or any(folder.glob(f"*{PIPELINE_INDEX}")):
         return False
-    return any(map(is_media, files_by_name(folder).values()))
+    return any(map(_is_media, _files_by_name(folder).values()))
 
 
+@with_flat_keywords
 def compare_folders(
     reference: StrPath,
     candidates: Sequence[StrPath] | StrPath,
     *,
     out: StrPath | None = None,
-    max_lpips: float | None = None,
-    min_ssim: float | None = None,
-    min_psnr: float | None = None,
-    lpips_weights: StrPath | None = None,
-    lpips_size: int | None = None,
-    lpips_network: str | None = None,
+    gates: Gates,
+    metrics: MetricOptions,
     command: str | None = None,
 ) -> Report:
     """Pair pictures and videos by their paths less the extension. Whatever is not scored is named."""
     command = command or python_call(compare_folders, locals())
-    gates = Gates.checked(max_lpips, min_ssim, min_psnr)
     paths = [reference, *([candidates] if isinstance(candidates, str | os.PathLike) else candidates)]
     names = distinct(without_local_path(str(path)) for path in paths)
     folders = [_Folder.read(name, Path(path).expanduser()) for name, path in zip(names, paths, strict=True)]
@@ -61,15 +61,15 @@ def compare_folders(
                 f"{len(odd)} pictures, such as {odd[0]!r}, are in only one of {reference} and {folder.path}. "
                 "Pairs are matched by name: rename or remove them."
             )
-    scorer = Scorer.create(gates, lpips_weights, lpips_size, best_device(), network=lpips_network)
+    scorer = Scorer.create(gates, metrics, best_device())
     samples: list[list[SampleReport]] = [[] for _ in folders]
     stems = folders[0].scored
     with report_folder(out, tuple(f.path for f in folders)) as target, progress.task("Scoring", len(stems)) as advance:
         for index, stem in enumerate(stems):
-            expected = read_media(stems[stem])
+            expected = Media.read(stems[stem]).over_checkerboard()
             for number, folder in enumerate(folders):
-                media = read_media(folder.scored[stem]) if number else expected
-                score = scorer.score(str(folder.scored[stem]), _output(expected), _output(media))
+                media = Media.read(folder.scored[stem]).over_checkerboard() if number else expected
+                score = scorer.score(str(folder.scored[stem]), expected, media)
                 score.fault = score.fault or _unscored_difference(expected, media)
                 image, first = (picture_path(place, folders[place].path.name, index) for place in (number, 0))
                 samples[number].append(
@@ -77,26 +77,21 @@ def compare_folders(
                 )
                 target.add_picture(image, encode(media.frames))
             advance(1)
-        baseline = ReferenceReport(failures=judging.faults(samples[0], "the reference's "))
+        baseline = ReferenceReport(failures=faults(samples[0], "the reference's "))
         entries = [
             judging.judge(folder.name, own, gates, [*baseline.failures, *folder.unlike(folders[0])])
             for folder, own in zip(folders[1:], samples[1:], strict=True)
         ]
-        report = Report(
-            passed=all(entry.passed for entry in entries),
+        report = judging.report_of(
+            entries,
+            scorer,
             model=folders[0].name,
             gates=gates,
-            lpips=scorer.setup,
             reference=baseline,
-            candidates=entries,
-            duels=list(judging.paired_comparisons(entries)),
             environment=describe_environment(best_device()),
             command=command,
-            notes=[
-                *filter(None, [scorer.note]),
-                *(f"Not scored, in {f.name}: {_some(f.rest)}." for f in folders if f.rest),
-            ],
         )
+        report.notes += [f"Not scored, in {folder.name}: {_some(folder.rest)}." for folder in folders if folder.rest]
         target.write(report)
     return report
 
@@ -112,8 +107,8 @@ class _Folder:
     @classmethod
     def read(cls, name: str, path: Path) -> _Folder:
         folder = cls(name, path, {}, {})
-        for inside, file in files_by_name(path).items():
-            if not is_media(file) or _is_hidden(inside):
+        for inside, file in _files_by_name(path).items():
+            if not _is_media(file) or _is_hidden(inside):
                 folder.rest[inside] = file
             elif (other := folder.scored.setdefault(inside.rpartition(".")[0], file)) != file:
                 raise DqcError(f"{other} and {file} differ only in their extension. Remove one.")
@@ -143,8 +138,26 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(listed[:NAMES_SHOWN]) + f" and {len(listed) - NAMES_SHOWN} more" * (len(listed) > NAMES_SHOWN)
 
 
-def _output(media: Media) -> Output:
-    return Output(media.frames, is_video=len(media.frames) > 1)
+def _is_media(path: Path) -> bool:
+    return path.suffix.lower() in (*PICTURES, *VIDEOS)
+
+
+def _files_by_name(folder: Path) -> dict[str, Path]:
+    """Every file, also in linked folders, under a name that is the same whichever system wrote it."""
+    listing: dict[str, Path] = {}
+    for path in _walk(folder, frozenset()):
+        raw = os.fsencode(path.relative_to(folder).as_posix())
+        # An archive from Windows leaves its own encoding in names.
+        name = text if (text := raw.decode(errors="ignore")).encode() == raw else raw.decode("cp1252", "replace")
+        if (other := listing.setdefault(unicodedata.normalize("NFC", name), path)) != path:
+            raise DqcError(f"{other!r} and {path!r} are two spellings of one name. Remove one.")
+    return listing
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    if folder.is_dir() and folder.resolve() not in above:
+        for path in sorted(folder.iterdir()):
+            yield from _walk(path, above | {folder.resolve()}) if path.is_dir() else [path]
 
 
 def _unscored_difference(expected: Media, actual: Media) -> str | None:

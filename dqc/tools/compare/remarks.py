@@ -6,32 +6,29 @@ from collections.abc import Iterator
 from typing import Any
 
 from dqc.generation import bf16
-from dqc.tools.compare import judging
-from dqc.tools.compare.live import LiveCandidate
-from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.report.schema import Gates, Report
+from dqc.tools.report.schema import Report
+from dqc.tools.runs.model_run import ModelRun
 
 
 def warnings(runs: list[ModelRun], report: Report) -> Iterator[str]:
     """The first run is the reference's."""
-    reference, expected = runs[0].candidate, runs[0].candidate.provenance.loras
-    for candidate in (run.candidate for run in runs[1:] if run.candidate.recipe is None):
-        if _merged(loras := candidate.provenance.loras) != _merged(expected):
+    expected, has_additions = runs[0].model.provenance().loras, runs[0].model.describe().has_additions
+    for candidate in (run.model for run in runs[1:] if run.model.recipe is None):
+        if _merged(loras := candidate.provenance().loras) != _merged(expected):
             yield (
                 f"{candidate.name} has {_listed(loras)} merged, but the reference has {_listed(expected)}, so its "
                 "scores measure that difference too. Give the reference the same ones with --lora."
             )
-        is_checkpoint = not isinstance(candidate, LiveCandidate) or candidate.replacement
-        if is_checkpoint and isinstance(reference, LiveCandidate) and reference.has_additions:
+        if has_additions and candidate.describe().folders:
             yield (
                 f"The reference has adapters or hooks that {candidate.name} lacks, so its scores measure those too. "
                 "Load it, add the same, and pass that pipeline as the candidate."
             )
     other_seed = report.reference.against_other_seed
-    for name, limit in report.gates if other_seed else ():
-        if limit is not None and other_seed and not any(judging.missed(Gates(**{name: limit}), other_seed)):
+    for metric, limit in report.gates.limits.items():
+        if other_seed and not report.gates.miss(metric, other_seed):
             yield (
-                f"--{name.replace('_', '-')} {limit:g} is so loose that a different picture, the reference with "
+                f"{metric.flag} {limit:g} is so loose that a different picture, the reference with "
                 "another seed, would pass it. Tighten it."
             )
 
@@ -48,8 +45,8 @@ def notes(runs: list[ModelRun], report: Report) -> Iterator[str]:
     if runs[0].facts().has_sound:
         yield "The pipeline also makes sound, which is not scored."
     for run, entry in zip(runs, [report.reference, *report.candidates], strict=True):
-        name = run.candidate.name
-        yield from (f"{name}: {note}" for note in run.candidate.notes)
+        name = run.model.name
+        yield from (f"{name}: {note}" for note in run.model.describe().notes)
         if run.reused:
             yield f"{name}: {run.reused} outputs, with their times, come from an earlier run on this hardware."
         for block, reason in entry.compiled.fallbacks.items() if entry.compiled else ():

@@ -6,25 +6,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from statistics import fmean, median
 
+from dqc.generation.media import Media
 from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sample
 from dqc.tools.compare import judging
-from dqc.tools.compare.candidates import REFERENCE
-from dqc.tools.compare.model_run import Job, ModelRun
-from dqc.tools.compare.scoring import Output, Scorer
-from dqc.tools.compare.store import Facts
+from dqc.tools.metrics.scores import Gates, PairScore, Scores, faults
+from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.metrics.tensors import TensorError
 from dqc.tools.report.pictures import encode, picture_path
-from dqc.tools.report.schema import (
-    CandidateReport,
-    Gates,
-    PairScore,
-    ReferenceReport,
-    Run,
-    SampleReport,
-    Scores,
-    Trajectory,
-)
+from dqc.tools.report.schema import CandidateReport, ReferenceReport, Run, SampleReport, Trajectory
+from dqc.tools.runs.candidates import REFERENCE
+from dqc.tools.runs.model_run import Job, ModelRun
+from dqc.tools.runs.store import Facts
 
 
 @dataclass
@@ -45,11 +38,9 @@ def score_sample(runs: Sequence[ModelRun], sample: Sample, scorer: Scorer) -> li
     return [_score_run(number, run, sample, baseline, scorer) for number, run in enumerate(runs)]
 
 
-def _score_run(number: int, run: ModelRun, sample: Sample, baseline: Output, scorer: Scorer) -> Scored:
-    name = run.candidate.name
-    outputs: dict[Job, Output] = {
-        job: run.record(job, sample).output() for job in run.jobs(sample) if job != Job.FORCED
-    }
+def _score_run(number: int, run: ModelRun, sample: Sample, baseline: Media, scorer: Scorer) -> Scored:
+    name = run.model.name
+    outputs: dict[Job, Media] = {job: run.record(job, sample).output() for job in run.jobs(sample) if job != Job.FORCED}
     eager = outputs[Job.EAGER]
     scores = {
         job: scorer.score(name, baseline if output is eager else eager, output) for job, output in outputs.items()
@@ -79,19 +70,19 @@ def reference_report(run: ModelRun, scored: list[Scored]) -> ReferenceReport:
         compile_drift=_scores(scored, Job.COMPILED),
         against_itself=_scores(scored, Job.REPEAT),
         against_other_seed=_scores(scored, Job.OTHER_SEED),
-        failures=judging.faults([one.report for one in scored], "the reference's "),
+        failures=faults([one.report for one in scored], "the reference's "),
     )
 
 
 def candidate_report(run: ModelRun, scored: list[Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
     samples = [one.report for one in scored]
-    report = judging.judge(run.candidate.name, samples, gates, reference.failures)
-    report.recipe = run.candidate.recipe.to_dict() if run.candidate.recipe else None
+    report = judging.judge(run.model.name, samples, gates, reference.failures)
+    report.recipe = run.model.recipe.to_dict() if run.model.recipe else None
     report.weight_bytes = run.plan.bytes
     report.eager, report.compiled = _run(scored, Job.EAGER), _run(scored, Job.COMPILED)
     report.quantization_error, report.compile_drift = _scores(scored, Job.EAGER), _scores(scored, Job.COMPILED)
     served = report.compiled or report.eager
-    if served and reference.eager and not reference.failures and not judging.faults(samples):
+    if served and reference.eager and not reference.failures and not faults(samples):
         report.speedup = reference.eager.seconds / served.seconds
         if report.compiled and reference.compiled:
             report.speedup_over_compiled = reference.compiled.seconds / report.compiled.seconds
@@ -106,7 +97,7 @@ def _scores(scored: list[Scored], job: Job) -> Scores | None:
     having = [one for one in scored if job in one.scores]
     if not having:
         return None
-    return judging.summarize_scores([one.scores[job] for one in having], [one.report.prompt for one in having])
+    return Scores.of_pairs([one.scores[job] for one in having], [one.report.prompt for one in having])
 
 
 def _run(scored: list[Scored], job: Job) -> Run | None:

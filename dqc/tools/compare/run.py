@@ -2,65 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import torch
-
-from dqc.checkpoint.location import HubOptions
-from dqc.checkpoint.lora import Loras
 from dqc.errors import DqcError
 from dqc.generation.prompts import Prompts
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.text import StrPath
-from dqc.loading.dtypes import DtypesLike, dtypes_text
 from dqc.tools.compare import judging, remarks, results
-from dqc.tools.compare.candidates import Candidates, resolve
-from dqc.tools.compare.command import python_call
-from dqc.tools.compare.live import LiveCandidate
-from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.compare.reference import Reference, folders_read_by
-from dqc.tools.compare.scoring import Scorer
 from dqc.tools.environment import describe_environment
+from dqc.tools.keywords import with_flat_keywords
+from dqc.tools.metrics.base import MetricOptions
+from dqc.tools.metrics.scores import Gates
+from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.ranks import Ranks, joined
 from dqc.tools.report.output import ReportFolder, report_folder
-from dqc.tools.report.schema import Gates, Report
+from dqc.tools.report.schema import Report
+from dqc.tools.runs.candidates import Candidates, find_reference, name_of, resolve
+from dqc.tools.runs.command import python_call
+from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.runs.options import LoadingOptions, SamplingOptions
 
 
+@with_flat_keywords
 def compare(
     model: StrPath | Any,
     candidates: Candidates,
     prompts: Prompts | None = None,
     *,
     out: StrPath | None = None,
-    seeds: int | None = None,
-    steps: int | None = None,
-    scheduler: str | None = None,
-    arguments: Mapping[str, Any] | None = None,
-    dtype: DtypesLike | None = None,
-    device: torch.device | str | None = None,
-    backend: str | None = None,
     compile: bool = False,
     compile_fallback: bool = False,
-    max_lpips: float | None = None,
-    min_ssim: float | None = None,
-    min_psnr: float | None = None,
-    lpips_weights: StrPath | None = None,
-    lpips_size: int | None = None,
     probes: int = 4,
     cache: bool = True,
-    distributed: bool = False,
-    revision: str | None = None,
-    variant: str | None = None,
-    local_files_only: bool = False,
     command: str | None = None,
     notes: Sequence[str] = (),
-    lora: Loras | None = None,
-    offload: str = "auto",
-    lpips_network: str | None = None,
+    gates: Gates,
+    metrics: MetricOptions,
+    sampling: SamplingOptions,
+    loading: LoadingOptions,
 ) -> Report:
     """Generate with the model and with each candidate, and score the differences. See docs/reports.md.
 
@@ -71,30 +54,24 @@ def compare(
     `notes` are shown in the report.
     """
     command = command or python_call(compare, locals())
-    gates = Gates.checked(max_lpips, min_ssim, min_psnr)
     if probes < 0:
         raise DqcError("The number of probes cannot be negative. Use 0 for no trajectories or baselines.")
     with ExitStack() as stack:
-        ranks = stack.enter_context(joined(distributed))
-        options = HubOptions(revision, variant, local_files_only=local_files_only)
-        reference = Reference.of(model, options, lora, device, dtype, ranks)
-        device = reference.device
-        scorer = Scorer.create(gates, lpips_weights, lpips_size, device, not local_files_only, lpips_network)
-        sampling = reference.sampling(
-            prompts=prompts, seeds=seeds, steps=steps, scheduler=scheduler, arguments=arguments
-        )
-        conditions = reference.conditions(sampling, backend, offload)
+        ranks = stack.enter_context(joined(loading.distributed))
+        reference, conditions = find_reference(model, prompts, sampling, loading, ranks)
         conditions = replace(conditions, compile=compile, compile_fallback=compile_fallback, probes=probes)
-        others = resolve(candidates, reference.candidate)
-        folder = stack.enter_context(report_folder(out, folders_read_by(reference.candidate, *others), ranks.is_first))
+        scorer = Scorer.create(gates, metrics, conditions.device, not loading.local_files_only)
+        others = resolve(candidates, reference)
+        inputs = [candidate.describe().folders for candidate in (reference, *others)]
+        folder = stack.enter_context(report_folder(out, sum(inputs, ()), ranks.is_first))
 
-        references = Cache.named("references")
+        references, work = Cache.named("references"), Cache(folder.work)
         references.prune()
-        is_kept = cache and not isinstance(reference.candidate, LiveCandidate)
-        runs = [ModelRun(reference.candidate, conditions, references.folder if is_kept else folder.work)]
-        runs += [ModelRun(candidate, conditions, folder.work, runs[0]) for candidate in others]
+        is_kept = cache and inputs[0]  # Only files can show that a model is still the same.
+        runs = [ModelRun.prepare(reference, conditions, references if is_kept else work)]
+        runs += [ModelRun.prepare(candidate, conditions, work, runs[0]) for candidate in others]
         for run in runs:
-            run.run(ranks.share(sampling.samples))
+            run.run(ranks.share(conditions.sampling.samples))
         scored = _score(runs, scorer, ranks, folder)
 
         report = None
@@ -103,19 +80,17 @@ def compare(
             entries = [
                 results.candidate_report(*pair, baseline, gates) for pair in zip(runs[1:], scored[1:], strict=True)
             ]
-            report = Report(
-                passed=all(entry.passed for entry in entries),
-                model=reference.name,
-                dtype=dtypes_text(conditions.dtypes),
+            report = judging.report_of(
+                entries,
+                scorer,
+                model=name_of(model),
+                dtype=conditions.dtypes_text,
                 gates=gates,
-                lpips=scorer.setup,
                 reference=baseline,
-                candidates=entries,
-                duels=list(judging.paired_comparisons(entries)),
-                environment=describe_environment(device) | {"ranks": str(ranks.size)},
+                environment=describe_environment(conditions.device) | {"ranks": str(ranks.size)},
                 command=command,
             )
-            report.notes = [*notes, *filter(None, [scorer.note]), *remarks.notes(runs, report)]
+            report.notes = [*notes, *report.notes, *remarks.notes(runs, report)]
             report.warnings = list(remarks.warnings(runs, report))
             folder.write(report)
         report = ranks.from_first(report)

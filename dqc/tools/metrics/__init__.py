@@ -1,1 +1,13 @@
-"""Scores between two pictures, two tensors or two sets of scores."""
+"""The metrics. Scores, gates, flags and reports know them only through this list."""
+
+from dqc.tools.metrics.base import Metric
+from dqc.tools.metrics.lpips import LpipsMetric
+from dqc.tools.metrics.pixels import Flicker, Psnr, Ssim
+
+# The first that an output has is its headline.
+METRICS: list[Metric] = [
+    LpipsMetric(),
+    Ssim(),
+    Psnr(),
+    Flicker(),
+]

@@ -16,19 +16,12 @@ from dqc.io.text import StrPath
 TORCHVISION_URL = "https://download.pytorch.org/models/alexnet-owt-7be5be79.pth"
 HUB_REPO, HUB_FILE = "timm/vgg16.tv_in1k", "model.safetensors"
 SUFFIXES = (".safetensors", ".pth", ".pt", ".bin")
-NETWORKS = {"alex": "alex", "alexnet": "alex", "vgg": "vgg", "vgg16": "vgg"}
 # Behind a firewall a request may hang rather than fail.
 TIMEOUT_SECONDS = 5
 HOW_TO_SUPPLY = (
     f"Download {TORCHVISION_URL} (or for VGG, {HUB_FILE} of {HUB_REPO} on the hub) on a machine that can, and name it "
     "with --lpips-weights or DQC_LPIPS_WEIGHTS."
 )
-
-
-def parse_network(name: str | None) -> str | None:
-    if name is not None and (name := name.strip().lower().replace("-", "")) not in NETWORKS:
-        raise DqcError(f"LPIPS has no network {name!r} here. Choose alex or vgg.")
-    return name and NETWORKS[name]
 
 
 def find_backbone(named: StrPath | None = None, download: bool = True, network: str | None = None) -> Path | None:

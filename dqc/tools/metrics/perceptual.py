@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.errors import DqcError, first_line
+from dqc.generation.media import Frames
 from dqc.generation.offload import free_bytes
 from dqc.models.inventory import weight_bytes
 from dqc.tools.metrics.backbone import HOW_TO_SUPPLY
-from dqc.tools.metrics.pixels import Frames
+from dqc.tools.metrics.base import Unavailable
 
 # AlexNet's pooling leaves nothing of a smaller picture.
 SMALLEST_SIDE = 64
@@ -37,7 +38,7 @@ class Lpips:
         try:
             import lpips
         except (ImportError, RuntimeError) as error:  # A torchvision built for another torch raises the latter.
-            raise DqcError(
+            raise Unavailable(
                 f"The lpips package does not import ({first_line(error)}). Install lpips and a torchvision that "
                 "matches your torch."
             ) from error

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-import numpy as np
 from pydantic import BaseModel
 
-RESAMPLES = 2000
+RESAMPLES, BATCH = 2000, 100
 # With fewer, even a clean sweep happens by chance more often than one time in twenty.
 MIN_INDEPENDENT = 6
 
@@ -22,15 +21,17 @@ class Summary(BaseModel):
 
 def summarize(values: Sequence[float], prompts: Sequence[Hashable]) -> Summary:
     """Seeds of one prompt resemble each other, so whole prompts are resampled wherever there are enough of them."""
+    import numpy as np
+    from scipy.stats import bootstrap
+
     groups: dict[Hashable, list[float]] = {}
     for prompt, value in zip(prompts, values, strict=True):
         groups.setdefault(prompt, []).append(value)
     units = np.array([np.mean(group) for group in groups.values()] if len(groups) >= MIN_INDEPENDENT else values)
     interval = None
     if len(units) > 1:
-        rng = np.random.default_rng(0)
-        low, high = np.percentile([rng.choice(units, len(units)).mean() for _ in range(RESAMPLES)], (2.5, 97.5))
-        interval = float(low), float(high)
+        result = bootstrap((units,), np.mean, n_resamples=RESAMPLES, batch=BATCH, method="percentile", rng=0)
+        interval = result.confidence_interval
     return Summary(mean=float(np.mean(values)), min=min(values), max=max(values), interval=interval)
 
 

@@ -15,6 +15,12 @@ class TensorError(BaseModel):
     max: float
 
 
+class LayerError(BaseModel):
+    name: str
+    method: str
+    relative_l2: float | None
+
+
 def tensor_error(reference: Tensor, candidate: Tensor) -> TensorError | None:
     """None if either holds NaN or Inf."""
     a, b = (tensor.detach().cpu().double().flatten() for tensor in (reference, candidate))

@@ -37,12 +37,12 @@ def _worst_pairs(report: Report) -> wording.Table:
             candidate.name,
             (sample.prompt or wording.ABSENT)[:PROMPT_EXCERPT],
             wording.ABSENT if sample.seed is None else str(sample.seed),
-            sample.fault or f"{sample.ssim if sample.lpips is None else sample.lpips:.4f}",
+            sample.fault or f"{sample.of(report.headline):.4f}",
         ]
         for candidate in report.candidates
-        for sample in sorted(candidate.samples, key=wording.badness, reverse=True)[:WORST_PAIRS]
+        for sample in sorted(candidate.samples, key=lambda sample: sample.severity, reverse=True)[:WORST_PAIRS]
     ]
-    return wording.Table("Worst pairs", ["Candidate", "Prompt", "Seed", wording.metric_name(report)], rows)
+    return wording.Table("Worst pairs", ["Candidate", "Prompt", "Seed", report.headline.title], rows)
 
 
 def _folded(title: str, *blocks: str) -> Iterator[str]:

@@ -70,8 +70,9 @@ def _earlier_report(folder: Path) -> set[str]:
                 f"{folder / taken[0]} exists, and is not part of a dqc report. Choose another folder."
             ) from None
         return set()
-    # A report without the list names one picture of each sample, beside which lies its eager or compiled twin.
-    shown = (path for c in report.candidates for sample in c.samples for path in (sample.image, sample.reference_image))
-    stems = (path.removesuffix(".png").removesuffix("-compiled") for path in shown)
-    pictures = report.files or [stem + ending for stem in stems for ending in (".png", "-compiled.png")]
-    return pages | {name for name in pictures if PICTURE_PATH.fullmatch(name)}
+    if not report.files and (folder / IMAGES).exists():
+        raise DqcError(
+            f"The report in {folder} does not list its pictures, so dqc cannot tell them from yours. "
+            f"Remove {folder / IMAGES}, or choose another folder."
+        )
+    return pages | {name for name in report.files if PICTURE_PATH.fullmatch(name)}

@@ -16,14 +16,13 @@ from dqc.tools.report.schema import Report, SampleReport
 LARGE_PAIRS, LARGE_SIDE, SMALL_SIDE = 24, 768, 256
 MAX_PAIRS = 1500
 TEMPLATES = Environment(loader=PackageLoader("dqc.tools.report"), autoescape=True, undefined=StrictUndefined)
+TEMPLATES.filters["scores"] = wording.pair_text
 
 
 @dataclass(frozen=True)
 class Card:
     candidate: int
     sample: SampleReport
-    # For video, the worst frame, which is the one shown.
-    frame: int | None
     size: tuple[int, int]
     reference: str
     picture: str
@@ -33,7 +32,7 @@ class Card:
 def write_page(report: Report, folder: Path, path: Path) -> None:
     """`folder` holds the pictures. They are read one pair at a time while the page is written."""
     pairs = [(number, sample) for number, candidate in enumerate(report.candidates) for sample in candidate.samples]
-    pairs.sort(key=lambda pair: wording.badness(pair[1]), reverse=True)
+    pairs.sort(key=lambda pair: pair[1].severity, reverse=True)
     page = TEMPLATES.get_template("report.html").stream(
         report=report,
         verdict=wording.verdict(report),
@@ -50,9 +49,6 @@ def write_page(report: Report, folder: Path, path: Path) -> None:
 
 def _cards(pairs: list[tuple[int, SampleReport]], folder: Path) -> Iterator[Card]:
     for rank, (candidate, sample) in enumerate(pairs):
-        scores = [-frame.ssim if frame.lpips is None else frame.lpips for frame in sample.frames]
-        frame = scores.index(max(scores)) if scores else None
-        a, b = (pictures.read_frame(folder / path, frame or 0) for path in (sample.reference_image, sample.image))
-        side = LARGE_SIDE if rank < LARGE_PAIRS else SMALL_SIDE
-        uris = (pictures.data_uri(picture, side) for picture in (a, b, pictures.difference_map(a, b)))
-        yield Card(candidate, sample, frame, a.size, *uris)
+        frame = sample.worst_frame
+        a, b = (pictures.read_frame(folder / path, frame) for path in (sample.reference_image, sample.image))
+        yield Card(candidate, sample, a.size, *pictures.views(a, b, LARGE_SIDE if rank < LARGE_PAIRS else SMALL_SIDE))

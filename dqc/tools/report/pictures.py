@@ -11,7 +11,7 @@ import numpy as np
 from matplotlib import colormaps
 from PIL import Image
 
-from dqc.tools.metrics.pixels import Frames
+from dqc.generation.media import Frames
 
 IMAGES = "images"
 PICTURE_PATH = re.compile(rf"{IMAGES}/\d+-[A-Za-z0-9-]*/\d+(-compiled)?\.png")
@@ -48,12 +48,17 @@ def read_frame(path: Path, index: int) -> Image.Image:
         return file.convert("RGB")
 
 
-def difference_map(reference: Image.Image, candidate: Image.Image) -> Image.Image:
+def views(reference: Image.Image, candidate: Image.Image, side: int) -> list[str]:
+    """The two and their difference, as data URIs."""
+    return [_data_uri(picture, side) for picture in (reference, candidate, _difference_map(reference, candidate))]
+
+
+def _difference_map(reference: Image.Image, candidate: Image.Image) -> Image.Image:
     levels = np.abs(np.asarray(reference, dtype=np.int16) - np.asarray(candidate)).max(axis=-1)
     return Image.fromarray(colormaps["magma"](np.sqrt(levels / DIFFERENCE_RANGE), bytes=True)[..., :3])
 
 
-def data_uri(picture: Image.Image, side: int) -> str:
+def _data_uri(picture: Image.Image, side: int) -> str:
     small = picture.copy()
     small.thumbnail((side, side))
     file = io.BytesIO()

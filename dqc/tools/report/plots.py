@@ -14,7 +14,6 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from dqc.tools.report import wording
 from dqc.tools.report.schema import Report
 
 PLOT_INCHES, LEGEND_ROW_INCHES = (5.4, 3.3), 0.17
@@ -34,7 +33,7 @@ def plots(report: Report) -> Iterator[Plot]:
         yield _quality_against_size(report)
     if any(candidate.trajectory for candidate in report.candidates):
         yield _trajectories(report)
-    if report.candidates[0].flicker:
+    if any(sample.frames for sample in report.candidates[0].samples):
         yield _frames(report)
 
 
@@ -66,10 +65,7 @@ def _quality_against_speed(report: Report) -> Plot:
     reference, speeds = report.reference, [candidate.speedup for candidate in report.candidates]
     axes = _quality_axes(report, "Speed (× the eager reference)", speeds, 1)
     if reference.eager and reference.compiled and reference.compile_drift:
-        point = (
-            reference.eager.seconds / reference.compiled.seconds,
-            wording.headline_metric(reference.compile_drift).mean,
-        )
+        point = reference.eager.seconds / reference.compiled.seconds, reference.compile_drift.of(report.headline).mean
         axes.plot(*point, "s", color="0.3", fillstyle="none", label=" reference, compiled")
     return finish(axes, "Quality against speed", "Bars are 95% intervals; a cross marks a candidate that failed.")
 
@@ -81,15 +77,15 @@ def _quality_against_size(report: Report) -> Plot:
 
 
 def _quality_axes(report: Report, x_label: str, places: Sequence[float | None], reference_place: float) -> Any:
-    axes = new_axes(x_label, wording.metric_name(report))
+    axes = new_axes(x_label, report.headline.title)
     for number, (candidate, x) in enumerate(zip(report.candidates, places, strict=True)):
         if x is not None:
-            score = wording.headline_metric(candidate)
+            score = candidate.of(report.headline)
             axes.plot(x, score.mean, "o" if candidate.passed else "X", color=f"C{number}", label=_label(candidate.name))
             if score.interval:
                 axes.vlines(x, *score.interval, color=f"C{number}")
-    axes.plot(reference_place, 0 if report.lpips else 1, "s", color="0.3", label=" reference")
-    if (gate := report.gates.max_lpips if report.lpips else report.gates.min_ssim) is not None:
+    axes.plot(reference_place, report.headline.ideal, "s", color="0.3", label=" reference")
+    if (gate := report.gates.limits.get(report.headline)) is not None:
         axes.axhline(gate, color="0.4", linestyle=":", label=" gate")
     return axes
 
@@ -112,10 +108,10 @@ def _trajectories(report: Report) -> Plot:
 
 
 def _frames(report: Report) -> Plot:
-    axes = new_axes("Frame", wording.metric_name(report))
+    axes = new_axes("Frame", report.headline.title)
     for number, candidate in enumerate(report.candidates):
-        by_frame = zip(*(sample.frames for sample in candidate.samples), strict=False)
-        means = [sum(f.ssim if f.lpips is None else f.lpips for f in frames) / len(frames) for frames in by_frame]
+        by_frame = zip(*(sample.frames for sample in candidate.samples if sample.frames), strict=False)
+        means = [sum(frame.of(report.headline) for frame in frames) / len(frames) for frames in by_frame]
         axes.plot(means, marker=".", color=f"C{number}", label=_label(candidate.name))
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     return finish(axes, "Frame by frame", "The mean over all samples.")

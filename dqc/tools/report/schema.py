@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -10,33 +9,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dqc.errors import DqcError
 from dqc.io.text import StrPath, read_json_object
+from dqc.tools.metrics.base import Metric
+from dqc.tools.metrics.scores import Gates, PairScore, Scores
 from dqc.tools.metrics.statistics import Summary
-from dqc.tools.metrics.tensors import TensorError
+from dqc.tools.metrics.tensors import LayerError, TensorError
 
 SCHEMA = 1
 REPORT_JSON = "report.json"
 Document = TypeVar("Document", bound=BaseModel)
-
-
-def added_field(default: Any) -> Any:
-    """One that earlier reports lack. At its default it is left out, so that they are written again as they were."""
-    return Field(default=default, exclude_if=lambda value: value == default)
-
-
-class Gates(BaseModel):
-    """Limits on a candidate's mean scores."""
-
-    max_lpips: float | None = None
-    min_ssim: float | None = None
-    min_psnr: float | None = None
-
-    @classmethod
-    def checked(cls, max_lpips: float | None, min_ssim: float | None, min_psnr: float | None) -> Gates:
-        ranges = {"--max-lpips": (max_lpips, 0, 10), "--min-ssim": (min_ssim, -1, 1), "--min-psnr": (min_psnr, 0, 100)}
-        for flag, (value, low, high) in ranges.items():
-            if value is not None and (math.isnan(value) or not low <= value <= high):
-                raise DqcError(f"{flag} must be between {low} and {high}, not {value}.")
-        return cls(max_lpips=max_lpips, min_ssim=min_ssim, min_psnr=min_psnr)
 
 
 class LpipsSetup(BaseModel):
@@ -45,33 +25,12 @@ class LpipsSetup(BaseModel):
     size: int | None
 
 
-class FrameScore(BaseModel):
-    lpips: float | None
-    ssim: float
-    psnr: float
-
-
-class PairScore(FrameScore):
-    """For video, the means over `frames`."""
-
-    flicker: float | None = None
-    frames: list[FrameScore] = []
-    fault: str | None = None
-
-
 class SampleReport(PairScore):
     prompt: str | None
     seed: int | None
     # Relative to the report's folder.
     image: str
     reference_image: str
-
-
-class Scores(BaseModel):
-    lpips: Summary | None
-    ssim: Summary
-    psnr: Summary
-    flicker: Summary | None = None
 
 
 class Run(BaseModel):
@@ -87,7 +46,7 @@ class Run(BaseModel):
     # Kernel -> the number of layers that it ran.
     kernels: dict[str, int]
     # "model" or "block" if weights moved on and off the card, which `seconds` then includes.
-    offload: str = added_field("none")
+    offload: str = "none"
 
 
 class Trajectory(BaseModel):
@@ -96,12 +55,6 @@ class Trajectory(BaseModel):
     free_running: list[TensorError | None]
     # With the reference's latents as the input of every step.
     forced: list[TensorError | None]
-
-
-class LayerError(BaseModel):
-    name: str
-    method: str
-    relative_l2: float | None
 
 
 class ModelReport(BaseModel):
@@ -126,7 +79,7 @@ class CandidateReport(Scores, ModelReport):
     # Over the eager reference. None after a NaN or a blank output.
     speedup: float | None = None
     # Compiled, over the compiled reference: the gain from quantizing alone.
-    speedup_over_compiled: float | None = added_field(None)
+    speedup_over_compiled: float | None = None
     recipe: dict[str, Any] | None = None
     # The eager candidate against the eager reference.
     quantization_error: Scores | None = None
@@ -152,7 +105,7 @@ class Report(BaseModel):
     model: str
     dtype: str | None = None
     gates: Gates
-    lpips: LpipsSetup | None
+    lpips: LpipsSetup | None = None
     notes: list[str] = []
     # What puts the result in doubt.
     warnings: list[str] = []
@@ -163,6 +116,10 @@ class Report(BaseModel):
     candidates: list[CandidateReport]
     # The pictures that were written beside it, which are all that a later report may replace.
     files: list[str] = []
+
+    @property
+    def headline(self) -> Metric:
+        return self.candidates[0].headline
 
     @classmethod
     def load(cls, path: StrPath) -> Report:

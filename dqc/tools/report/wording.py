@@ -7,17 +7,10 @@ from dataclasses import dataclass
 
 from dqc.io.sizes import format_bytes
 from dqc.speedups import SPEEDUPS
+from dqc.tools.metrics import METRICS
+from dqc.tools.metrics.scores import PairScore, Scores
 from dqc.tools.metrics.statistics import MIN_INDEPENDENT, Summary
-from dqc.tools.report.schema import (
-    CandidateReport,
-    Gates,
-    ModelReport,
-    PairedComparison,
-    PairScore,
-    Report,
-    Run,
-    Scores,
-)
+from dqc.tools.report.schema import CandidateReport, ModelReport, PairedComparison, Report, Run
 
 ABSENT = "–"
 TOP_LAYERS = 10
@@ -30,9 +23,11 @@ class Table:
     rows: list[list[str]]
     caption: str = ""
 
-
-def badness(score: PairScore) -> tuple[bool, float]:
-    return score.fault is not None, -score.ssim if score.lpips is None else score.lpips
+    @classmethod
+    def of(cls, title: str, rows: list[dict[str, str]], caption: str) -> Table:
+        """Each row is by column title. A column with nothing in it is left out."""
+        header = [*dict.fromkeys(name for row in rows for name in row if any(r[name] != ABSENT for r in rows))]
+        return cls(title, header, [[row[name] for name in header] for row in rows], caption)
 
 
 def score_text(value: float) -> str:
@@ -40,12 +35,19 @@ def score_text(value: float) -> str:
     return f"{value:.4f}" if value == 0 or abs(value) >= 1e-3 else f"{value:.6f}"
 
 
-def metric_name(report: Report) -> str:
-    return "LPIPS" if report.lpips else "SSIM"
+def headline_text(scores: Scores) -> str:
+    return f"{scores.headline.title} {score_text(scores.of(scores.headline).mean)}"
 
 
-def headline_metric(scores: Scores) -> Summary:
-    return scores.lpips or scores.ssim
+def score_cells(scores: Scores) -> dict[str, str]:
+    """A table's columns: the mean of each metric, and the headline's interval."""
+    cells = {metric.title: metric.text(s.mean) if (s := scores.of(metric)) else ABSENT for metric in METRICS}
+    return cells | {scores.headline.title: with_interval(scores.of(scores.headline))}
+
+
+def pair_text(pair: PairScore) -> str:
+    scored = (metric for metric in METRICS if pair.of(metric) is not None)
+    return " · ".join(f"{metric.title} {metric.text(pair.of(metric))}{metric.unit}" for metric in scored)
 
 
 def verdict(report: Report) -> str:
@@ -53,7 +55,7 @@ def verdict(report: Report) -> str:
         return f"Failed: the reference itself is broken ({'; '.join(report.reference.failures)})."
     passing = [candidate for candidate in report.candidates if candidate.passed]
     failing = [f"{c.name} ({'; '.join(c.failures)})" for c in report.candidates if not c.passed]
-    gate = gate_text(report.gates)
+    gate = report.gates.text()
     opening = f"Failed: {', '.join(failing)}" if failing else f"Passed the gate ({gate})" if gate else "No gate was set"
     if not passing:
         return f"{opening}."
@@ -61,21 +63,16 @@ def verdict(report: Report) -> str:
     if gate and all(candidate.speedup for candidate in passing):
         best, merit = max(passing, key=lambda c: c.speedup or 0), "fastest"
     else:
-        best, merit = min(passing, key=lambda c: c.lpips.mean if c.lpips else -c.ssim.mean), "closest"
+        best, merit = min(passing, key=lambda c: c.badness), "closest"
     among = (f" that passed ({gate})" if gate else " that passed") * bool(failing)
     role = "scores" if len(report.candidates) == 1 else f"is the {merit}{among}, with"
-    facts = f"{metric_name(report)} {score_text(headline_metric(best).mean)}"
+    facts = headline_text(best)
     if best.weight_bytes and report.reference.weight_bytes and best.speedup:
         facts += (
             f" at {best.weight_bytes / report.reference.weight_bytes:.0%} of the size and {best.speedup:.2f}× the speed"
         )
         facts += _offload_mark(best, report.reference)
     return f"{opening}; {best.name} {role} {facts}."
-
-
-def gate_text(gates: Gates) -> str:
-    limits = {"LPIPS ≤ {:g}": gates.max_lpips, "SSIM ≥ {:g}": gates.min_ssim, "PSNR ≥ {:g} dB": gates.min_psnr}
-    return ", ".join(form.format(limit) for form, limit in limits.items() if limit is not None)
 
 
 def _offload_mark(*models: ModelReport) -> str:
@@ -95,22 +92,21 @@ def method(report: Report) -> str:
 
 
 def summary_table(report: Report) -> Table:
-    name = metric_name(report)
-    columns = {
-        "Candidate": lambda c: c.name,
-        "Result": lambda c: "pass" if c.passed else "FAIL",
-        name: lambda c: with_interval(headline_metric(c)),
-        f"Worst {name}": lambda c: score_text(c.lpips.max if c.lpips else c.ssim.min),
-        **({"SSIM": lambda c: f"{c.ssim.mean:.4f}"} if report.lpips else {}),
-        "PSNR": lambda c: f"{c.psnr.mean:.1f}",
-        "Flicker": lambda c: f"{c.flicker.mean:.4f}" if c.flicker else ABSENT,
-        "Weights": lambda c: _size(c, report.reference),
-        "Speed": lambda c: f"{c.speedup:.2f}×{_offload_mark(c, report.reference)}" if c.speedup else ABSENT,
-        "Compiling × recipe": _gains,
-    }
-    cells = {title: [cell(candidate) for candidate in report.candidates] for title, cell in columns.items()}
-    shown = {title: column for title, column in cells.items() if set(column) != {ABSENT}}
-    return Table("Summary", list(shown), [list(row) for row in zip(*shown.values(), strict=True)], method(report))
+    def row(candidate: CandidateReport) -> dict[str, str]:
+        metric, cells, speedup = report.headline, score_cells(candidate), candidate.speedup
+        summary = candidate.of(metric)
+        return {
+            "Candidate": candidate.name,
+            "Result": "pass" if candidate.passed else "FAIL",
+            metric.title: cells.pop(metric.title),
+            f"Worst {metric.title}": score_text(max(summary.min, summary.max, key=metric.badness)),
+            **cells,
+            "Weights": _size(candidate, report.reference),
+            "Speed": f"{speedup:.2f}×{_offload_mark(candidate, report.reference)}" if speedup else ABSENT,
+            "Compiling × recipe": _gains(candidate),
+        }
+
+    return Table.of("Summary", list(map(row, report.candidates)), method(report))
 
 
 def _gains(candidate: CandidateReport) -> str:
@@ -147,9 +143,9 @@ def _sources_table(report: Report) -> Table:
                 yield f"{candidate.name}: compile drift", candidate.compile_drift
                 yield f"{candidate.name}: total", candidate
 
-    rows = [[label, with_interval(headline_metric(s)), f"{s.psnr.mean:.1f}"] for label, s in entries() if s]
+    rows = [{"Cause": label, **score_cells(scores)} for label, scores in entries() if scores]
     caption = "The baselines show the scale: no change at all, and a different picture of the same prompt."
-    return Table("Where the difference comes from", ["Cause", metric_name(report), "PSNR"], rows, caption)
+    return Table.of("Where the difference comes from", rows, caption)
 
 
 def _paired_table(report: Report) -> Table:
@@ -160,7 +156,7 @@ def _paired_table(report: Report) -> Table:
         return "no clear difference" if enough else f"needs {MIN_INDEPENDENT} samples"
 
     rows = [[f"{pair.first} − {pair.second}", with_interval(pair.difference), outcome(pair)] for pair in report.duels]
-    header = ["Pair", f"{metric_name(report)} difference", "Verdict"]
+    header = ["Pair", f"{report.headline.title} difference", "Verdict"]
     return Table("Head to head", header, rows, "Paired sample by sample.")
 
 

@@ -17,6 +17,8 @@ WEIGHT_ONLY_PRICE = 1 / 32
 # Method -> the error that it leaves in rotated weights, as a share of their energy. Each bit quarters it.
 WEIGHT_NOISE = {name: 1.25 / 4**scheme.bits for name, scheme in METHODS.items() if scheme.trellis} | {"int8": 6e-5}
 INT8, UNQUANTIZED = Setting(method="int8"), Setting(method="none")
+# An encoder runs once for each picture, so its activations stay unquantized.
+PROBED_ENCODER = Setting(method="w4a8", activations="none")
 
 
 class Option(NamedTuple):
@@ -108,6 +110,20 @@ def _trellis_options(own: Setting, has_activations: bool, may_demote: bool) -> I
             # INT8 measures the activations' error, with that of INT8 weights in it.
             yield Option(chosen, {probe: share - WEIGHT_NOISE[INT8.method] / noise, INT8: 1})
         yield Option(weight_only(setting) if has_activations else chosen, {probe: share})
+
+
+def tunable_encoders(reference: Plan, base: Recipe) -> list[str]:
+    """A trellis-coded method chooses for whole text encoders too, but for those with a recipe or quantized already."""
+    if base.spec is None or base.spec.weights.trellis is None:
+        return []
+    settled = {*base.components, *(row.component for row in reference if row.spec)}
+    return [name for name in named(reference.kinds, Kind.TEXT_ENCODER) if name not in settled]
+
+
+def encoder_options() -> list[Option]:
+    probed = WEIGHT_NOISE[PROBED_ENCODER.method]
+    shares = {weight_only(Setting(method=name)): noise / probed for name, noise in WEIGHT_NOISE.items()}
+    return [Option(None, {}), *(Option(setting, {PROBED_ENCODER: share}) for setting, share in shares.items())]
 
 
 def weight_only(setting: Setting) -> Setting:

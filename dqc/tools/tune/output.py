@@ -17,7 +17,6 @@ from dqc.io.text import StrPath, json_text
 from dqc.planning.recipe import RECIPE_SUFFIXES
 from dqc.tools.report.output import LEAST_ROOM
 from dqc.tools.tune import page
-from dqc.tools.tune.gallery import Pair
 from dqc.tools.tune.schema import Tuning
 
 
@@ -40,7 +39,7 @@ def work_folder(out: StrPath | None, force: bool, sources: tuple[Path, ...], is_
         yield staging.work
 
 
-def publish(tuning: Tuning, pairs: Sequence[Pair], out: StrPath) -> None:
+def publish(tuning: Tuning, pairs: Sequence[page.Pair], out: StrPath) -> None:
     path = Path(out).expanduser()
     staged = Staging.beside(path).folder / path.name
     text = json_text(tuning.recipe.to_dict()) if path.suffix.lower() == ".json" else recipe_text(tuning)

@@ -3,16 +3,47 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
+from PIL import Image
+
+from dqc.generation.sampling import Sample
 from dqc.io.sizes import format_bytes
+from dqc.speedups import SPEEDUPS
+from dqc.tools.metrics.scores import PairScore
 from dqc.tools.report import pictures, wording
 from dqc.tools.report.page import TEMPLATES
-from dqc.tools.report.plots import Plot, finish
+from dqc.tools.report.plots import Plot, finish, new_axes
 from dqc.tools.report.wording import Table
-from dqc.tools.tune import speed_page
-from dqc.tools.tune.axes import metric_name, quality_axes, score_of
-from dqc.tools.tune.gallery import Pair
-from dqc.tools.tune.schema import Point, Tuning
+from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.tune.schema import COMPILING, WEIGHTS, Point, Speed, TimedPoint, Tuning
+from dqc.tools.tune.task import Task
+
+MOST_PAIRS, SIDE = 6, 512
+
+
+@dataclass(frozen=True)
+class Pair:
+    sample: Sample
+    score: PairScore
+    size: tuple[int, int]
+    # The reference, the recipe's picture and their difference, as data URIs. For video, those of the worst frame.
+    views: list[str]
+
+
+def worst_pairs(task: Task, run: ModelRun, samples: Sequence[Sample]) -> list[Pair]:
+    """Every rank must call it, since each holds the pictures of its own samples."""
+    scores = dict(zip(samples, task.score(run, samples)[1], strict=True))
+    worst = sorted(samples, key=lambda sample: scores[sample].severity, reverse=True)[:MOST_PAIRS]
+
+    def pair(sample: Sample) -> Pair:
+        outputs = (side.served(sample).output() for side in (task.reference, run))
+        a, b = (Image.fromarray(output.frames[scores[sample].worst_frame]) for output in outputs)
+        return Pair(sample, scores[sample], a.size, pictures.views(a, b, SIDE))
+
+    shares = task.ranks.collect([pair(sample) for sample in task.ranks.share(samples) if sample in worst])
+    return sorted((found for share in shares for found in share), key=lambda found: worst.index(found.sample))
 
 
 def render(tuning: Tuning, recipe: str, pairs: Sequence[Pair]) -> str:
@@ -22,7 +53,7 @@ def render(tuning: Tuning, recipe: str, pairs: Sequence[Pair]) -> str:
         verdict=verdict(tuning),
         summary=summary,
         details=details,
-        plot=speed_page.quality_against_speed(tuning, tuning.speed) if tuning.speed else _quality_against_size(tuning),
+        plot=_quality_against_speed(tuning, tuning.speed) if tuning.speed else _quality_against_size(tuning),
         recipe=recipe,
         pairs=pairs,
         difference_range=pictures.DIFFERENCE_RANGE,
@@ -30,10 +61,10 @@ def render(tuning: Tuning, recipe: str, pairs: Sequence[Pair]) -> str:
 
 
 def verdict(tuning: Tuning) -> str:
-    point, gate = tuning.confirmed, wording.gate_text(tuning.gates)
+    point, gate = tuning.confirmed, tuning.gates.text()
     met = f"Met the budget ({gate}):" if gate else "Met the budget:"
     opening = met if tuning.passed else f"Missed the budget ({'; '.join(tuning.failures)}). The closest:"
-    score = f"{metric_name(tuning)} {wording.score_text(score_of(point))} on {point.samples} unseen samples"
+    score = f"{wording.headline_text(point)} on {point.samples} unseen samples"
     if not (speed := tuning.speed):
         return f"{opening} {score}, at {format_bytes(point.weight_bytes)}, with {point.raised_layers} layers promoted."
     if not speed.stages:
@@ -46,22 +77,62 @@ def verdict(tuning: Tuning) -> str:
 
 def tables(tuning: Tuning, most_layers: int | None = wording.TOP_LAYERS) -> list[Table]:
     """The summary comes first."""
-    if speed := tuning.speed:
-        first = [speed_page.summary_table(tuning, speed), speed_page.causes_table(tuning, speed)]
-    else:
-        first = [_summary_table(tuning)]
+    speed = tuning.speed
+    first = [_speed_table(speed), _causes_table(tuning, speed)] if speed else [_size_table(tuning)]
     return [table for table in (*first, _layers_table(tuning, most_layers)) if table.rows]
 
 
-def _summary_table(tuning: Tuning) -> Table:
-    def row(name: str, point: Point) -> list[str]:
+def _size_table(tuning: Tuning) -> Table:
+    def row(name: str, point: Point) -> dict[str, str]:
         size = f"{format_bytes(point.weight_bytes)} ({point.weight_bytes / tuning.reference_bytes:.0%})"
-        score = wording.with_interval(wording.headline_metric(point))
-        return [name, score, f"{point.ssim.mean:.4f}", f"{point.psnr.mean:.1f}", size, str(point.raised_layers)]
+        return {
+            "Recipe": name,
+            **wording.score_cells(point),
+            "Weights": size,
+            "Layers promoted": str(point.raised_layers),
+        }
 
-    header = ["Recipe", metric_name(tuning), "SSIM", "PSNR", "Weights", "Layers promoted"]
     caption = "On samples that the search never saw. Brackets hold the 95% interval of the mean."
-    return Table("Summary", header, [row("base", tuning.base), row("tuned", tuning.confirmed)], caption)
+    return Table.of("Summary", [row("base", tuning.base), row("tuned", tuning.confirmed)], caption)
+
+
+def _speed_table(speed: Speed) -> Table:
+    def row(name: str, point: TimedPoint) -> dict[str, str]:
+        return {
+            "Run": name,
+            "Steps computed": str(point.computed_steps),
+            "Time": f"{point.seconds:.3f} s" + " (offloaded)" * point.offloaded,
+            "Speed": f"{speed.reference.seconds / point.seconds:.2f}×",
+            **wording.score_cells(point),
+        }
+
+    rows = [row("reference, eager", speed.reference)]
+    rows += [row(f"tuned: {speed.result.name}", speed.result)] * bool(speed.stages)
+    rows += [row("baseline: just fewer steps", speed.fewer_steps)] if speed.fewer_steps else []
+    caption = (
+        "On samples that the search never saw. Time is the median for one whole sample, from prompt to pixels. "
+        "Brackets hold the 95% interval of the mean."
+    )
+    return Table.of("Summary", rows, caption)
+
+
+def _causes_table(tuning: Tuning, speed: Speed) -> Table:
+    steps = f"{speed.result.computed_steps} of {speed.reference.computed_steps} steps"
+    names = {COMPILING: "compiling the blocks", WEIGHTS: f"weights: {tuning.recipe.method}"}
+    for key, setting in tuning.recipe.speedups.items():
+        names[key] = f"{SPEEDUPS[key].title}: {steps if SPEEDUPS[key].skips_steps else setting}"
+    rows = [
+        [
+            names[stage.cause],
+            f"{before.seconds / stage.seconds:.2f}×",
+            f"{speed.reference.seconds / stage.seconds:.2f}×",
+            f"{_score(stage) - _score(before):+.5f}",
+            wording.score_text(_score(stage)),
+        ]
+        for before, stage in zip([speed.reference, *speed.stages], speed.stages, strict=False)
+    ]
+    header = ["Cause", "Its speed-up", "Speed so far", f"Its change in {speed.result.headline.title}", "Score so far"]
+    return Table("Where the speed and the error come from", header, rows, "Each row adds to the one above it.")
 
 
 def _layers_table(tuning: Tuning, count: int | None) -> Table:
@@ -86,11 +157,41 @@ def _layers_table(tuning: Tuning, count: int | None) -> Table:
 
 def _quality_against_size(tuning: Tuning) -> Plot:
     def place(point: Point) -> tuple[float, float]:
-        return point.weight_bytes / 1e6, score_of(point)
+        return point.weight_bytes / 1e6, _score(point)
 
-    axes = quality_axes(tuning, "Weights (MB)", tuning.frontier)
+    axes = _quality_axes(tuning, "Weights (MB)", tuning.frontier)
     axes.plot(*zip(*map(place, tuning.frontier), strict=True), ".-", label="recipes that the search tried")
     axes.plot(*place(tuning.confirmed), "*", markersize=12, label="the result, on unseen samples")
     if tuning.max_bytes is not None:
         axes.axvline(tuning.max_bytes / 1e6, color="0.4", linestyle="--", label="size limit")
     return finish(axes, "Quality against size", "Each point promotes the layers of the one before it, and some more.")
+
+
+def _quality_against_speed(tuning: Tuning, speed: Speed) -> Plot:
+    def place(point: TimedPoint) -> tuple[float, float]:
+        return speed.reference.seconds / point.seconds, _score(point)
+
+    shown = [*speed.tried, speed.result, *filter(None, [speed.fewer_steps])]
+    axes = _quality_axes(tuning, "Speed (× the eager reference)", shown)
+    for name in dict.fromkeys(point.name for point in speed.tried):
+        own = sorted((point for point in speed.tried if point.name == name), key=lambda point: point.computed_steps)
+        axes.plot(*zip(*map(place, own), strict=True), ".-", label=name)
+    axes.plot(*place(speed.result), "*", markersize=12, label="the result, on unseen samples")
+    if speed.fewer_steps:
+        axes.plot(*place(speed.fewer_steps), "s", color="0.3", label=f"just {speed.fewer_steps.computed_steps} steps")
+    caption = "Each line is one choice of weights and speed-ups, run eagerly with ever fewer steps computed."
+    return finish(axes, "Quality against speed", caption)
+
+
+def _quality_axes(tuning: Tuning, x_label: str, points: Sequence[Point]) -> Any:
+    metric = tuning.confirmed.headline
+    axes = new_axes(x_label, metric.title)
+    if (limit := tuning.gates.limits.get(metric)) is not None:
+        axes.axhline(limit, color="0.4", linestyle=":", label="budget")
+    if metric.is_distance and all(_score(point) > 0 for point in points):
+        axes.set_yscale("log", nonpositive="mask")
+    return axes
+
+
+def _score(point: Point) -> float:
+    return point.of(point.headline).mean

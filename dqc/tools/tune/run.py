@@ -4,74 +4,59 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
-
-from dqc.checkpoint.location import HubOptions
-from dqc.checkpoint.lora import Loras
-from dqc.errors import DqcError, suggest
+from dqc.errors import DqcError
 from dqc.generation.prompts import Prompts
 from dqc.generation.sampling import Sample
+from dqc.io.cache import Cache
 from dqc.io.sizes import parse_bytes
 from dqc.io.text import StrPath
-from dqc.loading.dtypes import DtypesLike
+from dqc.io.words import Goal
 from dqc.planning.recipe import Calibration, Recipe, RecipeLike
-from dqc.tools.compare.command import python_call
-from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.compare.reference import Reference, folders_read_by
-from dqc.tools.compare.scoring import Scorer
 from dqc.tools.environment import describe_environment
+from dqc.tools.keywords import with_flat_keywords
+from dqc.tools.metrics import METRICS
+from dqc.tools.metrics.base import MetricOptions
+from dqc.tools.metrics.scores import Gates
+from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.ranks import joined
-from dqc.tools.report.schema import Gates
+from dqc.tools.runs.candidates import find_reference, name_of
+from dqc.tools.runs.command import python_call
+from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.runs.options import LoadingOptions, SamplingOptions
 from dqc.tools.tune import output
-from dqc.tools.tune.gallery import worst_pairs
-from dqc.tools.tune.judge import Judge
-from dqc.tools.tune.ranking import candidate_run
-from dqc.tools.tune.schema import Goal, Tuning
-from dqc.tools.tune.size_goal import tune_for_size
-from dqc.tools.tune.speed_goal import tune_for_speed
+from dqc.tools.tune.page import worst_pairs
+from dqc.tools.tune.schema import Tuning
+from dqc.tools.tune.search import tune_for_size
 from dqc.tools.tune.speed_options import SpeedOptions
+from dqc.tools.tune.speed_search import tune_for_speed
 from dqc.tools.tune.task import Task, sets_of_samples
 
 MOST_CALIBRATION_PROMPTS = 32
 
 
+@with_flat_keywords
 def tune(
     model: StrPath | Any,
     recipe: RecipeLike | None = None,
     prompts: Prompts | None = None,
     *,
-    max_lpips: float | None = None,
-    min_ssim: float | None = None,
-    min_psnr: float | None = None,
+    goal: str = "size",
     max_size: int | str | None = None,
     fused: bool = False,
-    out: StrPath | None = None,
-    force: bool = False,
-    seeds: int | None = None,
-    steps: int | None = None,
-    scheduler: str | None = None,
-    arguments: Mapping[str, Any] | None = None,
-    dtype: DtypesLike | None = None,
-    device: torch.device | str | None = None,
-    backend: str | None = None,
-    lpips_weights: StrPath | None = None,
-    lpips_size: int | None = None,
-    distributed: bool = False,
-    revision: str | None = None,
-    variant: str | None = None,
-    local_files_only: bool = False,
-    command: str | None = None,
-    goal: str = "size",
     compile: bool = False,
     attention: str | None = None,
     step_cache: float | str | Sequence[int] | None = None,
-    lora: Loras | None = None,
-    offload: str = "auto",
-    lpips_network: str | None = None,
+    out: StrPath | None = None,
+    force: bool = False,
+    command: str | None = None,
+    gates: Gates,
+    metrics: MetricOptions,
+    sampling: SamplingOptions,
+    loading: LoadingOptions,
 ) -> Tuning:
     """Find the smallest recipe (`goal="size"`) or the fastest (`goal="speed"`) within a budget. See docs/tuning.md.
 
@@ -82,30 +67,26 @@ def tune(
     `recipe`, and says whether it `passed`. The other arguments mean what they do for `compare`.
     """
     command, start = command or python_call(tune, locals()), time.perf_counter()
-    gates, base = Gates.checked(max_lpips, min_ssim, min_psnr), None if recipe is None else Recipe.of(recipe)
+    base = None if recipe is None else Recipe.of(recipe)
     fixed = Recipe.of({"method": "none", "attention": attention, "step_cache": step_cache})
     max_bytes = None if max_size is None else parse_bytes(str(max_size))
     aim = _checked_goal(goal, base, gates, max_bytes, compile)
     with ExitStack() as stack:
-        ranks = stack.enter_context(joined(distributed))
-        options = HubOptions(revision, variant, local_files_only=local_files_only)
-        original = Reference.of(model, options, lora, device, dtype, ranks)
-        scorer = Scorer.create(gates, lpips_weights, lpips_size, original.device, not local_files_only, lpips_network)
-        sampling = original.sampling(
-            prompts=prompts, seeds=seeds, steps=steps, scheduler=scheduler, arguments=arguments
-        )
-        work = stack.enter_context(output.work_folder(out, force, folders_read_by(original.candidate), ranks.is_first))
-        reference = ModelRun(original.candidate, original.conditions(sampling, backend, offload), work)
-        searched, *unseen = sets_of_samples(sampling.samples)
-        task = Task(Judge(reference, gates, scorer, ranks), searched, unseen, max_bytes, fused)
+        ranks = stack.enter_context(joined(loading.distributed))
+        original, conditions = find_reference(model, prompts, sampling, loading, ranks)
+        scorer = Scorer.create(gates, metrics, conditions.device, not loading.local_files_only)
+        work = stack.enter_context(output.work_folder(out, force, original.describe().folders, ranks.is_first))
+        reference = ModelRun.prepare(original, conditions, Cache(work))
+        searched, *unseen = sets_of_samples(conditions.sampling.samples)
+        task = Task(reference, gates, scorer, ranks, searched, unseen, max_bytes, fused)
 
         if base:
             base = Recipe.of(base.to_dict() | fixed.to_dict() | {"method": base.method})
-            base = _sampled_alike(base, searched if prompts else (), steps, scheduler, arguments)
+            base = _sampled_alike(base, searched if prompts else (), sampling)
         choices = SpeedOptions.of(reference, base or fixed, base is None, max_bytes) if aim is Goal.SPEED else None
         if base and _calibrates(base):
             if ranks.is_first:  # The others then find it in the cache, if they share one.
-                candidate_run(reference, base, "the base recipe")
+                reference.prepare_recipe(base, "the base recipe")
             ranks.from_first(None)
         outcome = tune_for_speed(task, choices, compile) if choices else tune_for_size(task, base or fixed)
 
@@ -113,7 +94,7 @@ def tune(
         tuning = Tuning(
             passed=not failures,
             failures=failures,
-            model=original.name,
+            model=name_of(model),
             recipe=outcome.recipe,
             gates=gates,
             max_bytes=max_bytes,
@@ -122,33 +103,32 @@ def tune(
             base=outcome.base,
             frontier=outcome.frontier,
             raised=outcome.raised,
-            lpips=scorer.setup,
-            notes=[*filter(None, [scorer.note]), *outcome.notes, *_notes(task, sampling.samples, seeds, outcome.tries)],
+            notes=[*scorer.notes, *outcome.notes, *_notes(task, sampling.seeds, outcome.tries)],
             seconds=time.perf_counter() - start,
-            environment=describe_environment(original.device) | {"ranks": str(ranks.size)},
+            environment=describe_environment(conditions.device) | {"ranks": str(ranks.size)},
             command=command,
             goal=aim,
             speed=outcome.speed,
+            **scorer.setups,
         )
         if out is not None:
-            pairs = worst_pairs(task.judge, outcome.run, unseen[outcome.tries - 1])
+            pairs = worst_pairs(task, outcome.run, unseen[outcome.tries - 1])
             if ranks.is_first:
                 output.publish(tuning, pairs, out)
         return ranks.from_first(tuning)
 
 
 def _checked_goal(goal: str, base: Recipe | None, gates: Gates, max_bytes: int | None, compile: bool) -> Goal:
-    if (word := str(goal).strip().lower()) not in list(Goal):
-        raise DqcError(f"Unknown goal {goal!r}.{suggest(word, map(str, Goal))} Choose from: {', '.join(Goal)}.")
-    if word == Goal.SPEED and gates == Gates():
-        raise DqcError("There is no budget to stay within. Pass --max-lpips, --min-ssim or --min-psnr.")
-    if gates == Gates() and max_bytes is None:
-        raise DqcError("There is no budget to tune for. Pass --max-lpips, --min-ssim, --min-psnr or --max-size.")
+    word, flags = Goal.parse(goal), ", ".join(metric.flag for metric in METRICS if metric.has_gate)
+    if word == Goal.SPEED and not gates.limits:
+        raise DqcError(f"There is no budget to stay within. Pass one of {flags}.")
+    if not gates.limits and max_bytes is None:
+        raise DqcError(f"There is no budget to tune for. Pass {flags} or --max-size.")
     if word == Goal.SIZE and base is None:
         raise DqcError("Tuning for size starts from a method. Pass either -m METHOD or --recipe FILE.")
     if word == Goal.SIZE and compile:
         raise DqcError("Tuning for size times nothing, so it compiles nothing. Remove --compile, or add --goal speed.")
-    return Goal(word)
+    return word
 
 
 def _calibrates(recipe: Recipe) -> bool:
@@ -157,29 +137,25 @@ def _calibrates(recipe: Recipe) -> bool:
     return any(spec.is_calibrated for spec in specs if spec)
 
 
-def _sampled_alike(
-    recipe: Recipe,
-    samples: Sequence[Sample],
-    steps: int | None,
-    scheduler: str | None,
-    arguments: Mapping[str, Any] | None,
-) -> Recipe:
+def _sampled_alike(recipe: Recipe, samples: Sequence[Sample], sampling: SamplingOptions) -> Recipe:
     """The recipe must say how it was calibrated, or `dqc quantize` would not make what was scored."""
     if recipe.calibration != Calibration() or not _calibrates(recipe):
         return recipe
     prompts = tuple(dict.fromkeys(str(sample.prompt) for sample in samples))[:MOST_CALIBRATION_PROMPTS]
-    plain = json.loads(json.dumps(dict(arguments or {}), default=str))
+    plain = json.loads(json.dumps(dict(sampling.arguments or {}), default=str))
     seeds = -(-8 // len(prompts)) if 0 < len(prompts) < 8 else None
-    calibration = Calibration(prompts=prompts or None, seeds=seeds, steps=steps, scheduler=scheduler, arguments=plain)
+    calibration = Calibration(
+        prompts=prompts or None, seeds=seeds, steps=sampling.steps, scheduler=sampling.scheduler, arguments=plain
+    )
     return recipe.model_copy(update={"calibration": calibration})
 
 
-def _notes(task: Task, given: Sequence[Sample], seeds: int | None, tries: int) -> Iterator[str]:
+def _notes(task: Task, seeds: int | None, tries: int) -> Iterator[str]:
     first, other = task.searched[0], task.unseen[0][0]
     if first.prompt is not None:
         if (first.prompt, first.arguments_key) == (other.prompt, other.arguments_key):
             yield "With one prompt, only the seeds of the confirmation were new. Give more prompts."
-        if any(sample.seed >= (seeds or 1) for sample in given):
+        if any(sample.seed >= (seeds or 1) for sample in task.reference.conditions.sampling.samples):
             yield "The prompts' own seeds were not used: tuning draws new ones, so that yours stay unseen for compare."
     if len(task.unseen[0]) < 6:
         yield f"The confirmation has only {len(task.unseen[0])} samples, so its score is rough. Add prompts or --seeds."

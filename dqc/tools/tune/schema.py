@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, computed_field
 
 from dqc.io.text import StrPath
+from dqc.io.words import Goal
 from dqc.planning.recipe import Recipe
-from dqc.tools.report.schema import Gates, LpipsSetup, Scores, read_report
-
-
-class Goal(StrEnum):
-    SIZE = "size"
-    SPEED = "speed"
-
+from dqc.tools.metrics.scores import Gates, Scores
+from dqc.tools.report.schema import LpipsSetup, read_report
 
 # The causes of speed, beside the speed-ups' keys.
 COMPILING, WEIGHTS = "compiling", "weights"
@@ -41,7 +36,8 @@ class TimedPoint(Point):
     offloaded: bool = False
 
     def point(self) -> Point:
-        return Point(**dict(self))
+        timing = type(self).model_fields.keys() - Point.model_fields.keys()
+        return Point(**{name: value for name, value in self if name not in timing})
 
 
 class Stage(TimedPoint):
@@ -100,7 +96,7 @@ class Tuning(BaseModel):
     frontier: list[Point]
     # The layers that were promoted, in that order, then any that were demoted.
     raised: list[RaisedLayer]
-    lpips: LpipsSetup | None
+    lpips: LpipsSetup | None = None
     notes: list[str]
     seconds: float
     environment: dict[str, str]

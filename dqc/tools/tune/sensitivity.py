@@ -10,8 +10,8 @@ from __future__ import annotations
 import gc
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -29,20 +29,15 @@ from dqc.generation.offload import (
     differentiable,
     execution_device,
     leave_the_card,
-    offload_model,
     run_with_offload,
 )
 from dqc.generation.sampling import Sample
 from dqc.io import progress
-from dqc.io.cache import Cache, Entry
+from dqc.io.cache import Entry
 from dqc.layers import quant_layers
-from dqc.loading.to_memory import fill
-from dqc.models.components import denoisers_of, models_of, qualified
+from dqc.models.components import denoisers_of, qualified
 from dqc.models.inventory import experts_as_modules
-from dqc.planning import convert
-from dqc.tools.compare.candidates import AnyCandidate
-from dqc.tools.compare.live import LiveCandidate
-from dqc.tools.compare.model_run import ModelRun
+from dqc.tools.runs.model_run import ModelRun
 
 # Each call is one random probe of every layer, and this many bring a layer's figure to within about a fifth.
 CALLS = 64
@@ -77,19 +72,19 @@ class Probe(ABC):
         """Write the entry of each candidate and sample."""
 
     def _entry(self, run: ModelRun, sample: Sample) -> Entry:
-        return Cache(self.reference.folder).entry(run.key, sample.key)
+        return self.reference.store.entry(run.key, sample.key)
 
-    def _generator(self, candidate: AnyCandidate, offload: Offload) -> Generator:
+    def _generator(self, run: ModelRun, offload: Offload) -> Generator:
         conditions = self.reference.conditions
         dtype = torch.float32 if bf16.is_emulated(conditions.device, conditions.dtype) else conditions.dtype
         # As for compiling, a live pipeline then comes as a copy that may be changed.
-        pipe = candidate.open(replace(conditions, dtype=dtype, compile=True), offload)
+        pipe = run.model.open(replace(conditions, dtype=dtype, compile=True), offload)
         return Generator(pipe, conditions.sampling, conditions.device, dtype)
 
 
 class LayerProbe(Probe):
     def _measure(self, samples: Sequence[Sample], total: int, offload: Offload) -> None:
-        generator = self._generator(self.reference.candidate, offload)
+        generator = self._generator(self.reference, offload)
         denoisers = denoisers_of(generator.pipe)
         steps = len(samples) * (1 + len(self.candidates))
         with Recording() as recording, progress.task("Ranking layers", steps) as advance:
@@ -99,7 +94,7 @@ class LayerProbe(Probe):
                 advance(1)
             del generator  # The text encoders' room goes to the quantized denoiser.
             for run in self.candidates:
-                twins = _quantized_twins(run, denoisers, offload)
+                twins = run.model.open_components(denoisers, run.conditions, offload)
                 for sample in samples:
                     found: Sensitivities = {}
                     for name, own in calls[sample].items():
@@ -109,22 +104,52 @@ class LayerProbe(Probe):
                 del twins
 
 
+class TextEncoderProbe(Probe):
+    """Each candidate quantizes one text encoder and nothing else. Its figure goes under that component's name.
+
+    It is judged by the denoiser's first output, the only one for which the latents are still the reference's.
+    """
+
+    def _measure(self, samples: Sequence[Sample], total: int, offload: Offload) -> None:
+        with progress.task("Ranking text encoders", len(samples) * (1 + len(self.candidates))) as advance:
+
+            def first_outputs(run: ModelRun) -> Iterator[Tensor]:
+                generator = self._generator(run, offload)
+                for sample in samples:
+                    yield _first_output(generator, sample)
+                    advance(1)
+
+            references = list(first_outputs(self.reference))
+            for run in self.candidates:
+                (component,) = {row.component for row in run.plan if row.spec}
+                for sample, expected, actual in zip(samples, references, first_outputs(run), strict=True):
+                    error = ((actual - expected).square().sum() / expected.square().sum()).nan_to_num(BROKEN, BROKEN)
+                    found: Sensitivities = {component: float(error)}
+                    self._entry(run, sample).write_json(found)
+
+
+class _Enough(BaseException):
+    """Ends a generation early. It is no `Exception`, which the generator would report as the pipeline's failure."""
+
+
+def _first_output(generator: Generator, sample: Sample) -> Tensor:
+    seen: list[tuple[nn.Module, Tensor]] = []
+
+    def stop(denoiser: nn.Module, inputs: Any, output: Any) -> None:
+        seen.append((denoiser, first_tensor(output).float().cpu()))
+        raise _Enough
+
+    with ExitStack() as hooks, suppress(_Enough):
+        for model in denoisers_of(generator.pipe).values():
+            hooks.enter_context(model.register_forward_hook(stop))
+        generator.generate(sample)
+    denoiser, output = seen[0]
+    leave_the_card(denoiser)
+    return output
+
+
 def first_tensor(output: Any) -> Tensor:
     return next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-
-
-def _quantized_twins(run: ModelRun, denoisers: Iterable[str], offload: Offload) -> dict[str, nn.Module]:
-    """Only their layers are called, so under any offload those visit the card one by one."""
-    if isinstance(run.candidate, LiveCandidate):
-        return models_of(run.candidate.open(run.conditions))
-    device, twins = run.conditions.device, {}
-    streams = run.candidate.load_plan(run.conditions.dtypes, device).streams
-    for name in denoisers:
-        convert.choose_backends(streams[name].model, (), device)
-        twins[name] = fill(name, streams[name], device, round_first=False, home=offload.home(device))
-        if offload != Offload.NONE:
-            offload_model(twins[name], device)
-    return twins
 
 
 def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Sensitivities:

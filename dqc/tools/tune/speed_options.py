@@ -13,8 +13,7 @@ from dqc.planning.recipe import Recipe
 from dqc.quant_methods import METHODS
 from dqc.speedups import SPEEDUPS
 from dqc.speedups.base import Speedup
-from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.tune.ranking import uncalibrated_plan
+from dqc.tools.runs.model_run import ModelRun
 
 # Some of a recipe's keys.
 Keys = dict[str, Any]
@@ -81,7 +80,7 @@ def _trials(speedup: Speedup, reference: ModelRun, plain: Recipe, steps: int) ->
     sampling = reference.conditions.sampling
     settings = list(speedup.trials(steps, sampling.new_scheduler(), sampling.arguments))
     for setting in settings[:1]:
-        uncalibrated_plan(reference, plain.with_keys(**{speedup.key: setting}))
+        reference.draft_plan(plain.with_keys(**{speedup.key: setting}))
     return settings
 
 
@@ -93,13 +92,13 @@ def _sized_weights(
 
     def sized(recipe: Recipe) -> tuple[Recipe, int]:
         """The text encoders run once a picture, so they are quantized only to make room."""
-        size = uncalibrated_plan(reference, recipe).bytes
+        size = reference.draft_plan(recipe).bytes
         names = named(reference.plan.kinds, Kind.TEXT_ENCODER)
         encoder = Recipe(method=recipe.method, activations="none")
         if size <= limit or not (encoders := dict.fromkeys(set(names) - recipe.components.keys(), encoder)):
             return recipe, size
         smaller = recipe.model_copy(update={"components": dict(sorted((recipe.components | encoders).items()))})
-        return smaller, uncalibrated_plan(reference, smaller).bytes
+        return smaller, reference.draft_plan(smaller).bytes
 
     if not any_method:
         return [sized(base)] if base.method != "none" else []

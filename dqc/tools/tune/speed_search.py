@@ -1,4 +1,4 @@
-"""Find the fastest recipe that meets the gates.
+"""`--goal speed`: find the fastest recipe that meets the gates, confirm it, and say where its speed comes from.
 
 Skipping steps gives the most, so it goes first, on unquantized weights. Each method and each other speed-up is then
 timed with those steps, and only those that prove faster are scored. If one of them needs more computed steps to stay
@@ -9,17 +9,18 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+import statistics
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from dqc.generation.sampling import Sample
 from dqc.planning.recipe import Recipe
-from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.tune.judge import Scored
-from dqc.tools.tune.ranking import candidate_run
-from dqc.tools.tune.schema import RaisedLayer
-from dqc.tools.tune.search import MOST_RECIPES
+from dqc.speedups import SPEEDUPS
+from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.tune.schema import COMPILING, WEIGHTS, Point, RaisedLayer, Speed, Stage, TimedPoint
+from dqc.tools.tune.search import MOST_RECIPES, Search
 from dqc.tools.tune.speed_options import Keys, SpeedOptions
-from dqc.tools.tune.task import Task, changed_layers
+from dqc.tools.tune.task import MARGINS, Outcome, Scored, Task
 
 # Whatever adds error must cut the time to this share, so that noise in the timing does not decide.
 CLEAR_WIN = 0.95
@@ -86,14 +87,14 @@ class SpeedSearch:
         return choice.recipe.with_keys(**self.options.schedules[choice.calls])
 
     def run(self, recipe: Recipe, compile: bool = False) -> ModelRun:
-        reference = self.task.judge.reference
-        run = reference if _changes_nothing(recipe) else candidate_run(reference, recipe, recipe.label)
-        return replace(run, conditions=replace(run.conditions, compile=True)) if compile else run
+        reference = self.task.reference
+        run = reference if _changes_nothing(recipe) else reference.prepare_recipe(recipe, recipe.label)
+        return run.under(compile=True) if compile else run
 
     def seconds(self, choice: Choice) -> float:
         if choice not in self.timed:
             run = self.run(self.recipe(choice), self.compile)
-            timings = self.task.judge.timings(run, self.task.searched[:TIMED_SAMPLES])
+            timings = self.task.timings(run, self.task.searched[:TIMED_SAMPLES])
             self.timed[choice] = min(facts.seconds for facts in timings)
         return self.timed[choice]
 
@@ -101,7 +102,7 @@ class SpeedSearch:
         """Always eager: compiling moves a picture far less than any of this, and the confirmation covers it."""
         if choice not in self.scored:
             run = self.run(self.recipe(choice))
-            self.scored[choice] = self.task.judge.score(run, self.task.searched, len(choice.raised))
+            self.scored[choice] = self.task.score(run, self.task.searched, len(choice.raised))
         return self.scored[choice]
 
     def _meets(self, choice: Choice, margin: float) -> bool:
@@ -110,7 +111,7 @@ class SpeedSearch:
         if _changes_nothing(self.recipe(choice)):
             return True
         is_affordable = choice in self.scored or len(self.scored) < MOST_RECIPES
-        return is_affordable and self.task.judge.meets(self.score(choice), margin)
+        return is_affordable and self.task.meets(self.score(choice), margin)
 
     def _fewest_steps(self, choice: Choice, most: float, margin: float) -> Choice | None:
         """By bisection, from the choice's own steps to `most`. The error falls as a power of the steps."""
@@ -149,15 +150,114 @@ class SpeedSearch:
     def _promoted(self, choice: Choice, is_last_hope: bool) -> list[Choice]:
         """Ranking takes a backward pass, so it is done for one recipe only."""
         if not self._rankings:
-            search = self.task.ranked(choice.recipe)
+            search = Search.ranked(self.task, choice.recipe)
             total = sum(level.sensitivity for level in search.lowest_levels.values())
             removed = list(itertools.accumulate(m.before.sensitivity - m.after.sensitivity for m in search.path))
             lengths = {min(sum(part < share * total for part in removed) + 1, len(removed)) for share in PROMOTIONS}
             ordered = [*sorted(lengths), len(removed)]
-            self._rankings[choice.key] = [Choice(search.recipe(n), 0, changed_layers(search, n)) for n in ordered]
+            self._rankings[choice.key] = [Choice(search.recipe(n), 0, search.changed_layers(n)) for n in ordered]
         found = self._rankings.get(choice.key, [])
         return [promoted.at(choice.calls) for promoted in (found if is_last_hope else found[:-1])]
 
 
 def _changes_nothing(recipe: Recipe) -> bool:
     return recipe.method == "none" and not any(recipe.speedups.values())
+
+
+def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
+    search = SpeedSearch(task, options, compile)
+    for tries, (margin, samples) in enumerate(zip(MARGINS, task.unseen, strict=True), 1):  # noqa: B007
+        found = search.fastest(margin)
+        choice = found or _closest(search)
+        run = search.run(recipe := search.recipe(choice), compile)
+        confirmed = task.score(run, samples, len(choice.raised))[0]
+        if not confirmed.failures or found is None:
+            break
+        search.failed.append(choice)
+
+    reference, calls = task.reference, choice.calls
+    exact = _timed(task, reference, samples, "reference", options.steps)
+    stages = [
+        Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, _name(own, compile), steps)))
+        for cause, own, steps in _stages(recipe, compile, options.steps, calls)
+    ]
+    fewer = _with_fewer_steps(search, calls)
+    speed = Speed(
+        reference=exact,
+        stages=stages,
+        fewer_steps=_timed(task, fewer, samples, f"{calls} steps", calls) if fewer else None,
+        tried=list(_tried(search, exact.seconds)),
+        slower={label: 1 / ratio for label, ratio in search.slower.items()},
+    )
+    frontier = [point for point, _ in search.scored.values()]
+    notes = [*options.notes, *_notes(speed, confirmed, compile, reference)]
+    return Outcome(recipe, run, tries, confirmed, exact.point(), frontier, choice.raised, [], notes, speed)
+
+
+def _closest(search: SpeedSearch) -> Choice:
+    """For when nothing meets the budget."""
+    options, limit = search.options, search.task.max_bytes
+    search.score(Choice(options.plain if options.plain_fits else options.weights[0], max(options.schedules)))
+    fitting = {one: point for one, (point, _) in search.scored.items() if limit is None or point.weight_bytes <= limit}
+    return min(fitting, key=lambda one: fitting[one].badness)
+
+
+def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[tuple[str, Recipe, int]]:
+    """From the reference to the recipe, adding one thing at a time, and skipping steps first."""
+    so_far = Recipe(method="none")
+    if compile:
+        yield COMPILING, so_far, steps
+    settings = {key: setting for key, setting in recipe.speedups.items() if setting}
+    keys = sorted(settings, key=lambda key: not SPEEDUPS[key].skips_steps)
+    for key in keys:
+        so_far = so_far.with_keys(ignore=recipe.ignore, **{key: settings[key]})
+        yield key, recipe if (key, recipe.method) == (keys[-1], "none") else so_far, calls
+    if recipe.method != "none":
+        yield WEIGHTS, recipe, calls
+
+
+def _name(recipe: Recipe, compile: bool) -> str:
+    return ("unquantized" if recipe.label == "none" else recipe.label) + ", compiled" * compile
+
+
+def _timed(task: Task, run: ModelRun, samples: Sequence[Sample], name: str, steps: int) -> TimedPoint:
+    point, timings = task.score(run, samples)[0], task.timings(run, samples)
+    seconds = statistics.median(facts.seconds for facts in timings)
+    offloaded = any(facts.offload != "none" for facts in timings)
+    return TimedPoint(name=name, computed_steps=steps, seconds=seconds, offloaded=offloaded, **dict(point))
+
+
+def _with_fewer_steps(search: SpeedSearch, calls: int) -> ModelRun | None:
+    """The reference, asked for as many steps as the step cache computes."""
+    run = search.run(Recipe(method="none"), search.compile)
+    sampling = run.conditions.sampling
+    if calls >= search.options.steps or {"sigmas", "timesteps"} & sampling.arguments.keys():
+        return None
+    fewer = replace(sampling, arguments={**sampling.arguments, "num_inference_steps": calls})
+    return run.under(sampling=fewer)
+
+
+def _tried(search: SpeedSearch, reference_seconds: float) -> Iterator[TimedPoint]:
+    """Eager, on the search's samples, with times scaled to the reference's on the confirmation's."""
+    task, samples = search.task, search.task.searched[:TIMED_SAMPLES]
+
+    def seconds(run: ModelRun) -> float:
+        return min(facts.seconds for facts in task.timings(run, samples))
+
+    scale = reference_seconds / seconds(task.reference)
+    for choice, (point, _) in search.scored.items():
+        name = _name(choice.recipe, False) + f", {len(choice.raised)} layers changed" * bool(choice.raised)
+        steps, own = choice.calls, seconds(search.run(search.recipe(choice)))
+        yield TimedPoint(name=name, computed_steps=steps, seconds=scale * own, **dict(point))
+
+
+def _notes(speed: Speed, confirmed: Point, compile: bool, reference: ModelRun) -> Iterator[str]:
+    if speed.slower:
+        dropped = ", ".join(f"{name} ({ratio:.2f}× the speed)" for name, ratio in speed.slower.items())
+        yield f"Dropped, for being no faster on this device: {dropped}."
+    if speed.slower and not compile and reference.conditions.device.type != "cpu":
+        yield "Quantized layers gain most in compiled blocks. If you will serve those, tune with --compile."
+    if (fewer := speed.fewer_steps) and not fewer.failures and fewer.badness <= confirmed.badness:
+        yield f"Simply taking {fewer.computed_steps} steps was at least as close as the step cache. Prefer that."
+    if speed.speedup < 1:
+        yield "The recipe is slower than the reference. The size limit or the starting recipe left nothing faster."

@@ -1,39 +1,68 @@
-"""What either goal of `tune` is given, and what it gives back."""
+"""What either goal of `tune` is given, how it scores and times a recipe, and what it gives back."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from dqc.errors import DqcError
 from dqc.generation.sampling import Sample
 from dqc.planning.recipe import Recipe
-from dqc.tools.compare.model_run import ModelRun
-from dqc.tools.tune.judge import Judge
+from dqc.tools.metrics.scores import Gates, PairScore, Scores, faults
+from dqc.tools.metrics.scoring import Scorer, fault_of
+from dqc.tools.ranks import Ranks
+from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.runs.store import Facts
 from dqc.tools.tune.schema import Point, RaisedLayer, Speed
-from dqc.tools.tune.search import Search
 
 # In standard errors: how clearly the search must meet the budget, at first and after each failed confirmation.
 MARGINS = (1.5, 3.0, 4.5)
 # Each set of samples has seeds of its own, none of which `compare` or calibration uses.
 SEED_STRIDE = 1 << 24
+# A recipe's scores, and those of each of its samples.
+Scored = tuple[Point, list[PairScore]]
 
 
 @dataclass(frozen=True)
 class Task:
-    judge: Judge
+    reference: ModelRun
+    gates: Gates
+    scorer: Scorer
+    # They share the samples, and all get every result, so that all decide alike.
+    ranks: Ranks
     searched: Sequence[Sample]
     # A set for each confirmation.
     unseen: Sequence[Sequence[Sample]]
     max_bytes: int | None
     fused: bool
 
-    def ranked(self, base: Recipe) -> Search:
-        """A search over the layers of `base`, with those already ranked."""
-        judge = self.judge
-        search = Search(judge.reference, base, judge.gates, judge.scorer, judge.ranks, self.searched)
-        search.rank_layers(math.inf if self.max_bytes is None else self.max_bytes, self.fused)
-        return search
+    def score(self, run: ModelRun, samples: Sequence[Sample], promoted: int = 0) -> Scored:
+        share = self.ranks.share(samples)
+        self.reference.run(share)
+        run.run(share)
+        scores = {}
+        for sample in share:
+            expected, actual = self.reference.served(sample).output(), run.served(sample).output()
+            if fault := fault_of(expected, expected):
+                raise DqcError(f"The unquantized model's own output is {fault}. Check --dtype, and the sampling flags.")
+            scores[sample.index] = self.scorer.score(run.model.name, expected, actual)
+        merged = {index: score for found in self.ranks.everyones(scores) for index, score in found.items()}
+        pairs = [merged[sample.index] for sample in samples]
+        summary = Scores.of_pairs(pairs, [sample.prompt for sample in samples])
+        failures = [*faults(pairs), *self.gates.missed(summary)]
+        facts: dict[str, Any] = {"weight_bytes": run.plan.bytes, "raised_layers": promoted, "samples": len(samples)}
+        return Point(failures=failures, **facts, **dict(summary)), pairs
+
+    def meets(self, scored: Scored, margin: float) -> bool:
+        """Whether the gates are met by `margin` standard errors."""
+        point, pairs = scored
+        return not point.failures and not self.gates.is_close_call(pairs, margin)
+
+    def timings(self, run: ModelRun, samples: Sequence[Sample]) -> list[Facts]:
+        run.run(share := self.ranks.share(samples))
+        shares = self.ranks.everyones([run.served(sample).facts() for sample in share])
+        return [facts for found in shares for facts in found]
 
 
 @dataclass(frozen=True)
@@ -58,18 +87,3 @@ def sets_of_samples(samples: Sequence[Sample]) -> Iterator[list[Sample]]:
     for number in range(1 + len(MARGINS)):
         own = (sample for sample in samples if (sample.prompt, sample.arguments_key) in halves[number > 0])
         yield [replace(s, index=index, seed=SEED_STRIDE * (number + 1) + index) for index, s in enumerate(own)]
-
-
-def changed_layers(search: Search, length: int) -> list[RaisedLayer]:
-    total = sum(level.sensitivity for level in search.base_levels.values()) or 1
-    return [
-        RaisedLayer(
-            name=change.name,
-            before=change.before.rows[0].label,
-            after=change.after.rows[0].label,
-            added_bytes=change.bytes,
-            share_before=change.before.sensitivity / total,
-            share_after=change.after.sensitivity / total,
-        )
-        for change in search.changes(length)
-    ]

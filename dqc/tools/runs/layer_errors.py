@@ -19,9 +19,8 @@ from torch.nn import functional as F
 from dqc.layers import QuantConv2d, QuantExperts, QuantLayer, quant_layers
 from dqc.models.components import models_of, qualified
 from dqc.models.experts import GroupedLinear
-from dqc.tools.compare.candidates import AnyCandidate
-from dqc.tools.metrics.tensors import tensor_error
-from dqc.tools.report.schema import LayerError
+from dqc.tools.metrics.tensors import LayerError, tensor_error
+from dqc.tools.runs.base import Model
 
 # For each layer: this many calls from across the denoising steps, and this many tokens, or pixels a side, of each.
 CALLS = 8
@@ -44,7 +43,7 @@ class LayerProbe:
             yield
 
     @torch.no_grad()
-    def errors(self, reference: AnyCandidate) -> list[LayerError]:
+    def errors(self, reference: Model) -> list[LayerError]:
         """The worst first."""
         rows = []
         for component, layers in self._layers.items():

@@ -14,10 +14,13 @@ import torch
 
 from dqc.checkpoint.provenance import public_name
 from dqc.planning.recipe import Recipe
+from dqc.tools.keywords import Options
 
 
 def python_call(function: Callable[..., Any], values: Mapping[str, Any]) -> str:
     """Arguments at their defaults are left out. Live objects appear as their type's name."""
+    for group in [value for value in values.values() if isinstance(value, Options)]:
+        values = {**values, **dict(group)}
     parameters = inspect.signature(function).parameters
     shown = {name: _literal(values[name]) for name in parameters}
     changed = [f"{name}={text}" for name, text in shown.items() if text != _literal(parameters[name].default)]

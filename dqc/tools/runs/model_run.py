@@ -6,10 +6,10 @@ import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import partial
-from pathlib import Path
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,14 +25,14 @@ from dqc.io.cache import Cache
 from dqc.io.disk import require_room
 from dqc.io.keys import key_of
 from dqc.plan import LayerPlan, Plan
+from dqc.planning.recipe import Recipe
 from dqc.planning.speed_notes import speed_notes
-from dqc.tools.compare.candidates import AnyCandidate
-from dqc.tools.compare.conditions import Conditions
-from dqc.tools.compare.layer_errors import LayerProbe
-from dqc.tools.compare.store import Facts, Record
 from dqc.tools.environment import describe_environment
 from dqc.tools.memory import PeakMemory
 from dqc.tools.metrics.tensors import TensorError, tensor_error
+from dqc.tools.runs.base import Conditions, Model
+from dqc.tools.runs.layer_errors import LayerProbe
+from dqc.tools.runs.store import Facts, Record
 
 # Far from any seed that a run uses itself.
 OTHER_SEED = 1 << 30
@@ -52,24 +52,46 @@ class Job(StrEnum):
 class ModelRun:
     """One model's outputs. `reference` is None for the reference itself."""
 
-    candidate: AnyCandidate
+    model: Model
     conditions: Conditions
-    folder: Path
+    store: Cache
+    plan: Plan
     reference: ModelRun | None = None
-    plan: Plan = field(init=False)
     # The jobs that were found on disk, and so were timed in an earlier run.
     reused: int = 0
 
-    def __post_init__(self) -> None:
-        self.conditions = conditions = self.candidate.adjusted(self.conditions)
-        self.plan, sampling = self.candidate.plan(conditions), conditions.sampling
-        self.key: str = key_of(
-            self.candidate.key,
+    @classmethod
+    def prepare(cls, model: Model, conditions: Conditions, store: Cache, reference: ModelRun | None = None) -> ModelRun:
+        """Download and calibrate, and refuse whatever cannot be run."""
+        conditions = model.adjusted(conditions)
+        return cls(model, conditions, store, model.plan(conditions), reference)
+
+    def prepare_recipe(self, recipe: Recipe, name: str) -> ModelRun:
+        """A candidate of this reference."""
+        return self.prepare(self.model.with_recipe(name, recipe), self.conditions, self.store, self)
+
+    def draft_plan(self, recipe: Recipe) -> Plan:
+        return self.model.with_recipe("planned", recipe).draft_plan(self.conditions)
+
+    def under(self, **changes: Any) -> ModelRun:
+        """With other conditions, of those that leave its plan as it is."""
+        return replace(self, conditions=replace(self.conditions, **changes))
+
+    @cached_property
+    def key(self) -> str:
+        conditions, sampling = self.conditions, self.conditions.sampling
+        environment = describe_environment(conditions.device)
+        del environment["dqc"]  # The store's own version says when dqc's outputs change.
+        return key_of(
+            self.model.describe().key,
             [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
-            self.candidate.recipe and self.candidate.recipe.to_dict(),
+            self.model.recipe and self.model.recipe.to_dict(),
             self.reference and (self.reference.key, conditions.pin),
-            (conditions.dtypes, sampling.scheduler, sampling.arguments, describe_environment(conditions.device)),
+            (conditions.dtypes, sampling.scheduler, sampling.arguments, environment),
         )
+
+    def served(self, sample: Sample) -> Record:
+        return self.record(Job.COMPILED if self.conditions.compile else Job.EAGER, sample)
 
     def jobs(self, sample: Sample) -> Iterator[Job]:
         yield Job.EAGER
@@ -84,10 +106,10 @@ class ModelRun:
             job == Job.FORCED and sample.index == 0,
             job == Job.COMPILED and self.conditions.compile_fallback,
         )
-        return Record(Cache(self.folder), (self.key, job, sample.key, extras))
+        return Record(self.store, (self.key, job, sample.key, extras))
 
     def facts(self) -> Facts:
-        """Those of the first sample, which the first rank makes."""
+        """What was measured on the first sample. Only the first rank has it."""
         return self.record(Job.EAGER, self.conditions.sampling.samples[0]).facts()
 
     def run(self, samples: Sequence[Sample]) -> None:
@@ -107,9 +129,9 @@ class ModelRun:
 
     def _load_and_run(self, pending: list[tuple[Job, Sample]], offload: Offload) -> None:
         conditions = self.conditions
-        pipe = self.candidate.open(conditions, offload)
+        pipe = self.model.open(conditions, offload)
         generator = Generator(pipe, conditions.sampling, conditions.device, conditions.dtype)
-        with progress.task(f"Generating {self.candidate.name}", len(pending)) as advance:
+        with progress.task(f"Generating {self.model.name}", len(pending)) as advance:
             for compiled in (False, True):
                 phase = [(job, sample) for job, sample in pending if (job == Job.COMPILED) == compiled]
                 if not phase:
@@ -121,7 +143,7 @@ class ModelRun:
                     self._run_job(job, sample, generator, stats, rows, offload)
                     if (job, sample) == pending[0]:  # Twice the pixels: the report holds them again.
                         size = 2 * self.record(job, sample).output().frames.nbytes * len(pending)
-                        require_room(self.folder, size, self.folder)
+                        require_room(self.store.folder, size, self.store.folder)
                     advance(1)
 
     def _run_job(
@@ -137,12 +159,12 @@ class ModelRun:
         trajectory: list[TensorError | None] = []
         guide = self.reference.record(Job.EAGER, sample) if self.reference else None
 
-        def keep(step: int, values: Tensor) -> Tensor:
+        def keep(values: Tensor) -> Tensor:
             latents.append(values.to("cpu", copy=True))
             return values
 
-        def force(step: int, values: Tensor) -> Tensor:
-            expected = self._matching(guide, step, values)
+        def force(values: Tensor) -> Tensor:
+            expected = self._matching(guide, len(trajectory), values)
             trajectory.append(tensor_error(expected, values))
             return expected.to(values)
 
@@ -155,8 +177,6 @@ class ModelRun:
         if guide and is_traced:  # Compared afterwards, to stay out of the timing.
             trajectory = [tensor_error(self._matching(guide, step, own), own) for step, own in enumerate(latents)]
         facts = Facts(
-            is_video=result.is_video,
-            finite=result.finite,
             seconds=result.seconds - (stats.seconds - compile_seconds),
             peak_memory_bytes=peak.bytes,
             compile_seconds=stats.seconds,
@@ -165,14 +185,14 @@ class ModelRun:
             kernels=Counter(row.kernel for row in rows),
             speed_notes=list(speed_notes(rows, self.conditions.device)),
             offload=offload,
-            has_sound=result.has_sound,
+            has_sound=bool(result.media.sound),
             trajectory=trajectory,
-            layers=probe.errors(self.reference.candidate) if probe and self.reference else [],
+            layers=probe.errors(self.reference.model) if probe and self.reference else [],
         )
-        self.record(job, sample).write(result.frames, facts, [] if guide else latents)
+        self.record(job, sample).write(result.media, facts, [] if guide else latents)
 
     def _matching(self, guide: Record | None, step: int, own: Tensor) -> Tensor:
         assert guide is not None
         if (expected := guide.latents(step)).shape != own.shape:
-            raise DqcError(f"{self.candidate.name} makes latents of another shape. Is it a copy of this model?")
+            raise DqcError(f"{self.model.name} makes latents of another shape. Is it a copy of this model?")
         return expected

@@ -1,0 +1,1 @@
+"""Run a stored or a live model, and keep what it makes."""

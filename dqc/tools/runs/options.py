@@ -1,0 +1,42 @@
+"""How a model is loaded and sampled. `dqc --help` reads this, so it imports no torch."""
+# ruff: noqa: RUF009
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from dqc.io.words import Offload
+from dqc.tools.keywords import Options, option
+
+if TYPE_CHECKING:
+    import torch
+
+    from dqc.checkpoint.lora import Loras
+    from dqc.loading.dtypes import DtypesLike
+
+
+@dataclass(frozen=True)
+class SamplingOptions(Options):
+    heading = "Sampling"
+
+    seeds: int | None = option(None, int, "How many seeds for each prompt.", "N")
+    steps: int | None = option(None, int, "Denoising steps.", "N")
+    scheduler: str | None = option(None, str, "A diffusers class name.", "NAME")
+    arguments: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class LoadingOptions(Options):
+    heading = "Loading"
+
+    dtype: DtypesLike | None = option(None, str, "To compute in. Default: bfloat16. By component: bf16,vae=fp32.")
+    lora: Loras | None = option(None, list[str], "Merge it first; repeatable.", "FILE[:SCALE][@COMPONENT]")
+    device: torch.device | str | None = option(None, str, "cpu, cuda, cuda:1... Default: the best one here.")
+    offload: str = option("auto", str, "For a small GPU. auto goes by the free VRAM.", Offload.choices())
+    backend: str | None = option(None, str, "Pin the kernels: names, with commas.")
+    revision: str | None = option(None, str, "A hub branch, tag or commit.")
+    variant: str | None = option(None, str, "The weight files' variant, such as fp16.")
+    local_files_only: bool = option(False, bool, "Use only files that are here.", None, "--offline")
+    distributed: bool = False

@@ -113,7 +113,7 @@ class Media:
 
 
 # A file's RGBA frames, their durations, and its tracks.
-_Content = tuple[Sequence[Frames], Sequence[float], Sequence[Track]]
+_Content = tuple[Sequence[np.ndarray], Sequence[float], Sequence[Track]]
 
 
 def _array(values: Any) -> np.ndarray:

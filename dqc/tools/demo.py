@@ -55,8 +55,8 @@ def run_demo(out: Path, compile: bool, command: str | None = None) -> Report:
     # The step cache lies outside the blocks, so its candidates reuse the compiled kernels of the others.
     candidates = {
         "int8": out / CHECKPOINT,
-        "step cache": Recipe(method="none", step_cache=STEP_CACHE),
-        "int8 + step cache": Recipe(method="int8", step_cache=STEP_CACHE),
+        "step cache": Recipe(method="none").with_keys(step_cache=STEP_CACHE),
+        "int8 + step cache": Recipe(method="int8").with_keys(step_cache=STEP_CACHE),
     }
     return compare(
         TOY_FLUX,

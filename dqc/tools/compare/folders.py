@@ -16,7 +16,7 @@ from dqc.errors import DqcError
 from dqc.generation.media import PICTURES, VIDEOS, Media
 from dqc.io import progress
 from dqc.io.text import StrPath
-from dqc.tools.compare import judging
+from dqc.tools.compare import results
 from dqc.tools.environment import describe_environment
 from dqc.tools.keywords import with_flat_keywords
 from dqc.tools.metrics.base import MetricOptions
@@ -79,10 +79,10 @@ def compare_folders(
             advance(1)
         baseline = ReferenceReport(failures=faults(samples[0], "the reference's "))
         entries = [
-            judging.judge(folder.name, own, gates, [*baseline.failures, *folder.unlike(folders[0])])
+            results.judge(folder.name, own, gates, [*baseline.failures, *folder.unlike(folders[0])])
             for folder, own in zip(folders[1:], samples[1:], strict=True)
         ]
-        report = judging.report_of(
+        report = results.report_of(
             entries,
             scorer,
             model=folders[0].name,

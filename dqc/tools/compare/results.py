@@ -1,20 +1,30 @@
-"""Score the runs' records sample by sample, and gather them into the report's entries."""
+"""Score the runs' records sample by sample, and gather scores into a report's entries and verdicts."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import combinations
 from statistics import fmean, median
+from typing import Any
 
 from dqc.generation.media import Media
 from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sample
-from dqc.tools.compare import judging
 from dqc.tools.metrics.scores import Gates, PairScore, Scores, faults
 from dqc.tools.metrics.scoring import Scorer
+from dqc.tools.metrics.statistics import sign_of, summarize
 from dqc.tools.metrics.tensors import TensorError
 from dqc.tools.report.pictures import encode, picture_path
-from dqc.tools.report.schema import CandidateReport, ReferenceReport, Run, SampleReport, Trajectory
+from dqc.tools.report.schema import (
+    CandidateReport,
+    PairedComparison,
+    ReferenceReport,
+    Report,
+    Run,
+    SampleReport,
+    Trajectory,
+)
 from dqc.tools.runs.candidates import REFERENCE
 from dqc.tools.runs.model_run import Job, ModelRun
 from dqc.tools.runs.store import Facts
@@ -76,7 +86,7 @@ def reference_report(run: ModelRun, scored: list[Scored]) -> ReferenceReport:
 
 def candidate_report(run: ModelRun, scored: list[Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
     samples = [one.report for one in scored]
-    report = judging.judge(run.model.name, samples, gates, reference.failures)
+    report = judge(run.model.name, samples, gates, reference.failures)
     report.recipe = run.model.recipe.to_dict() if run.model.recipe else None
     report.weight_bytes = run.plan.bytes
     report.eager, report.compiled = _run(scored, Job.EAGER), _run(scored, Job.COMPILED)
@@ -122,3 +132,28 @@ def _mean_steps(trajectories: list[list[TensorError | None]]) -> list[TensorErro
         return TensorError(**{name: fmean(getattr(e, name) for e in errors) for name in TensorError.model_fields})
 
     return [mean(errors) for errors in zip(*trajectories, strict=True)]
+
+
+def judge(name: str, samples: list[SampleReport], gates: Gates, other_failures: list[str]) -> CandidateReport:
+    scores = Scores.of_pairs(samples, [sample.prompt for sample in samples])
+    failures = [*other_failures, *faults(samples), *gates.missed(scores)]
+    return CandidateReport(name=name, passed=not failures, failures=failures, samples=samples, **dict(scores))
+
+
+def report_of(candidates: list[CandidateReport], scorer: Scorer, **fields: Any) -> Report:
+    passed, duels = all(candidate.passed for candidate in candidates), list(_paired_comparisons(candidates))
+    return Report(passed=passed, candidates=candidates, duels=duels, notes=scorer.notes, **scorer.setups, **fields)
+
+
+def _paired_comparisons(candidates: Sequence[CandidateReport]) -> Iterator[PairedComparison]:
+    """Paired by sample: how hard a prompt is cancels out, which separate intervals cannot show."""
+    faultless = [candidate for candidate in candidates if not faults(candidate.samples)]
+    for first, second in combinations(faultless, 2):
+        metric = first.headline
+        gaps = [a.of(metric) - b.of(metric) for a, b in zip(first.samples, second.samples, strict=True)]
+        difference = summarize(gaps, [sample.prompt for sample in first.samples])
+        better = -1 if metric.is_distance else 1
+        winner = {better: first.name, -better: second.name}.get(sign_of(difference, len(gaps)))
+        yield PairedComparison(
+            first=first.name, second=second.name, metric=metric.name, difference=difference, winner=winner
+        )

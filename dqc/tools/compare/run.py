@@ -12,7 +12,7 @@ from dqc.generation.prompts import Prompts
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.text import StrPath
-from dqc.tools.compare import judging, remarks, results
+from dqc.tools.compare import remarks, results
 from dqc.tools.environment import describe_environment
 from dqc.tools.keywords import with_flat_keywords
 from dqc.tools.metrics.base import MetricOptions
@@ -80,7 +80,7 @@ def compare(
             entries = [
                 results.candidate_report(*pair, baseline, gates) for pair in zip(runs[1:], scored[1:], strict=True)
             ]
-            report = judging.report_of(
+            report = results.report_of(
                 entries,
                 scorer,
                 model=name_of(model),

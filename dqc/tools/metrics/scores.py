@@ -6,7 +6,7 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
 
@@ -73,7 +73,7 @@ class Scores(_ByMetric):
             scored = [(score, prompt) for score, prompt in scored if score is not None]
             return summarize(*zip(*scored, strict=True)) if scored else None
 
-        return Scores(**{metric.name: summary(metric) for metric in METRICS})
+        return Scores.model_validate({metric.name: summary(metric) for metric in METRICS})
 
     @property
     def badness(self) -> float:
@@ -83,7 +83,7 @@ class Scores(_ByMetric):
 class Gates(_Open, Options):  # type: ignore[misc]
     """Limits on a candidate's mean scores."""
 
-    heading = MetricOptions.heading
+    heading: ClassVar[str] = MetricOptions.heading
     __pydantic_extra__: dict[str, float | None]
 
     @classmethod

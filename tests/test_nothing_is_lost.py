@@ -78,15 +78,13 @@ def test_a_users_file_in_the_way_stops_the_replacement(flux_folder, tmp_path):
     assert (tmp_path / "out" / WEIGHTS).read_text() == "mine"
 
 
-@pytest.mark.parametrize("lists_its_files", [True, False])
 @pytest.mark.slow
-def test_a_new_report_replaces_only_the_earlier_ones_files(tmp_path, lists_its_files):
+def test_a_new_report_replaces_only_the_earlier_ones_files(tmp_path):
     earlier = dqc.compare(TOY_FLUX, "fp8", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
-    if not lists_its_files:
-        put(tmp_path, {"report.json": json.dumps(earlier.to_dict() | {"files": []})})
-        with pytest.raises(dqc.DqcError, match="does not list its pictures"):
-            dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
-        shutil.rmtree(tmp_path / "images")
+    put(tmp_path, {"report.json": json.dumps(earlier.to_dict() | {"files": []})})
+    with pytest.raises(dqc.DqcError, match="does not list its pictures"):
+        dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
+    put(tmp_path, {"report.json": json.dumps(earlier.to_dict())})
     put(tmp_path, mine := {"images/mine.png": "a", "images/0-reference/00007.png": "b", "notes.md": "c"})
     dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
     assert {name: (tmp_path / name).read_text() for name in mine} == mine

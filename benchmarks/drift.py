@@ -10,9 +10,10 @@ import torch
 import dqc
 from dqc.checkpoint.source import Source
 from dqc.generation.generator import Generator
+from dqc.generation.media import Media
 from dqc.generation.sampling import Sampling
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS, TOY_STEPS
-from dqc.tools.metrics.pixels import Frames, psnr
+from dqc.tools.metrics.pixels import Psnr
 
 RECIPES = {
     "none": dqc.Recipe(method="none"),
@@ -21,10 +22,10 @@ RECIPES = {
 }
 
 
-def pictures(pipe: Any) -> list[Frames]:
+def pictures(pipe: Any) -> list[Media]:
     sampling = Sampling.of(Source.open(TOY_FLUX), TOY_PROMPTS, seeds=2, steps=TOY_STEPS, arguments=TOY_ARGUMENTS)
     generator = Generator(pipe, sampling, pipe.device, torch.bfloat16)
-    return [generator.generate(sample).frames for sample in sampling.samples]
+    return [generator.generate(sample).media for sample in sampling.samples]
 
 
 def main() -> None:
@@ -33,7 +34,7 @@ def main() -> None:
         for emulate in (False, True):
             pipe = dqc.load(TOY_FLUX, recipe)
             dqc.compile_blocks(pipe, options={"emulate_precision_casts": emulate})
-            score = fmean(psnr(a, b)[0] for a, b in zip(eager, pictures(pipe), strict=True))
+            score = fmean(Psnr().measure(a, b)[0] for a, b in zip(eager, pictures(pipe), strict=True))
             print(f"{name}, emulate_precision_casts={emulate}: PSNR {score:.1f} dB against eager", flush=True)
 
 

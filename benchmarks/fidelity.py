@@ -24,12 +24,14 @@ import dqc
 from dqc.backends.hardware import best_device
 from dqc.calibration.run import PROMPTS as CALIBRATION_PROMPTS
 from dqc.generation.generator import Generator
+from dqc.generation.media import Media
 from dqc.generation.prompts import builtin_prompts, read_prompts
 from dqc.generation.sampling import Sampling
 from dqc.tools.bench import peers
-from dqc.tools.compare.scoring import Output, Scorer
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_STEPS
-from dqc.tools.report.schema import Gates
+from dqc.tools.metrics.base import MetricOptions
+from dqc.tools.metrics.scores import Gates
+from dqc.tools.metrics.scoring import Scorer
 from training.scenes import COLORS, GROUNDS, POSITIONS, SHAPES, TEXTURES
 
 T5, DDPM = "google/flan-t5-base", "google/ddpm-cifar10-32"
@@ -155,7 +157,7 @@ class Pictures:
     ) -> None:
         self.model, self.dtype = model, dtype
         self.options: dict[str, Any] = {"steps": None, "scheduler": None, "arguments": None} | sampling
-        self.scorer = Scorer.create(Gates(max_lpips=1), None, None, best_device())
+        self.scorer = Scorer.create(Gates.model_validate({"max_lpips": 1}), MetricOptions(), best_device())
         self.sampling = Sampling.of_live(self.load(), prompts=prompts, seeds=seeds, **self.options)
         self.expected = self._generate(self.load())
 
@@ -174,9 +176,9 @@ class Pictures:
         facts = f"{dict(methods)}, in {tuning.seconds:.0f} s, passed: {tuning.passed}"
         return f"{self.line(name, pipe)}  ({facts})"
 
-    def _generate(self, pipe: Any) -> list[Output]:
+    def _generate(self, pipe: Any) -> list[Media]:
         generator = Generator(pipe, self.sampling, CPU, self.dtype)
-        return [Output(generator.generate(sample).frames) for sample in self.sampling.samples]
+        return [generator.generate(sample).media for sample in self.sampling.samples]
 
 
 DDIM: dict[str, Any] = {"steps": 10, "scheduler": "DDIMScheduler"}

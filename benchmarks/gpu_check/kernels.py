@@ -15,8 +15,8 @@ from dqc.backends import BACKENDS, Problem, attention, attention_check
 from dqc.backends.attention_problem import AttentionProblem, exact_attention
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.hardware import best_device
+from dqc.backends.timing import time_in_turns
 from dqc.quant_methods import QuantSpec, spec_for
-from dqc.tools.bench.timing import time_in_turns
 
 # (tokens, outputs, inputs)
 SHAPES = {

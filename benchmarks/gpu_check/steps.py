@@ -19,10 +19,10 @@ import dqc
 from benchmarks.gpu_check.failures import noting_failure
 from benchmarks.gpu_check.results import Row
 from dqc.backends.hardware import best_device
+from dqc.backends.timing import time_in_turns
 from dqc.kernels.probation import synchronize
 from dqc.plan import Plan
 from dqc.tools.bench.peers import installed_peers
-from dqc.tools.bench.timing import time_in_turns
 from dqc.tools.bench.workloads import ARCHITECTURES
 from dqc.tools.metrics.tensors import tensor_error
 

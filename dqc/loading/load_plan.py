@@ -51,6 +51,8 @@ class LoadPlan:
     # What the LoRAs do to each component.
     changes: dict[str, ModelChanges]
     choices: Choices
+    # The skeletons that the choices were made on. A stream takes each over, which saves building it again.
+    spares: dict[str, nn.Module]
 
     @classmethod
     def of(
@@ -72,7 +74,7 @@ class LoadPlan:
         if layout:
             _require_exportable(layout, choices, models, source)
             choices = choices.for_layout(layout, models)
-        return cls(source, dtype, recipe, lora, layout, changes, choices)
+        return cls(source, dtype, recipe, lora, layout, changes, choices, models)
 
     @property
     def changed(self) -> list[str]:
@@ -90,7 +92,8 @@ class LoadPlan:
 
     def _new_stream(self, component: str) -> Stream:
         stored = self.source.models[component]
-        model = skeleton(stored, dtype_of(self.dtype, component))
+        if (model := self.spares.pop(component, None)) is None:
+            model = skeleton(stored, dtype_of(self.dtype, component))
         stream = self.choices.applied_to(component, Stream.match(model, stored, self.changes.get(component)))
         apply_states(model, self.choices.speedups.get(component, {}))
         for name, layer in stream.to_quantize.items():

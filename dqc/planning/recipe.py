@@ -218,19 +218,19 @@ class Recipe(Setting):
 
     def save(self, path: StrPath, comment: str | None = None) -> None:
         """Write YAML or JSON, as the suffix says. `comment` heads a YAML file; JSON has no place for it."""
-        file, keys = Path(path).expanduser(), self.to_dict()
+        file = Path(path).expanduser()
         if file.suffix.lower() not in RECIPE_SUFFIXES:
             raise DqcError(f"{path} is no name for a recipe. Name a file that ends in .yaml or .json.")
-        if file.suffix.lower() == ".json":
-            write_atomically(file, json_text(keys))
-            return
+        write_atomically(file, json_text(self.to_dict()) if file.suffix.lower() == ".json" else self.to_yaml(comment))
+
+    def to_yaml(self, comment: str | None = None) -> str:
+        keys = self.to_dict()
         if overrides := keys.pop("overrides", None):
             keys["overrides"] = {
                 pattern: on_one_line(setting) if len(setting) > 1 else setting["method"]
                 for pattern, setting in overrides.items()
             }
-        heading = "".join(f"# {line}\n" for line in (comment or "").splitlines())
-        write_atomically(file, heading + yaml_text(keys))
+        return "".join(f"# {line}\n" for line in (comment or "").splitlines()) + yaml_text(keys)
 
     def __getattr__(self, name: str) -> Any:
         if name in SPEEDUPS:

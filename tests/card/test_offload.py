@@ -9,6 +9,7 @@ import dqc
 from dqc.errors import RunError
 from dqc.generation.calls import Recording
 from dqc.generation.offload import Offload, offload_model, run_with_offload
+from dqc.models.components import Kind
 from dqc.models.inventory import weight_bytes
 from dqc.plan import ComponentSize, Plan
 from dqc.planning import convert
@@ -120,7 +121,7 @@ def test_running_out_of_memory_names_the_cure(half, offload, cure, tmp_path):
 
 @pytest.mark.parametrize(("memory", "tried"), [(1000, "none model block"), (800, "model block"), (600, "block")])
 def test_auto_starts_from_the_free_memory_and_offloads_more_each_time_it_runs_out(memory, tried):
-    plan, modes = Plan((), (ComponentSize("a", 500, 500), ComponentSize("b", 200, 200))), []
+    plan, modes = Plan((), (ComponentSize("a", 500, 500, Kind.DENOISER), ComponentSize("b", 200, 200, Kind.OTHER))), []
 
     def work(mode):
         modes.append(mode)

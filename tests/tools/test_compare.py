@@ -63,7 +63,7 @@ def test_scores_sizes_gates_and_verdicts_order_the_methods(report):
     assert (int8.passed, mxfp4.passed, report.passed) == (True, False, False)
     winners = {(duel.first, duel.second): duel.winner for duel in report.duels}
     assert (winners["int8", "mxfp4"], winners["int8", report.candidates[2].name]) == ("int8", None)
-    assert any(note.startswith("mxfp4: 52 of 52") for note in report.notes)
+    assert any(note.startswith("mxfp4: emulated on this device") for note in report.notes)
 
 
 def test_scores_are_scikit_images_on_the_saved_pictures(report, folder):

@@ -53,7 +53,7 @@ def notes(runs: list[ModelRun], report: Report) -> Iterator[str]:
             yield f"{name}: {block} did not compile, and ran eagerly ({reason})."
         if entry.compiled and not (entry.compiled.graphs or entry.compiled.fallbacks):
             yield f"{name}: nothing was compiled, so its compiled run ran eagerly. Is TORCHDYNAMO_DISABLE set?"
-        yield from (f"{name}: {note}" for note in run.facts().speed_notes)
+        yield from (f"{name}: {note.removeprefix(f'{name}: ')}" for note in run.facts().speed_notes)
 
 
 def _merged(loras: list[dict[str, Any]]) -> list[tuple[str, float]]:

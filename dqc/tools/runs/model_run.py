@@ -84,7 +84,7 @@ class ModelRun:
         del environment["dqc"]  # The store's own version says when dqc's outputs change.
         return key_of(
             self.model.describe().key,
-            [(row.full_name, repr(row.spec)) for row in self.plan if row.spec],
+            [(row.full_name, row.spec.key) for row in self.plan if row.spec],
             self.model.recipe and self.model.recipe.to_dict(),
             self.reference and (self.reference.key, conditions.pin),
             (conditions.dtypes, sampling.scheduler, sampling.arguments, environment),

@@ -8,8 +8,6 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-import yaml
-
 from dqc.errors import DqcError
 from dqc.io.disk import require_room
 from dqc.io.publish import Staging, only_with_force, publish_files
@@ -42,10 +40,10 @@ def work_folder(out: StrPath | None, force: bool, sources: tuple[Path, ...], is_
 def publish(tuning: Tuning, pairs: Sequence[page.Pair], out: StrPath) -> None:
     path = Path(out).expanduser()
     staged = Staging.beside(path).folder / path.name
-    text = json_text(tuning.recipe.to_dict()) if path.suffix.lower() == ".json" else recipe_text(tuning)
-    report_path(staged).write_text(page.render(tuning, recipe_text(tuning), pairs), encoding="utf-8")
+    verdict = page.verdict(tuning)
+    report_path(staged).write_text(page.render(tuning, tuning.recipe.to_yaml(verdict), pairs), encoding="utf-8")
     report_path(staged, ".json").write_text(json_text(tuning.to_dict()))
-    staged.write_text(text, encoding="utf-8")
+    tuning.recipe.save(staged, verdict)
 
 
 def _earlier_tuning(path: Path, force: bool) -> list[str]:
@@ -56,16 +54,3 @@ def _earlier_tuning(path: Path, force: bool) -> list[str]:
         except DqcError:
             raise DqcError(f"{taken[0]} exists, and is not a report of dqc tune. Choose another name.") from None
     return [*recipe, *(report.name for report in reports)]
-
-
-def recipe_text(tuning: Tuning) -> str:
-    keys = tuning.recipe.to_dict()
-    overrides = keys.pop("overrides", {})
-    lines = [f"# {page.verdict(tuning)}", yaml.safe_dump(keys, sort_keys=False, allow_unicode=True).rstrip()]
-    lines += ["overrides:"] * bool(overrides)
-    for pattern, setting in overrides.items():  # A line each.
-        entry = {pattern: setting["method"] if len(setting) == 1 else setting}
-        lines.append(
-            "  " + yaml.safe_dump(entry, default_flow_style=True, sort_keys=False, width=1 << 20).strip()[1:-1]
-        )
-    return "\n".join(lines) + "\n"

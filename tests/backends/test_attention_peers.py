@@ -108,7 +108,6 @@ def test_comfy_kitchens_own_validation_takes_the_call(masking, monkeypatch):
         ((9, 0), {"masking": Masking(torch.bool, False)}, {"cudnn_attention", "comfy_kitchen"}),
         ((9, 0), {"is_causal": True}, set()),
     ],
-    ids=str,
 )
 def test_a_peer_is_offered_only_what_it_takes(capability, settings, willing, monkeypatch):
     install(monkeypatch, is_available=lambda device: True)

@@ -3,9 +3,9 @@ from typing import get_args
 
 import pytest
 import typer
-from dqc.checkpoint.foreign.export_layouts import LAYOUTS
 
 import dqc
+from dqc.checkpoint.foreign.layouts import LAYOUTS
 from dqc.cli.main import app
 from dqc.io.cache import Cache
 from dqc.io.words import Network, Offload

@@ -31,7 +31,7 @@ FIRST_CHOICES = {
 
 @pytest.fixture
 def card(monkeypatch):
-    monkeypatch.setattr("dqc.planning.convert.best_device", lambda: CUDA)
+    monkeypatch.setattr("dqc.planning.description.best_device", lambda: CUDA)
     return lambda capability: monkeypatch.setattr(
         hardware, "cuda_capability", lambda device: capability if device == CUDA else (0, 0)
     )

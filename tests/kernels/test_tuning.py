@@ -112,8 +112,11 @@ def test_forbidding_recompiles_forbids_tuning_but_not_a_tuned_class(driver):
 def test_after_tuning_a_pipeline_no_count_of_rows_is_timed(driver, monkeypatch, recipe):
     backend = dqc.backends.BACKENDS["triton_int8" if recipe == "int8" else "triton_unpacking"]
     layer = quantized(nn.Linear(16, 16).half(), recipe)
-    for module in ("linear", "tuning"):  # The stand-in kernels compute nothing, so they could pass no check.
-        monkeypatch.setattr(f"dqc.layers.{module}.choose", lambda problem, pin: backend)
+    for module in (
+        "layers.linear",
+        "serving.warm_up",
+    ):  # The stand-in kernels compute nothing, so they could pass no check.
+        monkeypatch.setattr(f"dqc.{module}.choose", lambda problem, pin: backend)
     with simulated_card():
         tune_kernels(SimpleNamespace(device=torch.device("cuda", 0), components={"transformer": layer}))
         assert driver.timed

@@ -69,7 +69,7 @@ def test_it_loads_saves_and_loads_again(flux_folder, tmp_path):
 
 
 def test_doctor_examines_it(monkeypatch):
-    monkeypatch.setattr(doctor, "FEATURES", 64)
+    monkeypatch.setattr(doctor, "CPU_FEATURES", 64)
     (health,) = (method for method in doctor.examine(CPU).methods if method.method == "int4")
     assert (health.kernel, health.native, health.checks) == ("cpu_torch", False, {"cpu_torch": None})
 

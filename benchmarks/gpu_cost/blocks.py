@@ -14,7 +14,7 @@ from torch._subclasses import FakeTensorMode
 from benchmarks.gpu_cost.pretend_card import DEVICE
 from dqc.backends import expected
 from dqc.errors import DqcError
-from dqc.models.components import models_of
+from dqc.models.components import kinds_of, models_of
 from dqc.plan import Plan
 from dqc.planning import convert, selection
 from dqc.planning.description import describe
@@ -80,7 +80,7 @@ def on_card(like: Tensor, mode: FakeTensorMode) -> Tensor:
 
 def _install(model: nn.Module, method: str) -> Plan:
     recipe, models = Recipe.of(method), models_of(model)
-    chosen = selection.select(recipe, selection.recipes_by_component(recipe, models), models)
+    chosen = selection.select(recipe, selection.recipes_by_component(recipe, kinds_of(models)), models)
     for _, name, spec in selection.chosen_layers(chosen):
         convert.install(model, name, spec)
     return describe(models, chosen)

@@ -120,7 +120,7 @@ current_request: ContextVar[Request | None] = ContextVar("request", default=None
 def step_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], otherwise: str) -> Step | None:
     """`otherwise` tells the user what happens if nothing says which step this is."""
     request = current_request.get()
-    if (step := request and request.step_for(model, args, kwargs)) is None:
+    if (step := request.step_for(model, args, kwargs) if request else None) is None:
         warn_once(
             f"No pipeline's scheduler says which step {type(model).__name__} is at, so {otherwise}. "
             "Call it inside dqc.denoising_step(index, total)."

@@ -27,7 +27,7 @@ from dqc.generation.generator import Generator
 from dqc.generation.media import Media
 from dqc.generation.prompts import builtin_prompts, read_prompts
 from dqc.generation.sampling import Sampling
-from dqc.tools.bench import peers
+from dqc.tools.bench.run import installed_peers, sdnq
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_STEPS
 from dqc.tools.metrics.base import MetricOptions
 from dqc.tools.metrics.scores import Gates
@@ -105,7 +105,7 @@ def text() -> Iterator[str]:
         rows = [row for row in plan if row.spec]
         bits = 8 * sum(row.bytes for row in rows) / sum(math.prod(row.shape) for row in rows)
         yield f"dqc {spec.label:40} {workload.score(ours):5.2f} dB  {bits:.2f} bits a weight"
-    for peer in peers.installed_peers():
+    for peer in installed_peers():
         for options in ({}, {"use_hadamard": True}) if peer.package == "sdnq" else ({},):
             theirs = peer.quantize(copy.deepcopy(workload.model), plans[0], "int8", **options)
             name = f"{peer.package} int8{' rotated' * bool(options)}"
@@ -190,7 +190,7 @@ def image() -> Iterator[str]:
         yield pictures.line(f"dqc {recipe}", pictures.load(recipe))
     for method in ("int8", "int4") if find_spec("sdnq") else ():
         pipe = pictures.load()
-        peers.sdnq(pipe.unet, dqc.plan_of(pictures.load("int8")), method, use_quantized_matmul=False)
+        sdnq(pipe.unet, dqc.plan_of(pictures.load("int8")), method, use_quantized_matmul=False)
         yield pictures.line(f"sdnq {method}", pipe)
 
 

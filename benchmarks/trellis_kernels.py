@@ -14,7 +14,7 @@ import torch
 
 from benchmarks.ahead_of_time import CARDS, compiling_for
 from dqc.kernels.gpu import trellis
-from dqc.kernels.gpu.trellis_matmul import triton_trellis_matmul
+from dqc.kernels.gpu.trellis import triton_trellis_matmul
 from dqc.quant_methods.trellis_code import RING, TRELLIS_CODES, TrellisCode
 
 # Compute capability -> boost clock in GHz, and memory bandwidth in GB/s.

@@ -13,9 +13,9 @@ from torch import nn
 import dqc
 from dqc.backends import BACKENDS, Problem
 from dqc.backends.check import Trial
-from dqc.backends.trellis_kernels import decode_for_one_matmul
+from dqc.backends.trellis import decode_for_one_matmul
 from dqc.quant_methods import spec_for
-from dqc.quant_methods.viterbi import search_in_torch
+from dqc.quant_methods.trellis import search_in_torch
 from tests.support.loras import write_lora
 from tests.support.models import flux, paint, quantized, relative_error, run_flux, structured_inputs, toy
 from tests.support.simulated_card import simulated_card

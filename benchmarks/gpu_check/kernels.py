@@ -11,8 +11,9 @@ from torch.nn import functional as F
 
 from benchmarks.gpu_check.failures import noting_failure
 from benchmarks.gpu_check.results import Row
-from dqc.backends import BACKENDS, Problem, attention, attention_check
-from dqc.backends.attention_problem import AttentionProblem, exact_attention
+from dqc.backends import BACKENDS, Problem, attention
+from dqc.backends.attention.problem import AttentionProblem, exact_attention, usual_operands
+from dqc.backends.attention.problem import fault as attention_fault
 from dqc.backends.check import Trial, scaled_down
 from dqc.backends.hardware import best_device
 from dqc.backends.timing import time_in_turns
@@ -68,12 +69,12 @@ def attentions(toy: bool) -> Iterator[Row]:
         problem = AttentionProblem(mode, torch.bfloat16, best_device(), attention.USUAL_WIDTH, attention.USUAL_WIDTH)
         kernels = [kernel for kernel in attention.contenders(problem) if mode == "int8" or not kernel.is_exact]
         for shape, (heads, tokens) in ({"toy": (1, 32)} if toy else ATTENTIONS).items() if kernels else ():
-            operands = attention_check.usual_operands(problem, heads, tokens, tokens)
+            operands = usual_operands(problem, heads, tokens, tokens)
             for kernel in kernels:
                 row: Row = {"shape": f"{shape} attention", "format": mode, "kernel": kernel.name}
                 with noting_failure(row):
                     row |= _race(partial(exact_attention, operands), partial(kernel.attend, operands, mode))
-                    row["failure"] = attention_check.fault(problem, kernel)
+                    row["failure"] = attention_fault(problem, kernel)
                 yield row
 
 

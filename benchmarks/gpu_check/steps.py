@@ -22,7 +22,7 @@ from dqc.backends.hardware import best_device
 from dqc.backends.timing import time_in_turns
 from dqc.kernels.probation import synchronize
 from dqc.plan import Plan
-from dqc.tools.bench.peers import installed_peers
+from dqc.tools.bench.run import installed_peers
 from dqc.tools.bench.workloads import ARCHITECTURES
 from dqc.tools.metrics.tensors import tensor_error
 

@@ -19,7 +19,7 @@ from dqc.plan import Plan
 from dqc.planning import convert, selection
 from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
-from dqc.tools.bench.peers import installed_peers
+from dqc.tools.bench.run import installed_peers
 from dqc.tools.bench.workloads import ARCHITECTURES, Workload
 
 DTYPE = torch.bfloat16

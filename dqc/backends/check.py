@@ -14,8 +14,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.backends import hardware, timing
-from dqc.backends.base import Backend, Problem
-from dqc.backends.reference import Reference
+from dqc.backends.base import Backend, Problem, Reference
 from dqc.quant_methods import Quantized
 
 # The least relative error allowed for one rounding. TF32 matmuls cut FP32 operands to ten bits.

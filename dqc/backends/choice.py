@@ -9,43 +9,42 @@ from functools import cache, partial
 
 import torch
 
-from dqc.backends import cpu, hardware, torch_block_fp8, torch_cuda, trellis, triton_cuda, vllm_cutlass
-from dqc.backends.base import Backend, Problem
+from dqc.backends import cpu, hardware, torch_cuda, trellis, triton_cuda, vllm_cutlass
+from dqc.backends.base import Backend, Problem, Reference
 from dqc.backends.check import Trial, row_counts, scaled_down
 from dqc.backends.race import UNQUANTIZED, Race, Result
-from dqc.backends.reference import Reference
 from dqc.errors import DqcError, suggest
 from dqc.quant_methods import METHODS, spec_for
 
 logger = logging.getLogger(__name__)
 
 # In the order that they are expected to win.
-_KINDS: tuple[type[Backend], ...] = (
-    vllm_cutlass.VllmCutlass,
-    triton_cuda.TritonScaledMm,
-    triton_cuda.PersistentFp8,
-    triton_cuda.TritonFp8,
-    torch_cuda.ScaledMm,
-    triton_cuda.TritonInt8,
-    triton_cuda.OverlappedInt8,
-    triton_cuda.PersistentInt8,
-    torch_cuda.IntMm,
-    triton_cuda.TritonBlockFp8Mm,
-    triton_cuda.TritonBlockFp8,
-    torch_block_fp8.BlockFp8Mm,
-    triton_cuda.TritonBlockScaledMm,
-    triton_cuda.TritonMx,
-    torch_cuda.BlockScaledMm,
-    triton_cuda.TritonUnpacking,
-    torch_cuda.Dequantized,
-    cpu.CpuVnni,
-    cpu.CpuInt16,
-    cpu.CpuFloat,
-    cpu.CpuTorch,
-    Reference,
+_IN_ORDER = (
+    *trellis.BACKENDS,  # They refuse every other format, so they can go first.
+    vllm_cutlass.VllmCutlass(),
+    triton_cuda.TritonScaledMm(),
+    triton_cuda.PERSISTENT_FP8,
+    triton_cuda.TRITON_FP8,
+    torch_cuda.ScaledMm(),
+    triton_cuda.TRITON_INT8,
+    triton_cuda.OVERLAPPED_INT8,
+    triton_cuda.PERSISTENT_INT8,
+    torch_cuda.IntMm(),
+    triton_cuda.TritonBlockFp8Mm(),
+    triton_cuda.TRITON_BLOCK_FP8,
+    torch_cuda.BlockFp8Mm(),
+    triton_cuda.TritonBlockScaledMm(),
+    triton_cuda.TRITON_MX,
+    torch_cuda.BlockScaledMm(),
+    triton_cuda.TritonUnpacking(),
+    torch_cuda.Dequantized(),
+    cpu.CpuVnni(),
+    cpu.CpuInt16(),
+    cpu.CpuFloat(),
+    cpu.CpuTorch(),
+    Reference(),
 )
-# The trellis backends refuse every other format, so they can go first.
-BACKENDS = {backend.name: backend for backend in (*trellis.BACKENDS, *(kind() for kind in _KINDS))}
+BACKENDS: dict[str, Backend] = {backend.name: backend for backend in _IN_ORDER}
 
 _measuring = threading.Lock()
 # (problem, backend's name) -> its time over the unquantized layer's, for each choice that this process has made.

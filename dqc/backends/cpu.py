@@ -6,11 +6,9 @@ import torch
 from torch import Tensor
 
 from dqc.backends import hardware
-from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
+from dqc.backends.base import Backend, Problem, once, rescale, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal, format_refusal
-from dqc.backends.sharing import once
-from dqc.kernels.cpu import int8_rows, library
-from dqc.kernels.cpu.matmul import BLOCK_MULTIPLE, KNOWN_ELEMENTS, cpu_float_matmul, cpu_int8_linear, cpu_int8_matmul
+from dqc.kernels.cpu import launchers, library
 from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.scheme import narrow_to
 
@@ -26,19 +24,19 @@ class _CpuInt8(Backend):
         raise NotImplementedError
 
     def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
-        if int8_rows.covers(scheme) and (scheme.rotation or not torch.compiler.is_compiling()):
-            return Quantized(scheme, *int8_rows.quantize_int8_rows(x, scheme.rotation), x.shape[1])
+        if launchers.covers(scheme) and (scheme.rotation or not torch.compiler.is_compiling()):
+            return Quantized(scheme, *launchers.quantize_int8_rows(x, scheme.rotation), x.shape[1])
         return scheme.quantize(x)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
         inputs = once(self.quantize, x, activations, weight)
-        if torch.compiler.is_compiling() or not (activations.block_rows == 1 and int8_rows.covers(weight.scheme)):
+        if torch.compiler.is_compiling() or not (activations.block_rows == 1 and launchers.covers(weight.scheme)):
             return rescale(self.sums(inputs.codes, weight.codes), inputs.scales, weight.scales, bias, x.dtype)
         return narrow_to(self.rescaled_sums(inputs, weight, bias), x.dtype)
 
     def rescaled_sums(self, inputs: Quantized, weight: Quantized, bias: Tensor | None) -> Tensor:
-        return int8_rows.rescale_in_place(self.sums(inputs.codes, weight.codes), inputs.scales, weight.scales, bias)
+        return launchers.rescale_in_place(self.sums(inputs.codes, weight.codes), inputs.scales, weight.scales, bias)
 
 
 class CpuVnni(_CpuInt8):
@@ -66,10 +64,10 @@ class CpuInt16(_CpuInt8):
         return rowwise_refusal(problem, "int8") or _kernel_refusal(problem)
 
     def sums(self, inputs: Tensor, codes: Tensor) -> Tensor:
-        return cpu_int8_matmul(inputs, codes)
+        return launchers.cpu_int8_matmul(inputs, codes)
 
     def rescaled_sums(self, inputs: Quantized, weight: Quantized, bias: Tensor | None) -> Tensor:
-        return cpu_int8_linear(inputs.codes, inputs.scales, weight.codes, weight.scales, bias)
+        return launchers.cpu_int8_linear(inputs.codes, inputs.scales, weight.codes, weight.scales, bias)
 
 
 class CpuFloat(Backend):
@@ -79,22 +77,20 @@ class CpuFloat(Backend):
     native = False
 
     def refusal(self, problem: Problem) -> Refusal | None:
-        if problem.spec.weights.block_columns % BLOCK_MULTIPLE:
-            return Refusal(Cause.FORMAT, f"needs blocks whose width is a multiple of {BLOCK_MULTIPLE}")
-        return format_refusal(problem.spec.weights, KNOWN_ELEMENTS) or _kernel_refusal(problem)
+        if problem.spec.weights.block_columns % launchers.BLOCK_MULTIPLE:
+            return Refusal(Cause.FORMAT, f"needs blocks whose width is a multiple of {launchers.BLOCK_MULTIPLE}")
+        return format_refusal(problem.spec.weights, launchers.KNOWN_ELEMENTS) or _kernel_refusal(problem)
 
     def fake_quantize_to_fp32(self, x: Tensor, scheme: Scheme) -> Tensor:
         return scheme.fake_quantize(x)
 
     def product(self, inputs: Tensor, weight: Quantized) -> Tensor:
         blocks = weight.scheme.block_rows, weight.scheme.block_columns
-        return cpu_float_matmul(inputs, weight.codes, weight.scheme.element, weight.single_scales, *blocks)
+        return launchers.cpu_float_matmul(inputs, weight.codes, weight.scheme.element, weight.single_scales, *blocks)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
-        inputs = (
-            int8_rows.as_fp32(x) if activations is None else once(self.fake_quantize_to_fp32, x, activations, weight)
-        )
-        result = self.product(inputs, weight)
+        inputs = x if activations is None else once(self.fake_quantize_to_fp32, x, activations, weight)
+        result = self.product(launchers.as_fp32(inputs), weight)
         return narrow_to(result if bias is None else result.add_(bias), x.dtype)
 
 

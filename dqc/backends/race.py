@@ -15,8 +15,7 @@ from dqc.backends import hardware
 from dqc.errors import RunError
 from dqc.io.cache import Cache, Entry
 from dqc.kernels import probation
-from dqc.kernels.probation import Fault
-from dqc.kernels.versions import versions
+from dqc.kernels.probation import Fault, versions
 
 logger = logging.getLogger(__name__)
 

@@ -47,13 +47,6 @@ def format_refusal(
     return Refusal(Cause.FORMAT, f"has no kernel for {scheme.element} codes with {scheme.scale} scales")
 
 
-def rowwise_format_refusal(spec: QuantSpec, element: str) -> Refusal | None:
-    """For kernels that multiply two matrices of `element` codes and scale the sums afterwards."""
-    if all(s and (s.element, s.scale) == (element, "fp32") and s.scales_factor_out for s in _sides(spec)):
-        return None
-    return Refusal(Cause.FORMAT, f"needs {element} weights and activations, with a scale for each row or tensor")
-
-
 def block_fp8_refusal(spec: QuantSpec) -> Refusal | None:
     layouts = [s and (s.element, s.scale, *_blocks(s)) for s in _sides(spec)]
     if layouts == [("e4m3", "fp32", 128, 128, None), ("e4m3", "fp32", 1, 128, None)]:

@@ -4,22 +4,39 @@ from __future__ import annotations
 
 import platform
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.backends import hardware
-from dqc.backends.base import Backend, Problem, rescale, rowwise_refusal
-from dqc.backends.refusals import Cause, Refusal, card_refusal, is_nvfp4, mx_refusal
-from dqc.backends.scale_tiles import Tiled, tiled_inputs, tiled_weight
-from dqc.backends.sharing import once
+from dqc.backends.base import Backend, Problem, once, rescale, rowwise_refusal
+from dqc.backends.refusals import Cause, Refusal, block_fp8_refusal, card_refusal, is_nvfp4, mx_refusal
+from dqc.kernels.operator import operator
+from dqc.kernels.swizzle import empty_tiles, swizzle
 from dqc.quant_methods import Quantized, Scheme
 
 _IS_WINDOWS = platform.system() == "Windows"
 # On sm89, the row-wise `_scaled_mm` of these releases runs on the default stream, and so races with any other.
 _HAS_STREAM_FAULT = torch.__version__ < "2.12"
+
+BLOCK = 128
+LEAST_CUDA = (12, 9)
+
+
+class Tiled(NamedTuple):
+    """An operand of cuBLAS's block-scaled matmuls, whose scales lie in swizzled tiles."""
+
+    codes: Tensor
+    tiles: Tensor
+    outer_scales: Tensor | None = None
+
+
+@operator(lambda scales: empty_tiles(scales.shape[0], scales.shape[1], scales.device))
+def swizzle_any_rows(scales: Tensor) -> Tensor:
+    """Opaque to the compiler, which would make a second graph for one tile of rows, and on torch 2.11 none."""
+    return swizzle(scales)
 
 
 class ScaledMm(Backend):
@@ -110,7 +127,9 @@ class BlockScaledMm(Backend):
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
         assert activations is not None
-        left, right = once(self.quantize_to_tiles, x, activations, weight), tiled_weight(weight)
+        left = once(self.quantize_to_tiles, x, activations, weight)
+        # Anew for each call. A kept copy would miss a write through `.data`, and then meet new codes with old scales.
+        right = Tiled(weight.codes, swizzle(weight.scales), weight.outer_scales)
         operands = left.codes, left.tiles, right.codes, right.tiles, activations.block_columns, x.dtype
         # torch's MXFP4 kernel drops a bias without a word, and NVFP4's must come after the scale of each token.
         if bias is not None and activations.element == "e4m3":
@@ -121,7 +140,8 @@ class BlockScaledMm(Backend):
         return result if bias is None else result.add_(bias)
 
     def quantize_to_tiles(self, x: Tensor, scheme: Scheme) -> Tiled:
-        return tiled_inputs(self.quantize(x, scheme))
+        inputs = self.quantize(x, scheme)
+        return Tiled(inputs.codes, swizzle_any_rows(inputs.scales), inputs.outer_scales)
 
 
 class IntMm(Backend):
@@ -177,10 +197,7 @@ def _block_scaled_mm(
 
 
 @_block_scaled_mm.register_fake
-def _(
-    left: Tensor, left_tiles: Tensor, right: Tensor, right_tiles: Tensor,
-    block_columns: int, dtype: torch.dtype, bias: Tensor | None = None,
-) -> Tensor:  # fmt: skip
+def _(left: Tensor, left_tiles: Any, right: Tensor, right_tiles: Any, width: int, dtype: Any, *bias: Any) -> Tensor:
     return left.new_empty(left.shape[0], right.shape[0] + -right.shape[0] % 16, dtype=dtype)
 
 
@@ -191,3 +208,34 @@ def pad(matrix: Tensor, row_multiple: int, column_multiple: int) -> Tensor:
     # Not every device pads FP8; the zero byte is zero in each format.
     raw = matrix.view(torch.uint8) if matrix.dtype == torch.float8_e4m3fn else matrix
     return F.pad(raw, (0, extra_columns, 0, extra_rows)).view(matrix.dtype)
+
+
+class BlockFp8Mm(Backend):
+    """FP8 in blocks of 128 through cuBLAS, which has that kernel for sm90 alone."""
+
+    name = "block_fp8_mm"
+    native = True
+
+    def refusal(self, problem: Problem) -> Refusal | None:
+        if refusal := block_fp8_refusal(problem.spec) or card_refusal(problem.device, (9, 0), only=True):
+            return refusal
+        if tuple(map(int, (torch.version.cuda or "0").split("."))) < LEAST_CUDA:
+            return Refusal(Cause.MACHINE, "needs a torch built for CUDA {}.{} or later".format(*LEAST_CUDA))
+        if problem.dtype != torch.bfloat16 or problem.in_features % BLOCK or problem.out_features % BLOCK:
+            return Refusal(Cause.LAYER, f"needs BF16, and feature counts that are multiples of {BLOCK}")
+        return None
+
+    def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        assert activations is not None
+        inputs = once(self.quantize, x, activations, weight)
+        result = block_fp8_mm(inputs.codes, inputs.scales, weight.codes, weight.scales)
+        return result if bias is None else result.add_(bias)
+
+
+@operator(lambda left, left_scales, right, _: left.new_empty(left.shape[0], right.shape[0], dtype=torch.bfloat16))
+def block_fp8_mm(left: Tensor, left_scales: Tensor, right: Tensor, right_scales: Tensor) -> Tensor:
+    """Opaque to the compiler, which would make a graph for each remainder of the rows."""
+    # cuBLAS reads both sides' scales column by column, and each column must start on 16 bytes.
+    row_scales = F.pad(left_scales.T, (0, -len(left) % 4)).reshape(-1).view(left_scales.shape[1], -1).T
+    scales = row_scales, F.ScalingType.BlockWise1x128, pad(right_scales, 1, 4).T, F.ScalingType.BlockWise128x128
+    return F.scaled_mm(pad(left, 4, 1), right.contiguous().T, *scales, output_dtype=torch.bfloat16)[: len(left)]

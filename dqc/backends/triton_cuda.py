@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from abc import abstractmethod
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -12,12 +12,9 @@ import torch
 from torch import Tensor
 
 from dqc.backends import hardware
-from dqc.backends.base import Backend, Problem, rowwise_refusal
+from dqc.backends.base import Backend, Problem, once, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal, block_fp8_refusal, format_refusal, mx_refusal, triton_refusal
-from dqc.backends.scale_tiles import Tiled
-from dqc.backends.sharing import once
-from dqc.backends.torch_block_fp8 import BlockFp8Mm
-from dqc.backends.torch_cuda import BlockScaledMm, ScaledMm
+from dqc.backends.torch_cuda import BlockFp8Mm, BlockScaledMm, ScaledMm, Tiled
 from dqc.kernels.fusion.rewrite import will_fuse
 from dqc.quant_methods import Quantized, Scheme
 
@@ -36,19 +33,24 @@ def aligned_sixteen_bit_refusal(problem: Problem) -> Refusal | None:
 class OnePass(Backend):
     """It quantizes its inputs with one kernel."""
 
+    def refusal(self, problem: Problem) -> Refusal | None:
+        """For one that leaves the matmul to the backend that it also inherits from."""
+        return super().refusal(problem) or triton_refusal(problem.device, (8, 0))  # type: ignore[safe-super]
+
     def quantize(self, x: Tensor, scheme: Scheme) -> Quantized:
         if not torch.compiler.is_compiling():
             return _one_pass().quantize(x, scheme)
         from dqc.kernels.gpu import quantize
 
-        return quantize.quantize(x, scheme) if _compiles_to_kernel(x, scheme) else scheme.quantize(x)
+        return quantize.traced_quantize(x, scheme) if _compiles_to_kernel(x, scheme) else scheme.quantize(x)
 
     def fake_quantize(self, x: Tensor, scheme: Scheme) -> Tensor:
         if not torch.compiler.is_compiling():
             return _one_pass().fake_quantize(x, scheme)
         from dqc.kernels.gpu import quantize
 
-        return quantize.fake_quantize(x, scheme) if _compiles_to_kernel(x, scheme) else super().fake_quantize(x, scheme)
+        run = quantize.traced_fake_quantize if _compiles_to_kernel(x, scheme) else super().fake_quantize
+        return run(x, scheme)
 
     def rotate(self, x: Tensor, rotation: int) -> Tensor:
         from dqc.kernels.gpu import quantize
@@ -64,7 +66,7 @@ class OnePass(Backend):
 @cache
 def _one_pass() -> Any:
     """An import statement in each call would cost a microsecond."""
-    return import_module("dqc.kernels.gpu.quantize_launch")
+    return import_module("dqc.kernels.gpu.quantize")
 
 
 def _compiles_to_kernel(x: Tensor, scheme: Scheme) -> bool:
@@ -84,15 +86,9 @@ class TritonScaledMm(OnePass, ScaledMm):
     fast_accumulation = True
     row_scaled = (torch.bfloat16, torch.float16, *([torch.float32] if torch.__version__ >= "2.14" else []))
 
-    def refusal(self, problem: Problem) -> Refusal | None:
-        return super().refusal(problem) or triton_refusal(problem.device, (8, 9))
-
 
 class TritonBlockScaledMm(OnePass, BlockScaledMm):
     name = "triton_block_scaled_mm"
-
-    def refusal(self, problem: Problem) -> Refusal | None:
-        return super().refusal(problem) or triton_refusal(problem.device, (10, 0))
 
     def quantize_to_tiles(self, x: Tensor, scheme: Scheme) -> Tiled:
         if not torch.compiler.is_compiling():
@@ -100,113 +96,75 @@ class TritonBlockScaledMm(OnePass, BlockScaledMm):
         from dqc.kernels.gpu import quantize
 
         # Fused or not: Inductor would split the twin into several kernels, and swizzle in one more.
-        return Tiled(*quantize.quantize_swizzled(x, scheme))
+        return Tiled(*quantize.traced_quantize_swizzled(x, scheme))
 
 
 class TritonBlockFp8Mm(OnePass, BlockFp8Mm):
     name = "triton_block_fp8_mm"
 
-    def refusal(self, problem: Problem) -> Refusal | None:
-        return super().refusal(problem) or triton_refusal(problem.device, (9, 0))
 
-
-class _OwnMatmul(OnePass):
+@dataclass(eq=False)
+class OwnMatmul(OnePass):
     """Both sides quantized, and multiplied by one of dqc's kernels."""
 
+    name: str
+    # Its launcher's name. Each takes both sides' codes and scales, the bias, and the output's dtype.
+    launcher: str
+    obstacle: Callable[[Problem], Refusal | None]
     native = True
 
-    @abstractmethod
-    def matmul(self) -> Callable[..., Tensor]:
-        """It takes each side's codes and scales, the bias, and the output's dtype."""
+    def refusal(self, problem: Problem) -> Refusal | None:
+        return self.obstacle(problem)
 
     def linear(self, x: Tensor, activations: Scheme | None, weight: Quantized, bias: Tensor | None) -> Tensor:
+        if self.launcher.startswith("gluon"):  # Apart, since not every Triton can import it.
+            from dqc.kernels.gpu import overlapped_matmul as kernels
+        else:
+            from dqc.kernels.gpu import scaled_matmul as kernels  # type: ignore[no-redef]
+
         assert activations is not None
         inputs = once(self.quantize, x, activations, weight)
-        return self.matmul()(inputs.codes, inputs.scales, weight.codes, weight.scales, bias, x.dtype)
+        return getattr(kernels, self.launcher)(inputs.codes, inputs.scales, weight.codes, weight.scales, bias, x.dtype)
 
 
-class TritonInt8(_OwnMatmul):
-    name = "triton_int8"
-
-    def refusal(self, problem: Problem) -> Refusal | None:
-        return rowwise_refusal(problem, "int8") or triton_refusal(problem.device, (8, 0))
-
-    def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu import scaled_matmul
-
-        return scaled_matmul.triton_scaled_matmul
+def _plain(element: str, least: tuple[int, int], problem: Problem) -> Refusal | None:
+    return rowwise_refusal(problem, element) or triton_refusal(problem.device, least)
 
 
-class TritonFp8(TritonInt8):
-    name = "triton_fp8"
-
-    def refusal(self, problem: Problem) -> Refusal | None:
-        return rowwise_refusal(problem, "e4m3") or triton_refusal(problem.device, (8, 9))
+def _persistent(element: str, problem: Problem) -> Refusal | None:
+    refusal = rowwise_refusal(problem, element) or triton_refusal(problem.device, (9, 0), only=True)
+    return refusal or aligned_sixteen_bit_refusal(problem)
 
 
-class PersistentInt8(_OwnMatmul):
-    name, element = "persistent_int8", "int8"
-
-    def refusal(self, problem: Problem) -> Refusal | None:
-        if refusal := rowwise_refusal(problem, self.element) or triton_refusal(problem.device, (9, 0), only=True):
-            return refusal
-        return aligned_sixteen_bit_refusal(problem)
-
-    def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu import persistent_matmul
-
-        return persistent_matmul.triton_persistent_matmul
+def _overlapped(problem: Problem) -> Refusal | None:
+    if refusal := _persistent("int8", problem):
+        return refusal
+    # Gluon is experimental, and changes from one release to the next.
+    is_known = str(hardware.triton_version()).startswith(("3.6.", "3.7.", "3.8."))
+    return None if is_known else Refusal(Cause.MACHINE, "needs the Gluon of Triton 3.6 to 3.8")
 
 
-class PersistentFp8(PersistentInt8):
-    name, element = "persistent_fp8", "e4m3"
+def _block_fp8(problem: Problem) -> Refusal | None:
+    return block_fp8_refusal(problem.spec) or triton_refusal(problem.device, (8, 9))
 
 
-class OverlappedInt8(PersistentInt8):
-    name = "overlapped_int8"
-
-    def refusal(self, problem: Problem) -> Refusal | None:
-        if refusal := super().refusal(problem):
-            return refusal
-        # Gluon is experimental, and changes from one release to the next.
-        if not str(hardware.triton_version()).startswith(("3.6.", "3.7.", "3.8.")):
-            return Refusal(Cause.MACHINE, "needs the Gluon of Triton 3.6 to 3.8")
-        return None
-
-    def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu import overlapped_matmul
-
-        return overlapped_matmul.gluon_overlapped_matmul
+def _mx(problem: Problem) -> Refusal | None:
+    spec = problem.spec
+    if refusal := mx_refusal(spec) or triton_refusal(problem.device, (10, 0)):
+        return refusal
+    is_mixed = spec.activations is not None and spec.activations.element != spec.weights.element
+    if is_mixed and hardware.cuda_capability(problem.device) >= (12, 0):
+        return Refusal(Cause.MACHINE, "needs one element format on this card, where a mix would run in BF16")
+    return None
 
 
-class TritonBlockFp8(_OwnMatmul):
-    name = "triton_block_fp8"
-
-    def refusal(self, problem: Problem) -> Refusal | None:
-        return block_fp8_refusal(problem.spec) or triton_refusal(problem.device, (8, 9))
-
-    def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu import block_matmul
-
-        return block_matmul.triton_block_matmul
-
-
-class TritonMx(_OwnMatmul):
-    name = "triton_mx"
-
-    def refusal(self, problem: Problem) -> Refusal | None:
-        spec = problem.spec
-        if refusal := mx_refusal(spec) or triton_refusal(problem.device, (10, 0)):
-            return refusal
-        is_mixed = spec.activations is not None and spec.activations.element != spec.weights.element
-        if is_mixed and hardware.cuda_capability(problem.device) >= (12, 0):
-            return Refusal(Cause.MACHINE, "needs one element format on this card, where a mix would run in BF16")
-        return None
-
-    def matmul(self) -> Callable[..., Tensor]:
-        from dqc.kernels.gpu import mx_matmul
-
-        return mx_matmul.triton_mx_matmul
+TRITON_INT8 = OwnMatmul("triton_int8", "triton_scaled_matmul", partial(_plain, "int8", (8, 0)))
+TRITON_FP8 = OwnMatmul("triton_fp8", "triton_scaled_matmul", partial(_plain, "e4m3", (8, 9)))
+PERSISTENT_INT8 = OwnMatmul("persistent_int8", "triton_persistent_matmul", partial(_persistent, "int8"))
+PERSISTENT_FP8 = OwnMatmul("persistent_fp8", "triton_persistent_matmul", partial(_persistent, "e4m3"))
+OVERLAPPED_INT8 = OwnMatmul("overlapped_int8", "gluon_overlapped_matmul", _overlapped)
+TRITON_BLOCK_FP8 = OwnMatmul("triton_block_fp8", "triton_block_matmul", _block_fp8)
+TRITON_MX = OwnMatmul("triton_mx", "triton_mx_matmul", _mx)
 
 
 class TritonUnpacking(OnePass):

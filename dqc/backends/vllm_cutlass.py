@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from dqc.backends import hardware
-from dqc.backends.base import Problem, rowwise_refusal
+from dqc.backends.base import Problem, once, rowwise_refusal
 from dqc.backends.refusals import Cause, Refusal, triton_refusal
-from dqc.backends.sharing import once
 from dqc.backends.triton_cuda import OnePass, aligned_sixteen_bit_refusal
 from dqc.quant_methods import Quantized, Scheme
 

@@ -1,4 +1,4 @@
-"""Run blocks through `torch.compile`, and keep count."""
+"""Run blocks through `torch.compile` under dqc's settings, safely for a server's threads, and keep count."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import threading
 import time
 import types
 from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
+from contextvars import Context
 from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,14 +19,21 @@ from torch.utils._pytree import tree_map_only
 
 from dqc.compile.adapters import NamelessCopy
 from dqc.compile.cache import ArtefactCache
-from dqc.compile.failures import cause_of, cure_for
-from dqc.compile.settings import Settings, keep_graphs_in_order
 from dqc.errors import DqcError, RunError, first_line
+
+logger = logging.getLogger(__name__)
 
 if TYPE_CHECKING:
     from dqc.compile.passes import Rewrite
 
-logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Of graphs for one kind of block. A UNet's resnets share one `forward` but differ in width, so Dynamo's 8 is too few.
+RECOMPILE_LIMIT = 256
+_TURN = threading.RLock()
+
+LONGEST_CAUSE = 600
 
 
 @dataclass
@@ -127,3 +135,94 @@ def _private_copy(function: Any) -> Callable[..., Any]:
     copy = types.FunctionType(code, function.__globals__, None, function.__defaults__, function.__closure__)
     copy.__kwdefaults__ = function.__kwdefaults__
     return copy
+
+
+class Settings:
+    """torch's settings for dqc's compiles alone. Any call may compile, so each runs under them, prepared once."""
+
+    def __init__(self, rewrites: tuple[Rewrite, ...], floats_are_fixed: bool, forbid_recompiles: bool) -> None:
+        from torch._inductor import config as inductor_config
+
+        from dqc.compile.passes import GraphPasses
+
+        # Round to BF16 wherever eager mode does. docs/performance.md has the measured drift.
+        inductor: dict[str, Any] = {"emulate_precision_casts": True}
+        if inductor_config.post_grad_custom_pre_pass is None:
+            inductor["post_grad_custom_pre_pass"] = GraphPasses(rewrites)
+        self._patches = (
+            _patch(
+                torch._dynamo.config,
+                recompile_limit=RECOMPILE_LIMIT,
+                fail_on_recompile_limit_hit=True,  # Or the block would run eagerly from then on, with no error.
+                specialize_float=floats_are_fixed,
+                suppress_errors=False,
+                error_on_recompile=forbid_recompiles,
+            ),
+            # Otherwise sizes that are equal in the first call, like a square picture's sides, are assumed always to be.
+            _patch(torch.fx.experimental._config, use_duck_shape=False),
+            _patch(inductor_config, **inductor),
+        )
+
+    def run(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        with _turn():
+            reverts = [apply() for apply in self._patches]
+            try:
+                return function(*args, **kwargs)
+            finally:
+                for revert in reverts:
+                    revert()
+
+
+def keep_graphs_in_order() -> None:
+    """Dynamo moves the graph last used to the front of its list, past any thread that is still searching for it.
+
+    That thread would compile the graph again. The switch is one for the whole process, and cannot be read back.
+    """
+    torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
+
+
+def _patch(config: Any, **changes: Any) -> Callable[[], Callable[[], None]]:
+    """A function that makes the changes and returns their undoing. The public `config.patch` is many times slower."""
+    if not hasattr(config, "_make_closure_patcher"):
+        raise DqcError(f"torch {torch.__version__} changes its settings in a way that dqc does not know. Update dqc.")
+    return config._make_closure_patcher(**changes)
+
+
+@cache
+def _turn() -> AbstractContextManager[object]:
+    """Where threads share torch's settings, as on 2.11, calls that overlap would restore each other's for good."""
+    config = torch._dynamo.config
+    new_thread = Context()  # Later releases keep each setting in a context variable.
+    with _TURN:
+        before = new_thread.run(getattr, config, "verbose")
+        with config.patch(verbose=not before):
+            is_shared = new_thread.run(getattr, config, "verbose") != before
+    return _TURN if is_shared else nullcontext()
+
+
+def cause_of(error: Exception) -> str:
+    """One line. Dynamo wraps a compiler's error in its own, whose first line names only the backend."""
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        return f"it has reached the limit of {RECOMPILE_LIMIT} graphs, since something changes between calls"
+    inner = _innermost(error)
+    text = " ".join(str(inner).split())
+    if len(text) > LONGEST_CAUSE:  # Triton and C++ compilers quote the source first, and give their verdict last.
+        text = f"{text[: LONGEST_CAUSE // 2]} … {text[-LONGEST_CAUSE // 2 :]}"
+    return f"{type(inner).__name__}: {text}".rstrip(":. ")
+
+
+def cure_for(error: Exception) -> str:
+    from torch._inductor.exc import InvalidCxxCompiler
+
+    fallback = "To run such blocks eagerly instead, pass fallback=True (--compile-fallback)."
+    if isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        return f"Set TORCH_LOGS=recompiles to see what. {fallback}"
+    if isinstance(_innermost(error), InvalidCxxCompiler):
+        return f"On a CPU, Inductor needs a C++ compiler. {fallback}"
+    return fallback
+
+
+def _innermost(error: Exception) -> Exception:
+    while isinstance(error, torch._dynamo.exc.BackendCompilerFailed):
+        error = error.inner_exception
+    return error

@@ -7,15 +7,12 @@ proves it, so this file can go when nothing that dqc supports pins 2.13; vLLM 0.
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import sympy
 
 # Polynomial division grows quickly with the number of symbols.
 MAX_SYMBOLS = 20
-_METHOD = "statically_known_multiple_of"
-_ORIGINAL = "_dqc_original"
 
 
 def divides_exactly(numerator: sympy.Expr | int, denominator: sympy.Expr | int) -> bool:
@@ -32,31 +29,24 @@ def divides_exactly(numerator: sympy.Expr | int, denominator: sympy.Expr | int) 
 def is_needed() -> bool:
     """Whether Inductor, as it stands now, lacks the proof."""
     a, b = sympy.symbols("a b", integer=True, positive=True)
-    return not getattr(_allocator()(), _METHOD)(15360 * a + 15360 * b, a + b)
+    return not _allocator()().statically_known_multiple_of(15360 * a + 15360 * b, a + b)
 
 
 def is_applied() -> bool:
-    return hasattr(getattr(_allocator(), _METHOD), _ORIGINAL)
+    return hasattr(_allocator().statically_known_multiple_of, "without_proof")
 
 
 def apply() -> bool:
     """Add the proof if torch lacks it. Return whether the patch is in place."""
-    if is_applied() or not is_needed():
-        return is_applied()
-    original = getattr(_allocator(), _METHOD)
+    if is_needed():
+        original = _allocator().statically_known_multiple_of
 
-    @functools.wraps(original)
-    def patched(self: Any, numerator: sympy.Expr, denominator: sympy.Expr | int) -> bool:
-        return original(self, numerator, denominator) or divides_exactly(numerator, denominator)
+        def patched(self: Any, numerator: sympy.Expr, denominator: sympy.Expr | int) -> bool:
+            return original(self, numerator, denominator) or divides_exactly(numerator, denominator)
 
-    setattr(patched, _ORIGINAL, original)
-    setattr(_allocator(), _METHOD, patched)
-    return True
-
-
-def remove() -> None:
-    if is_applied():
-        setattr(_allocator(), _METHOD, getattr(getattr(_allocator(), _METHOD), _ORIGINAL))
+        patched.without_proof = original  # type: ignore[attr-defined]
+        _allocator().statically_known_multiple_of = patched
+    return is_applied()
 
 
 def _is_polynomial(expression: sympy.Expr) -> bool:

@@ -9,13 +9,14 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module
 from typing import NamedTuple
 
 import torch
 
 from dqc.errors import RunError, first_line
 from dqc.io.cache import Cache, Entry
-from dqc.kernels.versions import versions
 
 UNFINISHED = "an earlier start hung or crashed while trying it (`dqc doctor --retry` gives it another chance)"
 
@@ -43,7 +44,8 @@ def fault_of(kernel: str, device: torch.device, check: Callable[[], str | None])
     if device.type == "cpu":
         return _attempt(kernel, device, check)
     synchronize(device)  # What was queued before is not this kernel's doing.
-    mark = _marks().entry(kernel, _card_name(device), versions(device))
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    mark = Cache.named("probation").entry(kernel, card, versions(device))
     with paused(), mark.locked():  # The lock tells a dead process's mark from a live one's.
         if mark.read() is not None:
             return Fault(UNFINISHED, is_lasting=False)
@@ -76,7 +78,7 @@ def paused() -> Iterator[None]:
 
 
 def pardon_all() -> None:
-    _marks().prune(limit=0)
+    Cache.named("probation").prune(limit=0)
 
 
 def synchronize(device: torch.device) -> None:
@@ -116,9 +118,29 @@ def _leave(mark: Entry) -> None:
         mark.write(b"on trial")
 
 
-def _marks() -> Cache:
-    return Cache.named("probation")
+def versions(device: torch.device) -> dict[str, str | None]:
+    """The software beneath a kernel. What was learned of the kernel holds only until one of these changes."""
+    if device.type != "cuda":
+        return {"torch": torch.__version__}
+    return {"torch": torch.__version__, "triton": triton_version(), "driver": driver_version()}
 
 
-def _card_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+@cache
+def triton_version() -> str | None:
+    """None without a Triton that imports."""
+    try:
+        return import_module("triton").__version__
+    except ImportError:
+        return None
+
+
+@cache
+def driver_version() -> str | None:
+    """None without NVIDIA's driver, as on ROCm."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return pynvml.nvmlSystemGetDriverVersion()
+    except pynvml.NVMLError:
+        return None

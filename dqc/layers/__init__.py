@@ -7,7 +7,7 @@ from torch import nn
 from dqc.layers.base import QuantLayer, quant_layers
 from dqc.layers.conv import QuantConv2d
 from dqc.layers.experts import QuantExperts
-from dqc.layers.linear import QuantLinear
+from dqc.layers.linear import MatmulLayer, QuantLinear
 from dqc.models.experts import GroupedLinear
 
 REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
@@ -15,7 +15,5 @@ REPLACEMENTS: dict[type[nn.Module], type[QuantLayer]] = {
     nn.Conv2d: QuantConv2d,
     GroupedLinear: QuantExperts,
 }
-# The layers that a backend runs.
-MatmulLayer = QuantLinear | QuantExperts
 
 __all__ = ["REPLACEMENTS", "MatmulLayer", "QuantConv2d", "QuantExperts", "QuantLayer", "QuantLinear", "quant_layers"]

@@ -11,26 +11,23 @@ from torch import Tensor, nn
 from dqc.backends import BACKENDS, Problem, choose, relative_time
 from dqc.layers import step_policy
 from dqc.layers.base import QuantLayer
-from dqc.layers.product import multiply
-from dqc.layers.shortcut import Shortcut
+from dqc.layers.product import Shortcut, multiply
 from dqc.quant_methods import Fields, QuantSpec
 
 
-class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
-    """It subclasses `nn.Linear` because peft and leaf-level offload test for that."""
+class MatmulLayer(QuantLayer):
+    """A layer that a backend runs."""
 
+    in_features: int
+    out_features: int
     few_rows: bool = False
     pin: tuple[str, ...] = ()
     backend: str | None = None
     # That backend's time over the unquantized layer's.
     relative_time: float | None = None
-    # For the step policy's wide steps.
-    wide_backend: str | None = None
-    _prepared_for: tuple[torch.device, torch.dtype] | None = None
-    _shortcut: Shortcut | None = None
 
-    def __init__(self, dense: nn.Linear, spec: QuantSpec, fields: Fields) -> None:
-        super().__init__(dense, spec, fields)
+    def __init__(self, original: nn.Module, spec: QuantSpec, fields: Fields) -> None:
+        super().__init__(original, spec, fields)
         self._spec_json = spec.to_json()
 
     @property
@@ -42,9 +39,24 @@ class QuantLinear(QuantLayer, nn.Linear):  # type: ignore[override, misc]
 
     def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
         """Choose the backend for where the layer will run."""
+        if device.type != "meta":
+            problem = self.problem(device, dtype)
+            self.backend = choose(problem, self.pin).name
+            self.relative_time = relative_time(problem, self.backend)
+
+
+class QuantLinear(MatmulLayer, nn.Linear):  # type: ignore[override, misc]
+    """It subclasses `nn.Linear` because peft and leaf-level offload test for that."""
+
+    # For the step policy's wide steps.
+    wide_backend: str | None = None
+    _prepared_for: tuple[torch.device, torch.dtype] | None = None
+    _shortcut: Shortcut | None = None
+
+    def prepare(self, device: torch.device, dtype: torch.dtype) -> None:
         if device.type != "meta" and self._prepared_for != (device, dtype):
-            backend = choose(problem := self.problem(device, dtype), self.pin)
-            self.backend, self.relative_time = backend.name, relative_time(problem, backend.name)
+            super().prepare(device, dtype)
+            problem, backend = self.problem(device, dtype), BACKENDS[str(self.backend)]
             if self.spec.wide_steps:
                 self.wide_backend = choose(self.problem(device, dtype, wide=True), self.pin).name
             self._shortcut = None if self.pin else Shortcut.of(self.spec, problem, backend)

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.backends import Backend
+from dqc.backends import Backend, Problem
 from dqc.backends.base import for_matmul
-from dqc.kernels.cpu.int8_rows import rotate_quickly
+from dqc.backends.cpu import CpuFloat
+from dqc.kernels.cpu import launchers, library
 from dqc.quant_methods import Quantized, QuantSpec, Scheme
 from dqc.quant_methods.rotation import group_for
 from dqc.quant_methods.scheme import StaticScheme, narrow_to
 from dqc.quant_methods.weight import input_scheme, quantized_of
+
+# Beyond so many multiplications, VNNI's faster matmul is worth Python's time.
+MOST_PRODUCTS = 1 << 23
+# Each thread keeps a copy of its last input, to quantize it once for Q, K and V.
+MOST_INPUT_VALUES = 1 << 17
+DTYPES = (torch.float32, torch.bfloat16)
 
 
 def multiply(
@@ -50,7 +58,7 @@ def require_same_device(x: Tensor, weight: Tensor) -> None:
 
 def dense_weight(spec: QuantSpec, fields: Mapping[str, Tensor], columns: int, dtype: torch.dtype) -> Tensor:
     """The same map as one dequantized matrix."""
-    weight = rotate_quickly(quantized_of(spec, fields, columns).dequantize(), spec.weights.rotation)
+    weight = launchers.rotate_quickly(quantized_of(spec, fields, columns).dequantize(), spec.weights.rotation)
     if spec.smoothing:
         weight = weight * fields["mul_scale"]
     if spec.low_rank:
@@ -72,3 +80,44 @@ def _fp16_headroom(inputs: Tensor, group: int, scheme: Scheme | None) -> Tensor:
     # A Hadamard rotation can gather a whole group into one value, which then grows by the root of the group's size.
     excess = largest * (max(group, 1) ** 0.5 / torch.finfo(torch.float16).max)
     return excess.clamp_min(1).log2().ceil().exp2()
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """A small INT8 product on a CPU as one call into C++, with the bits of `multiply`, whose Python takes longer."""
+
+    dtype: torch.dtype
+    out_features: int
+    in_features: int
+    rotation_group: int
+    is_weight_only: bool
+
+    @classmethod
+    def of(cls, spec: QuantSpec, problem: Problem, backend: Backend) -> Shortcut | None:
+        """None unless it would compute just what `backend` does."""
+        has_extras = spec.smoothing or spec.low_rank or spec.static_activations or spec.wide_steps
+        if has_extras or problem.device.type != "cpu" or not launchers.covers(spec.weights):
+            return None
+        if spec.activations is None:
+            is_alike = type(backend) is CpuFloat and problem.dtype == torch.float32
+        else:
+            is_alike = backend.native and launchers.covers(spec.activations) and problem.dtype in DTYPES
+        sizes = problem.out_features, problem.in_features, group_for(spec.weights.rotation, problem.in_features)
+        return cls(problem.dtype, *sizes, spec.activations is None) if is_alike else None
+
+    def takes(self, x: Tensor) -> bool:
+        is_small = 0 < (values := x.numel()) <= MOST_INPUT_VALUES and values * self.out_features <= MOST_PRODUCTS
+        return is_small and type(x) is Tensor and x.dtype is self.dtype
+
+    def multiply(self, x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+        """[..., in] -> [..., out]. The codes and scales are as the layer stores them."""
+        result = torch.empty(*x.shape[:-1], self.out_features, dtype=torch.float32, device="cpu")
+        bias = None if bias is None else launchers.as_fp32(bias).contiguous()
+        tensors = x.contiguous(), codes.contiguous(), scales.contiguous(), bias, result
+        sizes = x.numel() // self.in_features, self.out_features, self.in_features, self.rotation_group
+        is_bf16 = self.dtype is torch.bfloat16
+        if self.is_weight_only:
+            library.call("weight_only_int8_layer", *tensors, *sizes)
+        else:
+            library.call("int8_layer", *tensors, *sizes, int(is_bf16))
+        return result.bfloat16() if is_bf16 else result

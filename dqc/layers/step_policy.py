@@ -44,14 +44,10 @@ class _ChooseWidth:
     def __reduce__(self) -> Any:
         return _ChooseWidth, (self.wide_steps,)
 
+    @torch.compiler.disable
     def __call__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        _choose_width(self.wide_steps, model, args, kwargs)
-
-
-@torch.compiler.disable
-def _choose_width(wide_steps: tuple[int, ...], model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    step = step_of(model, args, kwargs, otherwise="wide_steps makes every step wide")
-    current.wide = step is None or step.is_among(wide_steps)
+        step = step_of(model, args, kwargs, otherwise="wide_steps makes every step wide")
+        current.wide = step is None or step.is_among(self.wide_steps)
 
 
 @torch.compiler.disable

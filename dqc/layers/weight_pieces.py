@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from dqc.errors import DqcError
-from dqc.kernels.cpu import int8_rows
+from dqc.kernels.cpu import launchers
 from dqc.quant_methods import Quantized, Scheme
 from dqc.quant_methods.rotation import rotate
 from dqc.quant_methods.trellis import quantize_rows
@@ -77,11 +77,11 @@ def require_finite(name: str, values: Tensor) -> None:
 
 def _quantize(piece: Tensor, scheme: Scheme, amax: Tensor | None) -> Quantized:
     """The bits of `scheme.quantize`, with the CPU kernels doing what they can."""
-    if not (piece.is_cpu and int8_rows.covers(scheme.decoded)):
+    if not (piece.is_cpu and launchers.covers(scheme.decoded)):
         return scheme.quantize(piece, amax)
     if scheme.trellis is None:
-        return Quantized(scheme, *int8_rows.quantize_int8_rows(piece, scheme.rotation), piece.shape[1])
-    rotated = int8_rows.rotate_quickly(piece.float(), scheme.rotation)
+        return Quantized(scheme, *launchers.quantize_int8_rows(piece, scheme.rotation), piece.shape[1])
+    rotated = launchers.rotate_quickly(piece.float(), scheme.rotation)
     return Quantized(scheme, *quantize_rows(scheme.trellis, rotated), piece.shape[1])
 
 

@@ -107,8 +107,7 @@ class ExpertView:
         """A tensor's other methods, such as `float`, work on the dequantized values."""
         if name.startswith("_") or not hasattr(Tensor, name):
             raise AttributeError(name)
-        if not torch.compiler.is_compiling():
-            _warn_of_dequantizing(name)
+        _warn_of_dequantizing(name)
         return getattr(self.values(), name)
 
     def apply_to(self, x: Tensor) -> Tensor:
@@ -141,8 +140,7 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             return right.layer(left, extras[0])
     if isinstance(left, ExpertView) and isinstance(right, Tensor) and name == "bmm" and not left.is_input_major:
         return left.apply_to(right.mT).mT
-    if not torch.compiler.is_compiling():
-        _warn_of_dequantizing(name)
+    _warn_of_dequantizing(name)
     return func(*_with_values(args), **{key: _with_values(value) for key, value in kwargs.items()})
 
 
@@ -158,4 +156,5 @@ def _with_values(value: Any) -> Any:
 
 
 def _warn_of_dequantizing(name: str) -> None:
-    warn_once(f"Quantized experts are dequantized for {name}, which is right but slow. --ignore them for speed.")
+    if not torch.compiler.is_compiling():
+        warn_once(f"Quantized experts are dequantized for {name}, which is right but slow. --ignore them for speed.")

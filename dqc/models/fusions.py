@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 from torch import nn
 
-
-class Fusion(NamedTuple):
-    name: str
-    parts: tuple[str, ...]
-    # Made by `fuse_qkv_projections`, which keeps the parts beside it.
-    in_diffusers: bool = False
-    # Built by vLLM's and vLLM-Omni's models in place of the parts.
-    in_vllm: bool = False
-
-
-FUSIONS = (
-    Fusion("to_qkv", ("to_q", "to_k", "to_v"), in_diffusers=True, in_vllm=True),
-    Fusion("to_kv", ("to_k", "to_v"), in_diffusers=True),
-    Fusion("to_added_qkv", ("add_q_proj", "add_k_proj", "add_v_proj"), in_diffusers=True),
-    Fusion("to_added_kv", ("add_k_proj", "add_v_proj"), in_diffusers=True),
-    Fusion("add_kv_proj", ("add_q_proj", "add_k_proj", "add_v_proj"), in_vllm=True),
-    Fusion("w13", ("w1", "w3"), in_vllm=True),
-    Fusion("qkv_proj", ("q_proj", "k_proj", "v_proj"), in_vllm=True),
-    Fusion("gate_up_proj", ("gate_proj", "up_proj"), in_vllm=True),
-)
-FUSED_IN_DIFFUSERS = {fusion.name: fusion.parts for fusion in FUSIONS if fusion.in_diffusers}
-FUSED_IN_VLLM = {fusion.name: fusion.parts for fusion in FUSIONS if fusion.in_vllm}
+# Made by `fuse_qkv_projections`, which keeps the parts beside them.
+FUSED_IN_DIFFUSERS: dict[str, tuple[str, ...]] = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "to_kv": ("to_k", "to_v"),
+    "to_added_qkv": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "to_added_kv": ("add_k_proj", "add_v_proj"),
+}
+# Built by vLLM's and vLLM-Omni's models in place of the parts.
+FUSED_IN_VLLM: dict[str, tuple[str, ...]] = {
+    "to_qkv": ("to_q", "to_k", "to_v"),
+    "add_kv_proj": ("add_q_proj", "add_k_proj", "add_v_proj"),
+    "w13": ("w1", "w3"),
+    "qkv_proj": ("q_proj", "k_proj", "v_proj"),
+    "gate_up_proj": ("gate_proj", "up_proj"),
+}
 
 
 def fused_parts(model: nn.Module, layer_name: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import re
 from collections.abc import Iterable, Iterator
 
@@ -16,6 +17,13 @@ NUMBERED_BLOCK = re.compile(r"(blocks|layers|refiner)\.\d+\.")
 EMBEDDER_OR_HEAD = re.compile(r"embed|norm_out|proj_out|proj_in|final_layer|lm_head|(img|txt)_in|caption_projection")
 WEIGHTED = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, GroupedLinear)
 LISTS = (nn.ModuleList, nn.Sequential)
+
+ATTENTION = re.compile(r"Attention|Attn")
+# Parts of an attention layer that have the word in their names too.
+ATTENTION_PARTS = re.compile(r"Processor|Norm|Output|Pool")
+# Linear attention, such as Sana's, has no Q·K to quantize.
+LINEAR_ATTENTION = re.compile(r"Linear(Attention|Attn)")
+ATTENTION_CALLS = {"scaled_dot_product_attention", "dispatch_attention_fn"}
 
 
 def is_modulation(layer_name: str) -> bool:
@@ -80,3 +88,23 @@ def _only_holds_stacks(module: nn.Module) -> bool:
     """A UNet's down block is such a container; the resnets and attentions in it are what repeats."""
     parts = [child for child in module.children() if _has_weights(child)]
     return isinstance(module, nn.ModuleList) or all(isinstance(p, nn.ModuleList) and _is_stack(p) for p in parts)
+
+
+def attention_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """The innermost attention modules of the repeated blocks, or of the whole model if no blocks repeat."""
+    found = {
+        name: module
+        for prefix, block in (repeated_blocks(model) or {"": model}).items()
+        for name, module in block.named_modules(prefix=prefix)
+        if _is_attention(module)
+    }
+    outer = {name[: dot.start()] for name in found for dot in re.finditer(r"^(?=.)|\.", name)}
+    return {name: module for name, module in found.items() if name not in outer}
+
+
+def _is_attention(module: nn.Module) -> bool:
+    name, code = type(module).__name__, getattr(inspect.unwrap(type(module).forward), "__code__", None)
+    if LINEAR_ATTENTION.search(name + type(getattr(module, "processor", None)).__name__):
+        return False
+    is_named_so = ATTENTION.search(name) and not ATTENTION_PARTS.search(name)
+    return bool(is_named_so) or bool(code and ATTENTION_CALLS.intersection(code.co_names))

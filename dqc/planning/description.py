@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqc.backends import BACKENDS, Backend, expected
+from dqc.backends import BACKENDS, expected
 from dqc.backends.hardware import best_device
 from dqc.io.sizes import format_bytes
 from dqc.layers import MatmulLayer, QuantLayer, quant_layers
@@ -72,19 +72,13 @@ def rows_of(
         shape, role = tuple(layer.weight.shape), role_of(model, name, layer)
         row = LayerPlan(component, name, shape, spec, kernel, before, after, why, role, emulated=spec is not None)
         if isinstance(layer, MatmulLayer):
-            backend = backend_of(layer, device)
+            problem = layer.problem(device_of(layer, device), layer.compute_dtype)
+            backend = BACKENDS[layer.backend] if layer.backend else expected(problem)
             row = replace(row, kernel=backend.label, emulated=not backend.native, relative_time=layer.relative_time)
         yield row
     for name, tensor in other_tensors(model).items():
         why, size = "not a linear layer, a convolution or experts", tensor.nbytes
         yield LayerPlan(component, name, tuple(tensor.shape), None, UNQUANTIZED_KERNEL, size, size, why, Role.OTHER)
-
-
-def backend_of(layer: MatmulLayer, device: torch.device) -> Backend:
-    """The one that was chosen, or else the likely choice."""
-    if layer.backend:
-        return BACKENDS[layer.backend]
-    return expected(layer.problem(device_of(layer, device), layer.compute_dtype))
 
 
 def device_of(layer: QuantLayer, if_meta: torch.device) -> torch.device:

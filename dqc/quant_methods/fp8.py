@@ -34,15 +34,5 @@ def _decode(codes: Tensor) -> Tensor:
 
 
 E4M3 = register(
-    Element(
-        "e4m3",
-        8,
-        LARGEST,
-        torch.float8_e4m3fn,
-        _round_,
-        _encode,
-        _decode,
-        has_nan=True,
-        static_headroom=2,
-    )
+    Element("e4m3", 8, LARGEST, torch.float8_e4m3fn, _round_, _encode, _decode, has_nan=True, static_headroom=2)
 )

@@ -81,10 +81,14 @@ def _e4m3_encode(amax: Tensor, largest: float) -> Tensor:
     return fp8.E4M3.encode(scales.clamp_min_(2.0**-9).add_(amax * 0))
 
 
-FP32 = ScaleFormat(torch.float32, _fp32_encode, _fp32_decode)
-E8M0_UP = ScaleFormat(torch.uint8, _e8m0_up, _e8m0_decode)
-E8M0_FLOOR = ScaleFormat(torch.uint8, _e8m0_floor, _e8m0_decode)
-E8M0_BEST = replace(E8M0_UP, neighbours=(-1,))
-E4M3 = ScaleFormat(torch.float8_e4m3fn, _e4m3_encode, fp8.E4M3.decode, top=fp8.LARGEST)
-# Five steps up put a block's largest value on 4 instead of 6, where FP4's grid is finer.
-E4M3_BEST = replace(E4M3, neighbours=(-2, -1, 1, 2, 3, 4, 5))
+_E8M0 = ScaleFormat(torch.uint8, _e8m0_up, _e8m0_decode)
+_E4M3 = ScaleFormat(torch.float8_e4m3fn, _e4m3_encode, fp8.E4M3.decode, top=fp8.LARGEST)
+SCALES = {
+    "fp32": ScaleFormat(torch.float32, _fp32_encode, _fp32_decode),
+    "e8m0_up": _E8M0,
+    "e8m0_floor": replace(_E8M0, encode=_e8m0_floor),
+    "e8m0_best": replace(_E8M0, neighbours=(-1,)),
+    "e4m3": _E4M3,
+    # Five steps up put a block's largest value on 4 instead of 6, where FP4's grid is finer.
+    "e4m3_best": replace(_E4M3, neighbours=(-2, -1, 1, 2, 3, 4, 5)),
+}

@@ -9,19 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from dqc.quant_methods import int8, scales, trellis
+from dqc.quant_methods import int8, trellis
 from dqc.quant_methods.element import ELEMENTS
 from dqc.quant_methods.rotation import GROUPS, rotate
+from dqc.quant_methods.scales import SCALES
 from dqc.quant_methods.trellis_code import RING, TRELLIS_CODES, TrellisCode
 
-SCALES = {
-    "fp32": scales.FP32,
-    "e8m0_up": scales.E8M0_UP,
-    "e8m0_floor": scales.E8M0_FLOOR,
-    "e8m0_best": scales.E8M0_BEST,
-    "e4m3": scales.E4M3,
-    "e4m3_best": scales.E4M3_BEST,
-}
 # As a block's height or width: the matrix's whole height or width.
 WHOLE = 0
 
@@ -128,7 +121,7 @@ class Scheme:
 
     def fp32_scales(self, maxima: Tensor) -> Tensor:
         """From the largest magnitudes that they cover: the only scales, or the outer ones."""
-        return scales.FP32.encode(maxima, ELEMENTS[self.element].largest * SCALES[self.scale].top)
+        return SCALES["fp32"].encode(maxima, ELEMENTS[self.element].largest * SCALES[self.scale].top)
 
     def _normalize(self, matrix: Tensor, amax: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
         blocks = self.split(rotate(matrix, self.rotation))

@@ -87,7 +87,7 @@ def decode_in_torch(codes: Tensor, scales: Tensor, levels: Tensor, bits: int, co
     return levels.flatten().index_select(0, places.flatten()).view(places.shape)
 
 
-# An operator, so that backends/trellis_kernels.py can give it a faster kernel for each device.
+# An operator, so that backends/trellis.py can give it a faster kernel for each device.
 trellis_decode = torch.library.custom_op("dqc::trellis_decode", decode_in_torch, mutates_args=())
 trellis_decode.register_fake(lambda codes, scales, levels, bits, columns: levels.new_empty(codes.shape[0], columns))
 
@@ -107,6 +107,4 @@ def _levels(bits: int, device: torch.device) -> Tensor:
     return torch.stack((times(times(u, slope), 128), signed >> 4)).to(torch.int8)
 
 
-@cache
-def _remembered_levels(bits: int, device: torch.device) -> Tensor:
-    return _levels(bits, device)
+_remembered_levels = cache(_levels)

@@ -11,8 +11,9 @@ from functools import partial
 import torch
 from pydantic import BaseModel
 
-from dqc.backends import BACKENDS, Problem, attention, attention_check
-from dqc.backends.attention_problem import AttentionProblem
+from dqc.backends import BACKENDS, Problem, attention
+from dqc.backends.attention.problem import AttentionProblem
+from dqc.backends.attention.problem import fault as attention_fault
 from dqc.backends.choice import race_of, recommended_method, winner_of
 from dqc.backends.race import SLOWER
 from dqc.backends.refusals import Cause, Refusal, missing_triton
@@ -100,7 +101,7 @@ def _attention_checks(device: torch.device) -> Iterator[tuple[str, str | None]]:
     for mode in ("int8", "fp8"):
         problem = AttentionProblem(mode, torch.bfloat16, device, attention.USUAL_WIDTH, attention.USUAL_WIDTH)
         for kernel in attention.contenders(problem):
-            fault = probation.fault_of(kernel.name, device, partial(attention_check.fault, problem, kernel))
+            fault = probation.fault_of(kernel.name, device, partial(attention_fault, problem, kernel))
             yield kernel.name if kernel.is_exact else f"{kernel.name} in {mode}", fault.text if fault else None
 
 

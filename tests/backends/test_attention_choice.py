@@ -5,9 +5,8 @@ import torch
 from torch.nn import functional as F
 
 import dqc
-from dqc.backends import attention, attention_peers
-from dqc.backends.attention_check import fault
-from dqc.backends.attention_problem import AttentionKernel, AttentionProblem, Masking, Operands, exact_attention
+from dqc.backends import attention
+from dqc.backends.attention.problem import AttentionKernel, AttentionProblem, Masking, Operands, exact_attention, fault
 from dqc.kernels.attention import reference_attention
 from tests.support.simulated_card import simulated_card
 
@@ -41,7 +40,7 @@ class Card:
     def start(self, **kernels):
         """A new process, with these peers: name -> the arguments of `Planted`."""
         peers = [Planted(name, calls=self.calls, **settings) for name, settings in kernels.items()]
-        self.monkeypatch.setattr(attention_peers, "PEERS", peers)
+        self.monkeypatch.setattr(attention.kernels, "PEERS", peers)
         attention.forget_choices()
 
     def winner(self, tokens, mask=None):

@@ -13,12 +13,11 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 
-from dqc.backends import attention_peers
-from dqc.backends.attention_check import fault, usual_operands
-from dqc.backends.attention_problem import AttentionProblem, Masking, Operands, exact_attention
+from dqc.backends.attention import kernels
+from dqc.backends.attention.problem import AttentionProblem, Masking, Operands, exact_attention, fault, usual_operands
 from tests.support.simulated_card import simulated_card
 
-PEERS = {peer.name: peer for peer in attention_peers.PEERS}
+PEERS = {peer.name: peer for peer in kernels.PEERS}
 SOURCES = Path(sys.prefix, "peers")
 CPU, META, CARD = torch.device("cpu"), torch.device("meta"), torch.device("cuda", 0)
 
@@ -28,7 +27,7 @@ def problem_on(device, **settings):
 
 
 def install(monkeypatch, **functions):
-    monkeypatch.setattr(attention_peers, "_installed", lambda module: SimpleNamespace(**functions))
+    monkeypatch.setattr(kernels, "_installed", lambda module: SimpleNamespace(**functions))
 
 
 def signature_in(file, name):
@@ -119,7 +118,7 @@ def test_a_peer_is_offered_only_what_it_takes(capability, settings, willing, mon
 def test_a_missing_peer_is_passed_over_quietly_and_a_broken_one_with_a_warning(tmp_path, monkeypatch, caplog):
     (tmp_path / "broken_peer.py").write_text("raise OSError('undefined symbol')")
     monkeypatch.syspath_prepend(tmp_path)
-    assert attention_peers._installed("missing_peer.interface") is None
+    assert kernels._installed("missing_peer.interface") is None
     assert caplog.text == ""
-    assert attention_peers._installed("broken_peer") is None
+    assert kernels._installed("broken_peer") is None
     assert "undefined symbol" in caplog.text

@@ -4,9 +4,8 @@ import pytest
 import torch
 
 from dqc.backends import BACKENDS, Problem
-from dqc.backends.base import rescale
+from dqc.backends.base import Reference, rescale
 from dqc.backends.check import Trial
-from dqc.backends.reference import Reference
 from tests.support.models import SPECS
 
 CPU = torch.device("cpu")

@@ -7,9 +7,9 @@ from torch import nn
 
 import dqc
 from dqc.backends import BACKENDS, Problem, choose
+from dqc.backends.base import Reference
 from dqc.backends.check import Trial
 from dqc.backends.choice import forget_choices
-from dqc.backends.reference import Reference
 from dqc.errors import RunError
 from dqc.kernels import probation
 from tests.support.cli import dqc_command
@@ -177,7 +177,7 @@ def test_a_process_that_is_killed_while_it_compiles_blames_no_kernel(card):
 def test_a_new_triton_or_driver_gets_a_new_race(plant, card, monkeypatch, software):
     plant(Planted("quick"), 0.1)
     assert choose(ON_CARD).name == "quick"
-    monkeypatch.setattr(f"dqc.kernels.versions.{software}_version", lambda: "newer")
+    monkeypatch.setattr(f"dqc.kernels.probation.{software}_version", lambda: "newer")
     plant(Planted("quick"), 9.0)
     assert choose(ON_CARD).name != "quick"
 

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import dqc
-from dqc.calibration import gptq
+from dqc.calibration import fitting
 from dqc.quant_methods import spec_for
 from tests.support.models import EVERY_TECHNIQUE, quantized, relative_error, structured_inputs
 
@@ -63,17 +63,17 @@ def test_a_static_scale_does_not_follow_the_input_but_hides_no_nan_or_inf(method
 
 
 def test_gptq_equals_optimal_brain_surgery_one_column_at_a_time(monkeypatch):
-    monkeypatch.setattr(gptq, "BATCH", 7)
+    monkeypatch.setattr(fitting, "BATCH", 7)
     weight, x = torch.randn(6, 24), structured_inputs(24)[0]["input"]
     nearest, hessian = spec_for("int8", rotation=0).weights.quantize(weight), x.T @ x
-    damped = (hessian / hessian.diagonal().mean() + gptq.DAMPING * torch.eye(24)).double()
+    damped = (hessian / hessian.diagonal().mean() + fitting.DAMPING * torch.eye(24)).double()
     values, left = weight.double() / nearest.scales, hessian.diagonal().argsort(descending=True).tolist()
     while left:
         inverse = damped[left][:, left].inverse()
         error = values[:, left[0]] - values[:, left[0]].round().clamp(-127, 127)
         values[:, left] -= error[:, None] * inverse[0] / inverse[0, 0]
         left.pop(0)
-    assert torch.equal(gptq.round_with_gptq(weight, hessian, nearest).codes, values.round().to(torch.int8))
+    assert torch.equal(fitting.round_with_gptq(weight, hessian, nearest).codes, values.round().to(torch.int8))
 
 
 def test_a_lone_model_needs_inputs_and_stays_as_it_was():

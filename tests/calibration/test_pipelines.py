@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import dqc
-from dqc.calibration import replay
-from dqc.calibration.observation import Observation
+from dqc.calibration import run as calibration_run
+from dqc.calibration.fitting import Observation
 from dqc.generation.generator import Generator
 from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
@@ -60,7 +60,7 @@ def test_every_technique_survives_files_lora_and_compile(tmp_path):
 
 def test_it_works_a_few_layers_at_a_time_and_resumes(tmp_path, monkeypatch):
     recipe = {"method": "mxfp4", "gptq": True, "include": ["single_transformer_blocks.0.*"], "calibration": CALIBRATION}
-    expected, fit_layer, held = paint(toy(recipe)), replay.fit_layer, []
+    expected, fit_layer, held = paint(toy(recipe)), calibration_run.fit_layer, []
 
     def counting(*arguments):
         held.append(sum(type(thing) is Observation for thing in gc.get_objects()))
@@ -69,8 +69,8 @@ def test_it_works_a_few_layers_at_a_time_and_resumes(tmp_path, monkeypatch):
         return fit_layer(*arguments)
 
     monkeypatch.setenv("DQC_CACHE", str(tmp_path))
-    monkeypatch.setattr(replay, "GROUP_BYTES", 1)
-    monkeypatch.setattr(replay, "fit_layer", counting)
+    monkeypatch.setattr(calibration_run, "GROUP_BYTES", 1)
+    monkeypatch.setattr(calibration_run, "fit_layer", counting)
     with pytest.raises(KeyboardInterrupt):
         toy(recipe)
     gc.collect()

@@ -13,8 +13,7 @@ from dqc.backends import BACKENDS
 from dqc.backends.check import Trial
 from dqc.backends.timing import Timing
 from dqc.models.classes import find_class
-from dqc.tools.bench.peers import Peer, installed_peers
-from dqc.tools.bench.run import bench
+from dqc.tools.bench.run import Peer, bench, installed_peers
 from dqc.tools.bench.workloads import ARCHITECTURES, Architecture
 from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command

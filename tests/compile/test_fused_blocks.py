@@ -9,8 +9,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import dqc
 from dqc.backends.choice import forget_choices
-from dqc.compile.interleaving import pack_interleaved_writes
-from dqc.compile.passes import GraphPasses
+from dqc.compile.passes import GraphPasses, pack_interleaved_writes
 from dqc.kernels.fusion import check
 from tests.support.cli import python
 from tests.support.cuda_matmuls import strict_block_scaled_mm

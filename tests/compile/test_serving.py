@@ -78,7 +78,7 @@ def test_with_fallback_a_block_that_fails_to_compile_runs_eagerly_and_says_so(ca
 
 @pytest.mark.parametrize("fallback", [False, True])
 def test_reaching_the_limit_of_graphs_is_never_silent(fallback, monkeypatch, caplog):
-    monkeypatch.setattr("dqc.compile.settings.RECOMPILE_LIMIT", 2)
+    monkeypatch.setattr("dqc.compile.compiler.RECOMPILE_LIMIT", 2)
     model = nn.Sequential(Tiny(), Tiny())
     stats = dqc.compile_blocks(model, backend="eager", fallback=fallback)
     for shape in ((4,), (2, 4)):

@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import dqc
-from dqc.backends import BACKENDS, Problem, attention, attention_check
-from dqc.backends.attention_problem import AttentionProblem, Masking
+from dqc.backends import BACKENDS, Problem, attention
+from dqc.backends.attention.problem import AttentionProblem, Masking
+from dqc.backends.attention.problem import fault as attention_fault
 from dqc.backends.check import Trial
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS, TOY_STEPS
 from tests.support.cli import TOY_FLAGS, dqc_command
@@ -71,7 +72,7 @@ def test_every_willing_attention_kernel_passes_the_check(mode, dtype, width, mas
     problem = AttentionProblem(mode, dtype, CUDA, width, width, masking, is_causal)
     if not (kernels := attention.contenders(problem)):
         pytest.skip("no kernel takes it on this card")
-    faults = {kernel.name: attention_check.fault(problem, kernel) for kernel in kernels}
+    faults = {kernel.name: attention_fault(problem, kernel) for kernel in kernels}
     assert not any(faults.values()), faults
 
 

@@ -5,9 +5,8 @@ import re
 import pytest
 import torch
 
-from dqc.backends import attention_peers, attention_triton
-from dqc.backends.attention_check import fault, usual_operands
-from dqc.backends.attention_problem import AttentionProblem, Masking
+from dqc.backends.attention import kernels
+from dqc.backends.attention.problem import AttentionProblem, Masking, fault, usual_operands
 from dqc.kernels.attention import reference_attention
 from tests.support.attention import hard_operands
 from tests.support.models import relative_error
@@ -72,13 +71,13 @@ def test_hard_operands_stay_finite_nan_is_kept_and_every_tiling_gives_the_same_b
 def test_the_kernel_passes_its_check_on_the_card(capability, mode):
     problem = AttentionProblem(mode, BF16, CPU, 64, 64, Masking(torch.bool, has_rows=False), is_grouped=True)
     with executing_ptx(capability):
-        assert fault(problem, attention_triton.KERNELS[0]) is None
+        assert fault(problem, kernels.TRITON_TILINGS[0]) is None
 
 
 @on_cards(slow=[(89,)], capabilities=(89, 90))
 def test_sageattention_1_passes_its_check_only_where_the_keys_fill_its_tiles(capability, monkeypatch):
     """Elsewhere it gives weight to the keys that it pads with."""
-    (sage,) = (peer for peer in attention_peers.PEERS if peer.name == "sageattention")
+    (sage,) = (peer for peer in kernels.PEERS if peer.name == "sageattention")
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     problem = AttentionProblem("int8", FP16, CPU, 64, 64, is_grouped=True)
     with executing_ptx(capability):

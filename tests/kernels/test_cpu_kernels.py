@@ -11,8 +11,7 @@ from dqc.backends import BACKENDS, Problem, choose
 from dqc.backends.base import rescale
 from dqc.backends.choice import forget_choices
 from dqc.kernels.cpu import library
-from dqc.kernels.cpu.int8_rows import quantize_int8_rows, rescale_in_place
-from dqc.kernels.cpu.matmul import cpu_float_matmul, cpu_int8_matmul
+from dqc.kernels.cpu.launchers import cpu_float_matmul, cpu_int8_matmul, quantize_int8_rows, rescale_in_place
 from dqc.quant_methods import METHODS, spec_for
 from tests.support.models import SPECS
 

@@ -18,8 +18,7 @@ import triton
 import triton.language as tl
 
 from dqc.kernels.gpu.overlapped_matmul import gluon_overlapped_matmul
-from dqc.kernels.gpu.persistent_matmul import triton_persistent_matmul
-from dqc.kernels.gpu.scaled_matmul import triton_scaled_matmul
+from dqc.kernels.gpu.scaled_matmul import triton_persistent_matmul, triton_scaled_matmul
 
 
 class WrongValue(AssertionError):

@@ -18,7 +18,7 @@ from dqc.errors import RunError
 from dqc.kernels import probation
 from dqc.kernels.fusion import check, kernel
 from dqc.kernels.fusion.rewrite import fuse_quantizers
-from dqc.kernels.gpu import quantize, quantize_launch
+from dqc.kernels.gpu import quantize
 from dqc.kernels.swizzle import swizzle
 from dqc.quant_methods.rotation import rotate
 from dqc.quant_methods.weight import input_scheme
@@ -43,7 +43,7 @@ def _no_kernel_has_been_checked(monkeypatch):
 def twins(monkeypatch):
     """Fused operators run in plain torch, which tests the rewrite and compiles nothing."""
     monkeypatch.setattr(check, "is_sound", lambda *arguments: False)
-    monkeypatch.setattr(quantize_launch, "_plan_for", lambda *arguments, **options: (None, None))
+    monkeypatch.setattr(quantize, "_plan_for", lambda *arguments, **options: (None, None))
 
 
 def randn(*shape, dtype=torch.bfloat16):
@@ -95,7 +95,7 @@ def hold_to_eager(function, inputs, method, swizzled=False):
         assert_few_differ(
             scales.view(torch.uint8), swizzle(expected.scales) if swizzled else expected.scales.view(torch.uint8)
         )
-    torch.testing.assert_close(outer_scales, quantize_launch.tensors_of(expected)[2:], rtol=1e-3, atol=0)
+    torch.testing.assert_close(outer_scales, quantize.tensors_of(expected)[2:], rtol=1e-3, atol=0)
     actual_codes, expected_codes = (signed_codes(side, scheme.element) for side in (codes, expected.codes))
     assert (actual_codes - expected_codes).abs().max() <= 1
     assert_few_differ(actual_codes, expected_codes)
@@ -215,7 +215,7 @@ def test_block_formats_are_fused_too_with_their_scales_as_cublas_reads_them(card
 def test_the_plain_quantizer_swizzles_more_than_one_tile_and_zeroes_the_padding(method):
     x = randn(131, 160)
     with executing_ptx(120):
-        codes, tiles, *_ = quantize_launch.quantize_swizzled(x, SCHEMES[method])
+        codes, tiles, *_ = quantize.quantize_swizzled(x, SCHEMES[method])
     expected = SCHEMES[method].quantize(x)
     assert torch.equal(codes.view(torch.uint8), expected.codes.view(torch.uint8))
     assert torch.equal(tiles, swizzle(expected.scales))

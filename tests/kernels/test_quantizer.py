@@ -64,9 +64,9 @@ def can_store(scheme, device):
 def assert_gives_the_twins_bits(x, scheme, device):
     assert quantize.covers(scheme, x.shape[1])
     twin, operands = scheme.quantize(x), (x.to(device), on_device(scheme, device))
-    assert torch.equal(quantize.fake_quantize(*operands).cpu(), twin.dequantize(x.dtype))
+    assert torch.equal(quantize.traced_fake_quantize(*operands).cpu(), twin.dequantize(x.dtype))
     if can_store(scheme, device):
-        ours = quantize.quantize(*operands)
+        ours = quantize.traced_quantize(*operands)
         assert torch.equal(ours.codes.cpu().view(torch.uint8), twin.codes.view(torch.uint8))
         # A static scale may be stored once, or for each row.
         assert (ours.scales.cpu().view(torch.uint8) == twin.scales.view(torch.uint8)).all()
@@ -124,7 +124,7 @@ def test_bf16_at_the_widths_of_real_models_gives_the_twins_bits(gpu, name, colum
 )
 def test_wide_rotations_give_the_twins_bits(gpu, method, columns):
     scheme, x = spec_for(method, rotation=256).activations, torch.randn(2, columns)
-    assert torch.equal(quantize.fake_quantize(x.to(gpu), scheme).cpu(), scheme.fake_quantize(x))
+    assert torch.equal(quantize.traced_fake_quantize(x.to(gpu), scheme).cpu(), scheme.fake_quantize(x))
 
 
 @on_any_gpu("columns", [(12,), (48,), (192,), (1280,)], quick=[(89, 48)], slow=[(90,)])
@@ -144,9 +144,9 @@ def test_no_nan_or_inf_is_hidden(gpu, name):
     """A scale that is made from such a value spreads it over its block."""
     x = torch.tensor([[math.nan, 1], [math.inf, 1]], dtype=torch.float16, device=gpu)
     scheme, columns = on_device(SCHEMES[name], gpu), 1 if name in STATIC else 2
-    assert quantize.fake_quantize(x, scheme)[:, :columns].isnan().all()
+    assert quantize.traced_fake_quantize(x, scheme)[:, :columns].isnan().all()
     if can_store(scheme, gpu):
-        assert quantize.quantize(x, scheme).dequantize()[:, :columns].isnan().all()
+        assert quantize.traced_quantize(x, scheme).dequantize()[:, :columns].isnan().all()
 
 
 @on_cards(slow=[(90,)])
@@ -155,4 +155,4 @@ def test_the_last_row_of_a_tensor_with_more_than_2_to_the_31_values(capability):
     x, scheme = torch.empty(160_000, 13824, dtype=torch.bfloat16), SCHEMES["int8-unrotated"]
     x[-1] = torch.randn(13824)
     with executing_ptx(capability, last_blocks=1):
-        assert torch.equal(quantize.quantize(x, scheme).codes[-1], scheme.quantize(x[-1:]).codes[0])
+        assert torch.equal(quantize.traced_quantize(x, scheme).codes[-1], scheme.quantize(x[-1:]).codes[0])

@@ -5,14 +5,14 @@ import torch
 
 from dqc.backends import BACKENDS
 from dqc.quant_methods import spec_for
+from dqc.quant_methods.trellis import search_in_torch
 from dqc.quant_methods.trellis_code import TRELLIS_CODES, TrellisCode, decode_in_torch
-from dqc.quant_methods.viterbi import search_in_torch
 from tests.support.models import relative_error
 from tests.support.ptx.cards import on_any_gpu, on_cards
 
 pytest.importorskip("triton")
 from benchmarks import trellis_kernels
-from dqc.kernels.gpu import trellis, trellis_search
+from dqc.kernels.gpu import trellis
 
 CPU = torch.device("cpu")
 WIDTHS = (3, 4, 5, 6)
@@ -40,7 +40,7 @@ def test_decoding_gives_the_twins_values(gpu, columns, bits):
     slow=[(89, 3, False), (89, 5, True), (90, 6, False)],
 )
 def test_the_search_gives_the_twins_windows(gpu, bits, is_ring, monkeypatch):
-    monkeypatch.setattr(trellis_search, "BATCH", 4)
+    monkeypatch.setattr(trellis, "BATCH", 4)
     code, sizes = TrellisCode(bits), torch.tensor([[0], [30], [550], [5000], [550]])
     targets = (sizes * torch.randn(5, 14)).clamp(-2032, 2032).short()
     operands = targets, torch.randint(code.states, (5,), dtype=torch.int16) if is_ring else None, code.levels(CPU)

@@ -13,7 +13,7 @@ from tests.support.ptx.cards import on_any_gpu, on_cards
 from tests.support.ptx.launchers import NoSuchTiling, pinned_tiling
 
 pytest.importorskip("triton")
-from dqc.kernels.gpu import mx_matmul, quantize, scaled_matmul, unpacking_matmul
+from dqc.kernels.gpu import quantize, scaled_matmul, unpacking_matmul
 
 BF16, FP16 = torch.bfloat16, torch.float16
 SPECS = models.SPECS | {"w4a8": spec_for("w4a8"), "w3-weight-only": spec_for("w3a8", "none")}
@@ -200,7 +200,7 @@ def test_the_operators_describe_their_results_truly(gpu, capability):
         unpacking_matmul.triton_unpacking_matmul: (x, codes, scales, None, 1, 32),
     }
     if capability >= 100:
-        calls[mx_matmul.triton_mx_matmul] = (codes, scales, codes, scales, None, FP16)
+        calls[scaled_matmul.triton_mx_matmul] = (codes, scales, codes, scales, None, FP16)
     for launcher, arguments in calls.items():
         operator = getattr(torch.ops.dqc, launcher.__name__)
         assert set(torch.library.opcheck(operator, arguments, test_utils="test_faketensor").values()) == {"SUCCESS"}

@@ -191,7 +191,7 @@ def test_a_failure_of_every_tiling_is_not_remembered(driver, error, reported):
 def test_an_upgrade_is_tuned_anew(driver, monkeypatch, software):
     with simulated_card():
         multiply(250, device="cuda")
-        monkeypatch.setattr(f"dqc.kernels.versions.{software}_version", lambda: "999")
+        monkeypatch.setattr(f"dqc.kernels.probation.{software}_version", lambda: "999")
         driver.restart()
         multiply(250, device="cuda")
     assert len(driver.timed) == len(scaled_matmul.TILINGS)

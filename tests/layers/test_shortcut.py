@@ -10,7 +10,7 @@ from torch import nn
 
 from dqc.backends import BACKENDS
 from dqc.kernels.cpu import library
-from dqc.layers.shortcut import Shortcut
+from dqc.layers.product import Shortcut
 from tests.support.models import quantized
 
 pytestmark = pytest.mark.skipif(library.obstacle() is not None, reason="needs dqc's CPU kernels")

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dqc import DqcError
-from dqc.kernels.cpu.int8_rows import rotate_quickly
+from dqc.kernels.cpu.launchers import rotate_quickly
 from dqc.layers import weight_pieces
 from dqc.layers.weight_pieces import WeightSource, quantize_weight
 from dqc.quant_methods import METHODS, spec_for

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import dqc
-from dqc.backends import trellis_kernels
+from dqc.backends import trellis
 from dqc.layers import weight_pieces
 from dqc.layers.weight_pieces import WeightSource, quantize_weight
 from dqc.quant_methods import QuantSpec, Scheme, spec_for
 from dqc.quant_methods.rotation import rotate
+from dqc.quant_methods.trellis import search_in_torch, trellis_search
 from dqc.quant_methods.trellis_code import TrellisCode, decode_in_torch
-from dqc.quant_methods.viterbi import search_in_torch, trellis_search
 from tests.support.models import relative_error
 
 ROOT = Path(__file__).parents[2]
@@ -130,7 +130,7 @@ def test_the_bytes_do_not_depend_on_threads_pieces_or_a_compiler(bits, monkeypat
         results.append(quantize_weight(WeightSource.of("w", weight), scheme, CPU))
     finally:
         torch.set_num_threads(before)
-    monkeypatch.setattr(trellis_kernels.library, "obstacle", lambda part: f"needs g++ for {bits} bits")
+    monkeypatch.setattr(trellis.library, "obstacle", lambda part: f"needs g++ for {bits} bits")
     results.append(scheme.quantize(weight[:12]))
     assert "many times slower" in caplog.text
     for result in results[1:]:
@@ -191,8 +191,8 @@ def test_extremes_stay_finite_and_nan_is_never_hidden(dtype):
 def test_a_kernel_that_differs_from_its_twin_is_not_used(monkeypatch, caplog):
     weight = scheme_of(4).quantize(torch.randn(4, 256))
     expected = weight.dequantize()
-    monkeypatch.setattr(trellis_kernels.cpu_trellis, "decode_into", lambda out, *operands: out.zero_())
-    monkeypatch.setattr(trellis_kernels, "_checked", trellis_kernels._checked.__wrapped__)
+    monkeypatch.setattr(trellis.launchers, "decode_into", lambda out, *operands: out.zero_())
+    monkeypatch.setattr(trellis, "_checked", trellis._checked.__wrapped__)
     assert torch.equal(weight.dequantize(), expected)
     assert "differs from plain torch" in caplog.text
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dqc
 from dqc.kernels import attention as reference
 from dqc.models.roles import Role
-from dqc.speedups.attention import layer as attention
+from dqc.speedups import attention
 from tests.support.attention import hard_operands
 from tests.support.families import FAMILIES
 from tests.support.models import flux, relative_error, run_flux, unet

@@ -85,7 +85,7 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
         "torch.autograd.graph.saved_tensors_hooks.__init__": _hooks_in_mode(card),
         "threading.Thread._bootstrap_inner": in_mode(card, threading.Thread._bootstrap_inner),
         "dqc.backends.timing.seconds": lambda run, device: 1.0,
-        "dqc.backends.attention_peers.PEERS": (),
+        "dqc.backends.attention.kernels.PEERS": (),
     }
     if not triton:
         replacements["dqc.backends.hardware.triton_version"] = lambda: None

@@ -8,7 +8,7 @@ import torch
 import dqc
 import tests.support.vllm_on_cpu  # noqa: F401
 from dqc.backends.attention import HOSTS
-from dqc.backends.attention_problem import Operands, exact_attention
+from dqc.backends.attention.problem import Operands, exact_attention
 
 pytestmark = pytest.mark.usefixtures("omni")
 
@@ -19,7 +19,7 @@ def layer(monkeypatch):
     from vllm_omni.diffusion.attention import layer as omni
     from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend, SDPAImpl
 
-    from dqc.integrations.vllm import omni_attention
+    from dqc.integrations.vllm import omni as dqc_omni
 
     class Flash(SDPAImpl):
         def forward(self, query, key, value, attn_metadata=None):
@@ -28,8 +28,8 @@ def layer(monkeypatch):
 
     calls = []
     default = type("Default", (SDPABackend,), {"get_name": lambda: "FLASH_ATTN", "get_impl_cls": lambda: Flash})
-    monkeypatch.setattr(omni_attention, "get_attn_backend_for_role", lambda *unused, **keys: (default, None))
-    monkeypatch.setattr(omni, "get_attn_backend_for_role", lambda **keys: (omni_attention.DqcAttentionBackend, None))
+    monkeypatch.setattr(dqc_omni, "get_attn_backend_for_role", lambda *unused, **keys: (default, None))
+    monkeypatch.setattr(omni, "get_attn_backend_for_role", lambda **keys: (dqc_omni.DqcAttentionBackend, None))
     return SimpleNamespace(backend=omni.Attention(2, 32, causal=False, softmax_scale=0.2).attention, calls=calls)
 
 
@@ -48,7 +48,7 @@ def test_omnis_default_kernel_is_the_one_that_a_quantized_layer_races(layer, mon
         assert HOSTS[host].label == "vLLM-Omni's FLASH_ATTN (exact)"
         torch.testing.assert_close(HOSTS[host].attend(operands, mode), exact_attention(operands))
 
-    monkeypatch.setattr("dqc.integrations.vllm.omni_attention.quantized_attention", run_the_host)
+    monkeypatch.setattr("dqc.integrations.vllm.omni.quantized_attention", run_the_host)
     layer.backend.mode, mask = "int8", (torch.arange(9) < 7)[None]
     layer.backend.forward(*torch.randn(3, 1, 9, 2, 32, dtype=torch.bfloat16), SimpleNamespace(attn_mask=mask))
     (metadata,) = layer.calls
@@ -56,7 +56,7 @@ def test_omnis_default_kernel_is_the_one_that_a_quantized_layer_races(layer, mon
 
 
 def test_ring_parallelism_is_refused():
-    from dqc.integrations.vllm.omni_attention import select_backend
+    from dqc.integrations.vllm.omni import select_backend
 
     with pytest.raises(dqc.DqcError, match="--ulysses-degree"):
         select_backend(SimpleNamespace(parallel_config=SimpleNamespace(ring_degree=2)))

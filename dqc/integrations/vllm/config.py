@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +58,7 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
             raise DqcError(
                 "A server cannot apply `components`. Run `dqc quantize` with this recipe, and serve its checkpoint."
             )
-        _refuse_wide_steps(bool(self.recipe.wide_steps))
-        _refuse_other_speedups(self.recipe.speedups)
+        _refuse_what_needs_steps(bool(self.recipe.wide_steps), self.recipe.speedups)
         self.has_attention = self.recipe.attention != "none"
 
     @classmethod
@@ -98,7 +98,12 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         if specs[0] is None:
             return PlainLinearMethod(prefix)
         return DqcLinearMethod(
-            prefix, names, list(filter(None, specs)), isinstance(self, StoredConfig), self.pin, self._loaded
+            prefix,
+            list(chain(*names)),
+            list(filter(None, specs)),
+            isinstance(self, StoredConfig),
+            self.pin,
+            self._loaded,
         )
 
     def attention_of(self, name: str) -> str:
@@ -130,8 +135,7 @@ class StoredConfig(DqcQuantizationConfig):
         stored = QuantizationConfig.parse(keys | {"quant_method": "dqc"}, Path("config.json"))  # Omni takes it out.
         self.layers, self.attention, self.pin = stored.layers, stored.speedups.get("attention", {}), parse_pin(backend)
         self.has_attention = bool(self.attention)
-        _refuse_wide_steps(any(spec.wide_steps for spec in self.layers.values()))
-        _refuse_other_speedups(stored.speedups)
+        _refuse_what_needs_steps(any(spec.wide_steps for spec in self.layers.values()), stored.speedups)
 
     def maybe_update_config(self, model_name: str, *unused: Any, **unused_keys: Any) -> None:
         """Called before the model is built. Omni would read the codes of the layers that it keeps as weights."""
@@ -155,12 +159,9 @@ class StoredConfig(DqcQuantizationConfig):
 INCConfig.register(StoredConfig)
 
 
-def _refuse_wide_steps(has_them: bool) -> None:
-    if has_them:
+def _refuse_what_needs_steps(has_wide_steps: bool, speedups: Mapping[str, Any]) -> None:
+    if has_wide_steps:
         raise DqcError("wide_steps follows a diffusers pipeline's scheduler, which this server lacks. Remove it.")
-
-
-def _refuse_other_speedups(speedups: Mapping[str, Any]) -> None:
     for key, setting in speedups.items():
         if setting and key != "attention":
             raise DqcError(

@@ -1,4 +1,4 @@
-// Whole small layers, from the kernels in the other files. See layers/shortcut.py.
+// Whole small layers, from the kernels in the other files. See layers/product.py.
 #include <array>
 #include <new>
 #include <vector>

@@ -1,4 +1,4 @@
-// The Viterbi search of quant_methods/viterbi.py, which defines its result. Each lane searches one sequence, so a
+// The Viterbi search of quant_methods/trellis.py, which defines its result. Each lane searches one sequence, so a
 // level's cost is worked out once a step, and each edge of the trellis then takes one addition and one minimum.
 #include <immintrin.h>
 #include <omp.h>

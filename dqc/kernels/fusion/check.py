@@ -7,17 +7,16 @@ from __future__ import annotations
 
 import logging
 import threading
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dqc.errors import first_line
+from dqc.errors import first_line, warn_once
 from dqc.kernels import probation
-from dqc.kernels.fusion import kernel, twin
-from dqc.kernels.fusion.ending import Ending
-from dqc.kernels.fusion.program import LOAD, Program
+from dqc.kernels.fusion import kernel
+from dqc.kernels.fusion.kernel import Ending
+from dqc.kernels.fusion.program import LOAD, Program, evaluate
 from dqc.quant_methods.rotation import rotate
 
 logger = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ def run(program: Program, ending: Ending, inputs: list[Tensor], tensor_scale: Te
             raise
         except Exception as error:  # Other strides than the check's make Triton compile again, and it raises anything.
             _reject(program, ending, inputs, f"it raised {type(error).__name__}: {first_line(error)}")
-    rows, *sides = twin.evaluate(program, inputs, ending.dtype)
+    rows, *sides = evaluate(program, inputs, ending.dtype)
     return ending.unfused(rows, tensor_scale) + sides
 
 
@@ -53,7 +52,10 @@ def is_sound(program: Program, ending: Ending, inputs: list[Tensor]) -> bool:
     if (verdict := _verdicts.get(key)) is not None:
         return verdict
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # The check would wait for the card.
-        _warn_of_capture()
+        warn_once(
+            "A fused quantizer cannot be checked while a CUDA graph is captured, so that graph holds it unfused, "
+            "which is slower. Run the model once before you capture it."
+        )
         return False
     with _checking:
         if key not in _verdicts:
@@ -75,17 +77,9 @@ def _reject(program: Program, ending: Ending, inputs: list[Tensor], reason: str)
     logger.warning(message, program.width, inputs[0].device, reason)
 
 
-@cache
-def _warn_of_capture() -> None:
-    logger.warning(
-        "A fused quantizer cannot be checked while a CUDA graph is captured, so that graph holds it unfused, which is "
-        "slower. Run the model once before you capture it."
-    )
-
-
 def _fault(program: Program, ending: Ending, dtypes: list[torch.dtype], device: torch.device) -> str | None:
     inputs = _seeded_inputs(program, dtypes, device)
-    rows, *expected_sides = twin.evaluate(program, inputs, ending.dtype)
+    rows, *expected_sides = evaluate(program, inputs, ending.dtype)
     exact = rotate(rows, ending.group)
     tensor_scale = None
     if ending.scheme and ending.is_static:  # The largest values saturate.

@@ -18,7 +18,7 @@ from dqc.kernels.operator import operator
 from dqc.quant_methods import WHOLE, Scheme
 
 if TYPE_CHECKING:
-    from dqc.kernels.fusion.ending import Ending
+    from dqc.kernels.fusion.kernel import Ending
 
     Call = tuple[Program, Ending, list[Tensor], Tensor | None]
 
@@ -26,36 +26,32 @@ _parse = cache(Program.from_json)
 
 
 def _quantizing(
-    inputs: list[Tensor], program: str, group: int, element: str,
+    inputs: list[Tensor], program: str, group: int, element: str | None,
     dtype: torch.dtype = torch.bfloat16, result: Any = "codes", scale: str = "fp32", block_columns: int = WHOLE,
     block_rows: int = 1, outer_block: Any = None, tensor_scale: Tensor | None = None,
 ) -> Call:  # fmt: skip
-    from dqc.kernels.fusion.ending import Ending
+    """With no element, the rows are only rotated."""
+    from dqc.kernels.fusion.kernel import Ending
 
-    scheme = Scheme(element, scale, block_rows, block_columns, outer_block and tuple(outer_block), group)
+    outer_block = outer_block and tuple(outer_block)
+    scheme = Scheme(element, scale, block_rows, block_columns, outer_block, group) if element else None
     return _parse(program), Ending(result, dtype, group, scheme, tensor_scale is not None), inputs, tensor_scale
 
 
-def _rotating(inputs: list[Tensor], program: str, group: int, dtype: torch.dtype) -> Call:
-    from dqc.kernels.fusion.ending import Ending
-
-    return _parse(program), Ending("values", dtype, group), inputs, None
-
-
-def _empty(call: Call) -> list[Tensor]:
+def _empty(*arguments: Any) -> list[Tensor]:
     from dqc.kernels.fusion import kernel
 
-    results, sides = kernel.empty_outputs(*call)
+    results, sides = kernel.empty_outputs(*_quantizing(*arguments))
     return results + sides
 
 
-def _run(call: Call) -> list[Tensor]:
+def _run(*arguments: Any) -> list[Tensor]:
     from dqc.kernels.fusion import check
 
-    return check.run(*call)
+    return check.run(*_quantizing(*arguments))
 
 
-@operator(lambda *arguments: _empty(_quantizing(*arguments)))
+@operator(_empty)
 def fused_quantize(
     inputs: list[Tensor], program: str, group: int, element: str,
     dtype: torch.dtype = torch.bfloat16, result: str = "codes", scale: str = "fp32", block_columns: int = WHOLE,
@@ -63,10 +59,10 @@ def fused_quantize(
 ) -> list[Tensor]:  # fmt: skip
     """`result` is "codes" with their scales, the same with "swizzled" block scales, or the rounded "values"."""
     scheme = scale, block_columns, block_rows, outer_block, tensor_scale
-    return _run(_quantizing(inputs, program, group, element, dtype, result, *scheme))
+    return _run(inputs, program, group, element, dtype, result, *scheme)
 
 
-@operator(lambda *arguments: _empty(_rotating(*arguments)))
+@operator(lambda inputs, program, group, dtype: _empty(inputs, program, group, None, dtype, "values"))
 def fused_rotate(inputs: list[Tensor], program: str, group: int, dtype: torch.dtype) -> list[Tensor]:
     """For weight-only layers."""
-    return _run(_rotating(inputs, program, group, dtype))
+    return _run(inputs, program, group, None, dtype, "values")

@@ -227,7 +227,5 @@ def _is_stored(node: fx.Node) -> bool:
     """Whether it lies in memory whatever is fused: an input or a matmul's result, or a view of one."""
     if node.target is operator.getitem or getattr(node.target, "is_view", False):
         return _is_stored(node.all_input_nodes[0])
-    return torch.Tag.pointwise not in getattr(node.target, "tags", ()) and node.target not in (
-        *COPIES,
-        aten.cat.default,
-    )
+    is_pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return not is_pointwise and node.target not in (*COPIES, aten.cat.default)

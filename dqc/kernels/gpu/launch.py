@@ -56,6 +56,10 @@ def launch(kernel: Any, grid: Grid, first: Tensor, *arguments: Any, **constants:
     run(kind, lambda *given: bind(kernel, grid, given, constants), first, *arguments)
 
 
+def contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
+
+
 def kinds_of(*arguments: Any) -> list[Any]:
     """Finer than what Triton specializes on, which is a pointer's dtype and alignment, and an integer's divisors."""
     return [a if type(a) in _PLAIN else (a.dtype, a.data_ptr() & 15) for a in arguments]

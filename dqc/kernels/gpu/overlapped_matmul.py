@@ -1,4 +1,4 @@
-"""persistent_matmul.py's product for INT8, with each step's matrix instructions queued behind the last step's.
+"""The persistent matmul for INT8, with each step's matrix instructions queued behind the last step's.
 
 Triton overlaps them only for FP32 sums, so this kernel is in Gluon, where the pipeline is written out by hand.
 A program's steps are numbered on from tile to tile. Step i uses buffer i % STAGES, whose barrier then completes its
@@ -18,8 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from dqc.kernels.gpu import numbers
-from dqc.kernels.gpu.persistent_matmul import launch_through_tma
-from dqc.kernels.gpu.scaled_matmul import empty_product
+from dqc.kernels.gpu.scaled_matmul import empty_product, launch_through_tma
 from dqc.kernels.gpu.tiling import LARGE_CARD, Tiling, corner_of_tile
 from dqc.kernels.operator import operator
 

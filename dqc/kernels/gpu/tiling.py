@@ -17,7 +17,7 @@ from dqc.io.cache import Cache
 from dqc.kernels import probation
 from dqc.kernels.gpu import launch
 from dqc.kernels.gpu.launch import Call, Card
-from dqc.kernels.versions import versions
+from dqc.kernels.probation import versions
 
 logger = logging.getLogger(__name__)
 

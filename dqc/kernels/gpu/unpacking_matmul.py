@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from dqc.kernels.gpu import numbers
+from dqc.kernels.gpu.launch import contiguous
 from dqc.kernels.gpu.tiling import A100, Tiling, launch_matmul, tile_of_program
 from dqc.kernels.operator import operator
 
@@ -58,20 +59,8 @@ def triton_unpacking_matmul(
 ) -> Tensor:
     """BF16 or FP16 [rows, in] × a quantized [out, in]. A block's width must be a power of two, or WHOLE."""
     out = _empty(inputs, codes)
-    dense = (
-        None if tensor is None else tensor.contiguous() for tensor in (inputs, codes.view(torch.uint8), scales, bias)
-    )
-    launch_matmul(
-        _unpacking_matmul,
-        FEW_ROWS_TILINGS if len(inputs) <= FEW_ROWS else TILINGS,
-        out,
-        inputs.shape[1],
-        *dense,
-        codes.shape[1],
-        scales.shape[1],
-        ELEMENT=ELEMENT_NAMES[codes.dtype],
-        BLOCK_ROWS=block_rows,
-        BLOCK_COLUMNS=block_columns,
-        STEP=DEPTH_STEP,
-    )
+    tilings = FEW_ROWS_TILINGS if len(inputs) <= FEW_ROWS else TILINGS
+    arguments = *contiguous(inputs, codes.view(torch.uint8), scales, bias), codes.shape[1], scales.shape[1]
+    layout = {"ELEMENT": ELEMENT_NAMES[codes.dtype], "BLOCK_ROWS": block_rows, "BLOCK_COLUMNS": block_columns}
+    launch_matmul(_unpacking_matmul, tilings, out, inputs.shape[1], *arguments, **layout, STEP=DEPTH_STEP)
     return out

@@ -1,4 +1,4 @@
-"""Other projects' attention kernels. None is required, and each joins the race if it is installed."""
+"""Attention's contenders: each tiling of dqc's own kernel, and other projects' kernels if they are installed."""
 
 from __future__ import annotations
 
@@ -14,15 +14,57 @@ import torch
 from torch import Tensor
 
 from dqc.backends import hardware
-from dqc.backends.attention_problem import SIXTEEN_BITS, AttentionKernel, AttentionProblem, Operands
+from dqc.backends.attention.problem import SIXTEEN_BITS, AttentionKernel, AttentionProblem, Operands
+from dqc.backends.refusals import triton_refusal
 from dqc.errors import first_line
 from dqc.kernels.attention import value_scales
 
 logger = logging.getLogger(__name__)
 
+TRITON = "triton_attention"
+WIDEST_HEAD = 256
+
+
+class TritonAttention(AttentionKernel):
+    gives_reference = True
+
+    def __init__(self, queries: int) -> None:
+        """A program takes so many queries."""
+        self.name, self.queries = f"{TRITON}_{queries}", queries
+
+    def refusal(self, problem: AttentionProblem) -> str | None:
+        if refusal := own_kernel_refusal(problem):
+            return refusal
+        from dqc.kernels.gpu.attention import tilings_for
+
+        tilings = tilings_for(max(problem.width, problem.value_width))
+        return None if self.queries in (tiling.queries for tiling in tilings) else "is a tiling for other heads"
+
+    def attend(self, operands: Operands, mode: str) -> Tensor:
+        from dqc.kernels.gpu.attention import tilings_for, triton_attention
+
+        tilings = tilings_for(max(operands.query.shape[3], operands.value.shape[3]))
+        return triton_attention(*operands, mode, next(tiling for tiling in tilings if tiling.queries == self.queries))
+
+    @property
+    def family(self) -> str:
+        return TRITON
+
+
+def own_kernel_refusal(problem: AttentionProblem) -> str | None:
+    """Why no tiling can take the problem."""
+    if max(problem.width, problem.value_width) > WIDEST_HEAD:
+        return f"takes heads up to {WIDEST_HEAD} wide"
+    if refusal := triton_refusal(problem.device, (8, 9) if problem.mode == "fp8" else (8, 0)):
+        return refusal
+    return None if problem.dtype in SIXTEEN_BITS else "needs BF16 or FP16"
+
+
+TRITON_TILINGS = tuple(map(TritonAttention, (128, 64, 32)))
+
 
 class Peer(AttentionKernel):
-    """Its limits are data, read from its package's source."""
+    """Another project's kernel. Its limits are data, read from its package's source."""
 
     module: str
     # The first digits of the compute capabilities that it runs on.

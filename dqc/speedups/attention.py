@@ -1,4 +1,4 @@
-"""Quantize the attention of any module that calls torch's `scaled_dot_product_attention`.
+"""`attention`: run Q·K and P·V on 8-bit tensor cores, in any module that calls torch's `scaled_dot_product_attention`.
 
 Models reach that function by many routes: diffusers' dispatcher, their own processors, transformers' interface. So
 the module keeps its code, and runs under a torch function mode that takes the call. `torch.compile` traces through it.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -16,8 +16,87 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
-from dqc.backends.attention import quantized_attention
-from dqc.errors import warn_once
+from dqc.backends.attention import kernel_label, quantized_attention
+from dqc.errors import DqcError, suggest, warn_once
+from dqc.models.patterns import Patterns
+from dqc.models.roles import Role
+from dqc.models.structure import attention_layers
+from dqc.plan import LayerPlan
+from dqc.speedups.base import Speedup
+
+# Both have INT8 Q·K. P·V is in 16 bits for int8, and in FP8 for fp8.
+MODES = ("int8", "fp8")
+
+
+class QuantizedAttention(Speedup):
+    """The setting is a mode, and the state gives each quantized layer's."""
+
+    key, off = "attention", "none"
+
+    def parse(self, given: Any) -> str | None:
+        word, choices = str(given).strip().lower(), ("none", *MODES)
+        if word not in choices:
+            raise DqcError(
+                f"Unknown attention {given!r:.80}.{suggest(word, choices)} Choose from: {', '.join(choices)}."
+            )
+        return word if word in MODES else None
+
+    def state_for(self, setting: str, component: str, model: nn.Module, ignore: Patterns) -> dict[str, str]:
+        label, layers = component or "The model", attention_layers(model)
+        if not (chosen := [name for name in layers if not ignore.matching(component, name)]):
+            why = f"`ignore` covers all {len(layers)} of its attention layers" if layers else "its blocks have none"
+            raise DqcError(f"{label} gets no quantized attention: {why}. Remove `attention`, or narrow `ignore`.")
+        if wrapped := [name for name in chosen if "forward" in vars(layers[name])]:
+            raise DqcError(
+                f"The forward of {wrapped[0]} is compiled or wrapped by a hook, so its attention cannot be replaced. "
+                "Quantize first, and compile, offload or enable parallelism afterwards."
+            )
+        return dict.fromkeys(chosen, setting)
+
+    def parse_state(self, stored: Any) -> dict[str, str]:
+        if not isinstance(stored, dict) or not all(mode in MODES for mode in stored.values()):
+            raise DqcError(f"The checkpoint's attention is {stored!r:.80}, which this dqc does not know. Upgrade dqc.")
+        return stored
+
+    def apply(self, model: nn.Module, state: dict[str, str] | None) -> None:
+        modes, layers = state or {}, attention_layers(model)
+        if unknown := modes.keys() - layers.keys():
+            raise DqcError(
+                f"The checkpoint quantizes the attention {min(unknown)}, but {type(model).__name__} has no such layer. "
+                "Restore its config.json, or quantize the model again with this diffusers."
+            )
+        for name, layer in (layers | quantized_attentions(model)).items():
+            set_attention(layer, modes.get(name, "none"))
+
+    def state_of(self, model: nn.Module) -> dict[str, str] | None:
+        return {name: layer.attention_mode for name, layer in quantized_attentions(model).items()} or None
+
+    def trials(self, steps: int, scheduler: Any, arguments: Mapping[str, Any]) -> tuple[str, ...]:
+        return MODES
+
+    def layers(self, model: nn.Module) -> Collection[str]:
+        return attention_layers(model)
+
+    def rows(self, component: str, model: nn.Module, device: torch.device) -> Iterator[LayerPlan]:
+        """These layers hold no weights of their own."""
+        dtypes = (tensor.dtype for tensor in model.parameters() if tensor.is_floating_point())
+        dtype, modes = min(dtypes, key=lambda dtype: dtype.itemsize, default=torch.bfloat16), self.state_of(model) or {}
+        for name in attention_layers(model):
+            if mode := modes.get(name):
+                kernel, why = kernel_label(mode, dtype, device), "the recipe sets attention"
+                yield LayerPlan(
+                    component, name, (), None, kernel, 0, 0, why, Role.ATTENTION, device.type == "cpu", mode
+                )
+            else:
+                yield LayerPlan(component, name, (), None, "exact attention", 0, 0, "ignored", Role.ATTENTION)
+
+    def note(self, component: str, state: Any, device: torch.device) -> str | None:
+        if device.type != "cpu":
+            return None
+        return "A CPU emulates quantized attention. That predicts a GPU's picture, but is slower than exact attention."
+
+    def label(self, setting: str) -> str:
+        return f"{setting} attention"
 
 
 class QuantAttention(nn.Module):

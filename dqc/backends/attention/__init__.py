@@ -16,9 +16,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from dqc.backends import attention_check, attention_peers, attention_triton, timing
-from dqc.backends.attention_check import TILE
-from dqc.backends.attention_problem import AttentionKernel, AttentionProblem, Operands, exact_attention
+from dqc.backends import timing
+from dqc.backends.attention import kernels
+from dqc.backends.attention.problem import TILE, AttentionKernel, AttentionProblem, Operands, exact_attention, fault
 from dqc.backends.race import UNQUANTIZED, Race, Result
 from dqc.errors import DqcError, RunError, suggest, warn_once
 from dqc.kernels.attention import reference_attention
@@ -98,12 +98,12 @@ def quantized_attention(
 
 def contenders(problem: AttentionProblem) -> list[AttentionKernel]:
     """All but the host's, in the order that they are expected to win. DQC_ATTENTION may name those to keep."""
-    kernels = (*attention_peers.PEERS, *attention_triton.KERNELS)
-    known = [attention_triton.NAME, *(peer.name for peer in attention_peers.PEERS)]
+    everyone = (*kernels.PEERS, *kernels.TRITON_TILINGS)
+    known = [kernels.TRITON, *(peer.name for peer in kernels.PEERS)]
     pin = os.environ.get("DQC_ATTENTION", "").lower().replace(",", " ").split()
     if name := next((name for name in pin if name not in known), None):
         raise DqcError(f"DQC_ATTENTION names no kernel {name!r}.{suggest(name, known)} Known: {', '.join(known)}.")
-    return [kernel for kernel in kernels if kernel.family in (pin or known) and kernel.refusal(problem) is None]
+    return [kernel for kernel in everyone if kernel.family in (pin or known) and kernel.refusal(problem) is None]
 
 
 def kernel_label(mode: str, dtype: torch.dtype, device: torch.device) -> str:
@@ -112,9 +112,9 @@ def kernel_label(mode: str, dtype: torch.dtype, device: torch.device) -> str:
         return REFERENCE
     used = {
         kernel.label
-        for (problem, _), kernels in list(_winners.items())
+        for (problem, _), winners in list(_winners.items())
         if (problem.mode, problem.device) == (mode, device)
-        for kernel in list(kernels.values())
+        for kernel in list(winners.values())
     }
     willing = contenders(AttentionProblem(mode, dtype, device, USUAL_WIDTH, USUAL_WIDTH))
     return ", ".join(sorted(used)) or next((kernel.label for kernel in willing if not kernel.is_exact), EXACT)
@@ -143,20 +143,20 @@ def _choose(problem: AttentionProblem, host: str, operands: Operands) -> Attenti
 def _race(problem: AttentionProblem, host: HostKernel, operands: Operands) -> AttentionKernel:
     """The times are those of this very call, with its lengths, its strides and its mask."""
     others = {kernel.name: kernel for kernel in contenders(problem)}
-    kernels = {UNQUANTIZED: host, **others}
+    entrants = {UNQUANTIZED: host, **others}
     lengths = operands.query.shape[2], operands.key.shape[2]
 
-    def fault(name: str) -> str | None:
-        if found := attention_check.fault(problem, kernels[name], *lengths):
+    def check(name: str) -> str | None:
+        if found := fault(problem, entrants[name], *lengths):
             return found
-        kernels[name].attend(operands, problem.mode)  # A kernel may raise or hang only at the real size.
+        entrants[name].attend(operands, problem.mode)  # A kernel may raise or hang only at the real size.
         return None
 
     def seconds(name: str) -> float:
-        return timing.seconds(lambda: kernels[name].attend(operands, problem.mode), problem.device)
+        return timing.seconds(lambda: entrants[name].attend(operands, problem.mode), problem.device)
 
     releases = [kernel.release() for kernel in others.values()]
-    race = Race(problem.device, (repr(problem), Size.of(operands), host.name, releases), list(others), fault, seconds)
+    race = Race(problem.device, (repr(problem), Size.of(operands), host.name, releases), list(others), check, seconds)
     try:
         result = race.result()
     except torch.OutOfMemoryError:
@@ -164,21 +164,21 @@ def _race(problem: AttentionProblem, host: HostKernel, operands: Operands) -> At
         return host
     for name, found in result.faults.items():
         warn_once(f"The attention kernel {name} failed its check on {problem.device}: {found.text}.")
-    return kernels[_winner(problem, kernels, result, lengths)]
+    return entrants[_winner(problem, entrants, result, lengths)]
 
 
 def _winner(
-    problem: AttentionProblem, kernels: dict[str, AttentionKernel], result: Result, lengths: tuple[int, int]
+    problem: AttentionProblem, entrants: dict[str, AttentionKernel], result: Result, lengths: tuple[int, int]
 ) -> str:
-    exact = result.fastest([name for name in kernels if kernels[name].is_exact], problem.device) or UNQUANTIZED
-    quantized = result.fastest([name for name in kernels if not kernels[name].is_exact], problem.device)
+    exact = result.fastest([name for name in entrants if entrants[name].is_exact], problem.device) or UNQUANTIZED
+    quantized = result.fastest([name for name in entrants if not entrants[name].is_exact], problem.device)
     if quantized and result.seconds[quantized] < CLEAR_WIN * result.seconds[exact]:
         return quantized
     if quantized:
         why = "that is faster for {} queries and {} keys".format(*lengths)
-    elif refusal := attention_triton.kernel_refusal(problem):
+    elif refusal := kernels.own_kernel_refusal(problem):
         why = f"dqc's kernel {refusal}"
     else:
         why = "no quantized kernel took the call and passed its check"
-    warn_once(f"attention: {problem.mode} runs as {kernels[exact].label} on {problem.device}, because {why}.")
+    warn_once(f"attention: {problem.mode} runs as {entrants[exact].label} on {problem.device}, because {why}.")
     return exact

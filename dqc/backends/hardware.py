@@ -7,6 +7,7 @@ import os
 import torch
 
 from dqc.errors import DqcError, first_line
+from dqc.kernels.probation import triton_version as triton_version
 
 # These cap the instructions that torch's CPU libraries use, and so change which backend is right.
 ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ STORE = "store"
 # Each step makes an FP32 tensor in `evaluate`, so a video's rows are taken a few at a time.
 VALUES_AT_ONCE = 1 << 24
 # On FP32 values: in Triton, and in torch.
-POINTWISE: dict[str, tuple[str, Callable[..., Tensor]]] = {
+POINTWISE: dict[str, tuple[str, Any]] = {
     "add": ("{0} + {1}", torch.add),
     "sub": ("{0} - {1}", torch.sub),
     "mul": ("{0} * {1}", torch.mul),

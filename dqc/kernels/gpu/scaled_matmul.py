@@ -188,7 +188,7 @@ def triton_block_matmul(
 ) -> Tensor:
     """FP8 with FP32 scales, as DeepSeek-V3 has: [rows, in] in blocks of 1×128, times [out, in] in 128×128."""
     operands = contiguous(inputs, input_scales, weight, weight_scales, bias)
-    out = empty_product(*operands, dtype)
+    out = empty_product(inputs, input_scales, weight, weight_scales, bias, dtype)
     launch_matmul(_block_matmul, BLOCK_TILINGS, out, inputs.shape[1], *operands, BLOCK=BLOCK)
     return out
 
@@ -226,7 +226,7 @@ def triton_mx_matmul(
 ) -> Tensor:
     """[rows, in] × [out, in], each E4M3 or packed E2M1, with an E8M0 scale for each 32 columns. For sm100 and later."""
     operands = contiguous(inputs, input_scales, weight, weight_scales, bias)
-    out = empty_product(*operands, dtype)
+    out = empty_product(inputs, input_scales, weight, weight_scales, bias, dtype)
     left, right = ("e2m1" if codes.dtype == torch.uint8 else "e4m3" for codes in (inputs, weight))
     depth, widths = 32 * weight_scales.shape[1], (inputs.shape[1], weight.shape[1])
     launch_matmul(_mx_matmul, MX_TILINGS, out, depth, *operands, *widths, LEFT=left, RIGHT=right, STEP=DEPTH_STEP)

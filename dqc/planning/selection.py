@@ -63,15 +63,15 @@ def select(recipe: Recipe, recipes: Mapping[str, Recipe], models: Mapping[str, n
         for component, model in models.items():
             for key, setting in (recipe.speedups | recipe.components.get(component, recipe).speedups).items():
                 listed.setdefault(component, []).extend(SPEEDUPS[key].layers(model) if setting else ())
-        _require_matches(recipe.ignore, listed)
+        require_matches(recipe.ignore, listed)
         followers = {component: layers[component] for component, own in recipes.items() if own is recipe}
-        _require_matches((*(recipe.include or ()), *recipe.overrides), followers)
+        require_matches((*(recipe.include or ()), *recipe.overrides), followers)
 
     selection: Selection = {}
     for component, own in recipes.items():
         if own is not recipe:
-            _require_matches(own.ignore, {component: listed[component]})
-            _require_matches((*(own.include or ()), *own.overrides), {component: layers[component]})
+            require_matches(own.ignore, {component: listed[component]})
+            require_matches((*(own.include or ()), *own.overrides), {component: layers[component]})
         rules = _Rules(component, models[component], own, recipe)
         selection[component] = {name: rules.decide(name, layer) for name, layer in layers[component].items()}
         if own.method != "none" and own is not recipe:
@@ -173,7 +173,7 @@ class _Rules:
         return {pattern for patterns in lists for pattern in patterns.matching(self.component, name)}
 
 
-def _require_matches(patterns: tuple[str, ...], layers: Mapping[str, Collection[str]]) -> None:
+def require_matches(patterns: tuple[str, ...], layers: Mapping[str, Collection[str]]) -> None:
     names = [(component, name) for component in layers for name in layers[component]]
     for pattern, matched in Patterns(patterns).layers_matched(names).items():
         if matched:
@@ -229,7 +229,7 @@ def choose_speedups(recipe: Recipe, models: Mapping[str, nn.Module]) -> dict[str
                 component: [name for name, _ in (*model.named_modules(), *model.named_parameters())]
                 for component, model in models.items()
             }
-            _require_matches(recipe.ignore, names)
+            require_matches(recipe.ignore, names)
     return chosen
 
 

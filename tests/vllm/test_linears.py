@@ -64,13 +64,6 @@ def test_patterns_follow_layers_into_their_fused_names(caplog):
         method_of("qkv", overrides={"*.to_v": "int8"})
 
 
-def test_a_pattern_that_matched_nothing_is_reported(caplog):
-    layer = vllm_layer("column", 64, config_of(recipe="fp8", ignore="blocks.0.porj"))
-    layer.weight.weight_loader(layer.weight, torch.zeros(256, 64))
-    layer.quant_method.process_weights_after_loading(layer)
-    assert "Did you mean 'blocks.0.proj'" in caplog.text
-
-
 @pytest.mark.parametrize("keys", [{"recipe": "fp8"}, {"recipe": "fp8", "ignore": "*"}])
 def test_codes_are_never_taken_for_weights(keys):
     layer = vllm_layer("column", 64, config_of(**keys))

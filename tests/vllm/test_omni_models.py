@@ -130,6 +130,16 @@ def test_attention_is_quantized_in_the_same_layers(tmp_path, is_stored):
     assert relative_error(omnis_output("Wan 2.1", options), expected) < 0.6 * relative_error(expected, exact)
 
 
+def test_a_misspelt_pattern_is_refused_and_one_for_a_layer_that_omni_keeps_is_not(tmp_path):
+    def serve(pattern):
+        omnis_output("Wan 2.1", options_for(tmp_path, {"method": "dqc", "recipe": "int8", "ignore": [pattern]}))
+
+    FAMILIES["Wan 2.1"].build().save_pretrained(tmp_path)
+    serve("condition_embedder.time_proj")
+    with pytest.raises(dqc.DqcError, match=r"matches no layer\. Did you mean 'blocks\.0\.ffn\.net\.2'"):
+        serve("blocks.0.fnn.net.2")
+
+
 def test_a_checkpoint_served_by_hub_id_is_read_as_a_folder_is(tmp_path, monkeypatch):
     snapshot = tmp_path / "models--owner--qwen" / "snapshots" / ("a" * 40)
     saved("Qwen-Image", snapshot, "int8")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import sys
 from collections.abc import Iterable, Mapping
 from itertools import chain
@@ -18,15 +17,13 @@ from vllm.model_executor.layers.quantization.inc import INCConfig
 from dqc.backends import parse_pin
 from dqc.checkpoint.foreign import omni_names
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
-from dqc.errors import DqcError, suggest
+from dqc.errors import DqcError
 from dqc.integrations.vllm.linear import DqcLinearMethod, PlainLinearMethod
 from dqc.models import structure
 from dqc.models.patterns import Patterns
 from dqc.planning.recipe import Recipe, RecipeLike
-from dqc.planning.selection import decide_unseen
+from dqc.planning.selection import decide_unseen, require_matches
 from dqc.quant_methods import QuantSpec
-
-logger = logging.getLogger(__name__)
 
 
 class DqcQuantizationConfig(VllmQuantizationConfig):
@@ -50,7 +47,8 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
             )
         self.recipe = Recipe.of(({} if recipe is None else Recipe.of(recipe).to_dict()) | keys)
         self.pin = parse_pin(backend)
-        self._offered: list[str] = []
+        # Of the layers that the server has asked about.
+        self._offered: set[str] = set()
         specs = [setting.spec for setting in (self.recipe, *self.recipe.overrides.values())]
         if any(spec.is_calibrated for spec in specs if spec):
             raise DqcError("A server cannot calibrate. Run `dqc quantize` with this recipe, and serve its checkpoint.")
@@ -81,6 +79,14 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
     def get_config_filenames() -> list[str]:
         return []
 
+    def maybe_update_config(self, model_name: str, *unused: Any, **unused_keys: Any) -> None:
+        """Called before the model is built. Without the plugin, codes could pass for weights, and typos unseen."""
+        if "vllm_omni" in sys.modules and not self.is_loader_extended:
+            raise DqcError(
+                "dqc's plugin for vLLM-Omni's loader is not active. Install dqc again, beside vLLM-Omni 0.30, and if "
+                "you set VLLM_PLUGINS, list dqc in it."
+            )
+
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase):
             return None
@@ -97,33 +103,23 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
             )
         if specs[0] is None:
             return PlainLinearMethod(prefix)
-        return DqcLinearMethod(
-            prefix,
-            list(chain(*names)),
-            list(filter(None, specs)),
-            isinstance(self, StoredConfig),
-            self.pin,
-            self._loaded,
-        )
+        is_stored = isinstance(self, StoredConfig)
+        return DqcLinearMethod(prefix, list(chain(*names)), list(filter(None, specs)), is_stored, self.pin)
 
     def attention_of(self, name: str) -> str:
+        self._offered.add(name)
         is_ignored = Patterns(self.recipe.ignore).matching("transformer", name)
         return "none" if is_ignored or not structure.NUMBERED_BLOCK.search(name) else self.recipe.attention
 
     def _spec_of(self, spellings: list[str]) -> QuantSpec | None:
-        self._offered.append(spellings[0])
+        self._offered.add(spellings[0])
         return decide_unseen(self.recipe, spellings[0]).spec
 
-    def _loaded(self) -> None:
-        """Only a warning: the server does not offer all its layers, so a sound pattern may match nothing."""
-        names, self._offered = self._offered, []
-        patterns = Patterns(
-            (*(self.recipe.include or ()), *self.recipe.ignore, *self.recipe.overrides) if names else ()
-        )
-        for pattern, matched in patterns.layers_matched([("transformer", name) for name in names]).items():
-            if not matched:
-                advice = suggest(pattern, names)
-                logger.warning("The pattern %r matches no layer that the server lets dqc quantize.%s", pattern, advice)
+    def check_patterns(self, tensor_names: Iterable[str]) -> None:
+        """Against the checkpoint's layers too, since the server does not offer all of them."""
+        layers = self._offered | {name.removesuffix(".weight") for name in tensor_names}
+        patterns = *(self.recipe.include or ()), *self.recipe.ignore, *self.recipe.overrides
+        require_matches(patterns, {"transformer": layers})
 
 
 class StoredConfig(DqcQuantizationConfig):
@@ -137,21 +133,13 @@ class StoredConfig(DqcQuantizationConfig):
         self.has_attention = bool(self.attention)
         _refuse_what_needs_steps(any(spec.wide_steps for spec in self.layers.values()), stored.speedups)
 
-    def maybe_update_config(self, model_name: str, *unused: Any, **unused_keys: Any) -> None:
-        """Called before the model is built. Omni would read the codes of the layers that it keeps as weights."""
-        if "vllm_omni" in sys.modules and not self.is_loader_extended:
-            raise DqcError(
-                "dqc's plugin for vLLM-Omni's loader is not active. Install dqc again, beside vLLM-Omni 0.30, and if "
-                "you set VLLM_PLUGINS, list dqc in it."
-            )
-
     def attention_of(self, name: str) -> str:
         return self.attention.get(name, "none")
 
     def _spec_of(self, spellings: Iterable[str]) -> QuantSpec | None:
         return next((self.layers[name] for name in spellings if name in self.layers), None)
 
-    def _loaded(self) -> None:
+    def check_patterns(self, tensor_names: Iterable[str]) -> None:
         """A checkpoint has no patterns."""
 
 

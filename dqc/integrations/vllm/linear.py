@@ -43,7 +43,6 @@ class DqcLinearMethod(LinearMethodBase):
     specs: list[QuantSpec]
     is_stored: bool
     pin: tuple[str, ...]
-    on_loaded: Callable[[], None]
 
     def create_weights(
         self,
@@ -81,7 +80,6 @@ class DqcLinearMethod(LinearMethodBase):
             raise DqcError(f"The checkpoint has no {name} for part {number + 1} of {self.prefix}. Copy it again.")
         for linear in layer.dqc:
             linear.prepare(linear.weight_codes.device, linear.compute_dtype)
-        self.on_loaded()
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
         if self.gathers:

@@ -46,6 +46,8 @@ from dqc.models.components import ALONE, is_denoiser
 logger = logging.getLogger(__name__)
 
 NamedTensors = Iterator[tuple[str, Tensor]]
+# The attribute of a loader that lists what it has read.
+TENSOR_NAMES = "_dqc_tensor_names"
 
 # A plugin cannot add an attention backend to Omni's registry, but can replace one. Every platform accepts this one,
 # and for it models put all their masking into the mask.
@@ -58,12 +60,15 @@ def extend_loader() -> None:
         return
     plain_read, plain_load = getattr(loader, "_get_weights_iterator", None), loader.load_model
     if plain_read is None or "source" not in inspect.signature(plain_read).parameters:
-        logger.warning("dqc does not know this vLLM-Omni's loader, so it cannot serve dqc's checkpoints.")
+        logger.warning("dqc does not know this vLLM-Omni's loader, so it will refuse to quantize with it.")
         return
 
     @functools.wraps(plain_read)
     def read(self: Any, source: Any, model: nn.Module | None = None) -> NamedTensors:
-        return as_the_server_takes_them(plain_read(self, source, model), source, model)
+        names = vars(self).setdefault(TENSOR_NAMES, [])
+        for name, tensor in as_the_server_takes_them(plain_read(self, source, model), source, model):
+            names.append(name.removeprefix(source.prefix))
+            yield name, tensor
 
     @functools.wraps(plain_load)
     def load_model(self: Any, *args: Any, **kwargs: Any) -> nn.Module:
@@ -77,6 +82,8 @@ def extend_loader() -> None:
         pipeline = plain_load(self, *args, **kwargs)
         if config.has_attention:
             set_modes(pipeline, config.attention_of)
+        if names := vars(self).pop(TENSOR_NAMES, None):
+            config.check_patterns(names)
         return pipeline
 
     loader._get_weights_iterator, loader.load_model = read, load_model

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from dqc.checkpoint.components import Component, list_components, without_components
 from dqc.checkpoint.foreign import bundles, layers, renaming
@@ -73,8 +73,10 @@ def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
     index, components = list_components(location)
     name, stored = _main_model(parts, components, path, flag_tensors, model_class)
     others = {} if model_class else _other_models(parts, components, name, path)
-    notes = _notes_on_unused(parts, path, is_pipeline=bool(others))
-    models = {name: replace(stored, notes=(*stored.notes, *notes))} | others
+    _require_no_orphan_scales(parts, path)
+    if parts and index is not None and not model_class:
+        _refuse_unused(parts, path, name)
+    models = {name: stored} | others
     wishes = bundles.scheduler_settings(flag_tensors)
     settings = _scheduler_settings(wishes, components.get("scheduler"), path, can_change=bool(others))
     if not others:
@@ -89,7 +91,8 @@ def _config_location(path: Path, tensors: Tensors, options: HubOptions) -> Locat
         return Location(options.config, options)
     usual = renaming.usual_config(decode(tensors, {}, path))
     try:
-        return Location(usual["pretrained_model_name_or_path"], replace(options, subfolder=usual.get("subfolder")))
+        subfolder = usual.get("subfolder") or options.subfolder
+        return Location(usual["pretrained_model_name_or_path"], replace(options, subfolder=subfolder))
     except DqcError as error:
         raise DqcError(
             f"{path.name} needs the configs of its model, which diffusers takes for {error} If it is another model, or "
@@ -152,15 +155,18 @@ def _other_models(parts: list[Part], components: dict[str, Component], main: str
     return found
 
 
-def _notes_on_unused(parts: list[Part], path: Path, is_pipeline: bool) -> list[str]:
+def _require_no_orphan_scales(parts: list[Part], path: Path) -> None:
     strays = layers.quantized_layers(next((part.tensors for part in parts if not part.prefix), {}))
     if orphans := [layer for layer, own in strays.items() if "weight_codes" not in own]:
         raise DqcError(f"{path} holds scales for {some_names(orphans)}, but no such weight. Export it again.")
-    if not parts:
-        return []
+
+
+def _refuse_unused(parts: list[Part], path: Path, main: str) -> NoReturn:
     names = ", ".join(f"{part.prefix}*" if part.prefix else some_names(part.names) for part in parts)
-    why = "no component of the pipeline has a place for it" if is_pipeline else "only one model is read from this file"
-    return [f"{path.name}: {names} is ignored, since {why}."]
+    raise DqcError(
+        f"{path.name} also holds {names}, which would be lost: dqc cannot make a pipeline with that from this file and "
+        f"the weights in the --config folder. To take the {main} alone, pass --subfolder {main} (subfolder=)."
+    )
 
 
 def _scheduler_settings(

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dqc.checkpoint.components import Component, list_components, lone_component
-from dqc.checkpoint.foreign import comfy
+from dqc.checkpoint.foreign import comfy, modelopt
 from dqc.checkpoint.foreign.layers import has_quantized_tensors
 from dqc.checkpoint.foreign.model import read_model
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
@@ -25,6 +25,7 @@ from dqc.models.classes import CONFIG_KEY
 from dqc.models.components import Kind, kinds_of, main_component, named
 
 logger = logging.getLogger(__name__)
+MAX_FILE_NAME_BYTES = 255
 
 
 @dataclass(frozen=True)
@@ -143,6 +144,8 @@ class ModelFolder:
             if twice := tensors.keys() & header.keys():
                 raise DqcError(f"{min(twice)} is in two shards of {self.folder}. Copy or download the model again.")
             tensors |= header
+        if not self.quantization:
+            modelopt.require_real_quantization(tensors, self.folder)
         if self.quantization or not (self.config.get(CONFIG_KEY) is not None or has_quantized_tensors(tensors)):
             # With only attention or a step cache, the weights are plain, and can still be quantized.
             quantization = self.quantization if self.quantization and self.quantization.layers else None
@@ -172,6 +175,13 @@ def _shards(index_path: Path) -> list[Path]:
     if not isinstance(weight_map, dict) or not weight_map:
         raise DqcError(f"{index_path} lists no tensors. Copy or download the model again.")
     for name in weight_map.values():
-        if not isinstance(name, str) or Path(name).name != name or not name.endswith(".safetensors") or "\0" in name:
-            raise DqcError(f"{index_path} points at {name!r}, which is not a shard beside it. Do not trust this copy.")
+        if not isinstance(name, str) or not _is_shard_name(name):
+            raise DqcError(
+                f"{index_path} points at {name!r:.80}, which is not a shard beside it. Do not trust this copy."
+            )
     return [index_path.with_name(name) for name in sorted(set(weight_map.values()))]
+
+
+def _is_shard_name(name: str) -> bool:
+    is_plain = name.isprintable() and len(name.encode()) <= MAX_FILE_NAME_BYTES
+    return is_plain and Path(name).name == name and name.endswith(".safetensors")

@@ -10,6 +10,7 @@ import torch
 
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
+from dqc.errors import DqcError
 from dqc.models.classes import CONFIG_KEY
 from dqc.speedups import States, parse_states
 
@@ -28,6 +29,8 @@ class StoredModel:
     notes: tuple[str, ...] = ()
     # False if it is known only from headers on the hub.
     is_here: bool = True
+    # Another tool's formats whose activations that tool quantizes, and dqc does not.
+    unrounded_formats: tuple[str, ...] = ()
 
     @property
     def files(self) -> list[Path]:
@@ -51,6 +54,15 @@ class StoredModel:
         if self.quantization:
             return self.quantization.dtype
         return self.converted_dtype or commonest_dtype(self.tensors.values(), COMPUTE_DTYPES.values())
+
+    def require_hosts_arithmetic(self) -> None:
+        """For a score, which must be that of the file in the program that runs it."""
+        if self.unrounded_formats:
+            raise DqcError(
+                f"{self.origin.name} has layers in {' and '.join(self.unrounded_formats)}, whose activations its own "
+                "program quantizes and dqc does not, so a score would flatter it. Make the pictures in that program, "
+                "and compare the folders."
+            )
 
 
 def is_quantized_by_dqc(config: dict[str, Any]) -> bool:

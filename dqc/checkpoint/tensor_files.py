@@ -16,12 +16,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import torch
-from pydantic import NonNegativeInt, TypeAdapter
+from pydantic import Field, TypeAdapter
 from torch import Tensor
 
+from dqc.checkpoint.stored_text import parse_json
 from dqc.errors import DqcError, first_line
 
 DTYPES = {
@@ -42,7 +43,8 @@ DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 COPY_PIECE = 1 << 22
-MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+MAX_HEADER_BYTES = 25_000_000
+MAX_NAME_LENGTH, MAX_DIMENSIONS = 512, 16
 _LENGTH = struct.Struct("<Q")
 # A file's size, and the times at which it and its inode last changed.
 FileVersion = tuple[int, int, int]
@@ -171,14 +173,17 @@ def read_metadata(path: Path) -> dict[str, str]:
     return _parse(path)[1]
 
 
+_Count = Annotated[int, Field(ge=0, lt=1 << 62)]
+
+
 @dataclass(frozen=True)
 class _Entry:
     dtype: str
-    shape: list[NonNegativeInt]
-    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+    shape: Annotated[list[_Count], Field(max_length=MAX_DIMENSIONS, fail_fast=True)]
+    data_offsets: tuple[_Count, _Count]
 
 
-_HEADER = TypeAdapter(tuple[dict[str, str], dict[str, _Entry]])
+_ENTRY = TypeAdapter(_Entry)
 
 
 def _parse(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
@@ -189,10 +194,17 @@ def _parse(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
                 raise DqcError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in that folder.")
             file.seek(0)
             (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
-            if length > min(MAX_HEADER_BYTES, version[0]):
+            if length > version[0]:
                 raise ValueError("it does not start with a safetensors header")
-            header = {**json.loads(file.read(length))}
-        metadata, entries = _HEADER.validate_python((header.pop("__metadata__", None) or {}, header))
+            if length > MAX_HEADER_BYTES:
+                raise ValueError(f"its header has more than {MAX_HEADER_BYTES:,} bytes, which is dqc's limit")
+            header = {**parse_json(file.read(length))}
+        metadata = {**(header.pop("__metadata__", None) or {})}
+        if not all(isinstance(value, str) for value in metadata.values()):
+            raise ValueError("its metadata is not text")
+        if any(len(name) > MAX_NAME_LENGTH for name in header):
+            raise ValueError(f"a tensor's name has more than {MAX_NAME_LENGTH} characters")
+        entries = {name: _ENTRY.validate_python(entry) for name, entry in header.items()}
         tensors, start, end = {}, _LENGTH.size + length, 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
             tensors[name] = StoredTensor.described(path, start + end, entry.dtype, entry.shape, version)
@@ -200,7 +212,7 @@ def _parse(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
                 raise ValueError(f"the header misplaces {name}")
         if start + end != version[0]:
             raise ValueError(f"it has {version[0]:,} bytes, and its header describes {start + end:,}")
-    except (OSError, ValueError, TypeError, RecursionError, struct.error) as error:
+    except (OSError, ValueError, TypeError, struct.error) as error:
         raise DqcError(
             f"{path} is missing, cut short or damaged ({first_line(error)}). Copy or download it again."
         ) from error

@@ -7,7 +7,6 @@ of the files. A piece is quantized as it arrives, handed on, and dropped.
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -29,8 +28,6 @@ from dqc.models import classes
 from dqc.quant_methods import WHOLE
 from dqc.quant_methods.scales import E8M0_NAN
 from dqc.quant_methods.weight import Fields, field_blocks, fields_of
-
-logger = logging.getLogger(__name__)
 
 UNQUANTIZED_DTYPES = (*COMPUTE_DTYPES.values(), torch.float64)
 
@@ -153,7 +150,7 @@ def _match_tensors(model: nn.Module, source: StoredModel) -> dict[str, ReadableT
     wanted, layers = disk_tensors(model), quant_layers(model)
     _restore_true_dtypes(found, wanted, layers)
     fields = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
-    _require_agreement(wanted, found, source, exact=fields)
+    _require_agreement(model, wanted, found, source, exact=fields)
     return {name: found[name] for name in wanted}
 
 
@@ -189,7 +186,7 @@ def _restore_true_dtypes(
 
 
 def _require_agreement(
-    wanted: dict[str, Tensor], found: dict[str, ReadableTensor], source: StoredModel, exact: set[str]
+    model: nn.Module, wanted: dict[str, Tensor], found: dict[str, ReadableTensor], source: StoredModel, exact: set[str]
 ) -> None:
     """Floats may be stored in another dtype, except those in `exact`."""
     cure = "The weights and config.json do not belong together: copy or download the model again."
@@ -198,8 +195,11 @@ def _require_agreement(
         raise DqcError(f"{source.origin} lacks {some_names(missing)}. {cure}")
     if surplus and source.quantization:
         raise DqcError(f"{source.origin} holds {some_names(surplus)}, which its config does not explain. {cure}")
-    if surplus and classes.library_of(source.model_class) == "diffusers":  # A text encoder is often half a model.
-        logger.warning("%s holds %s, which the model does not use.", source.origin, some_names(surplus))
+    if surplus := classes.unexplained(model, surplus):
+        raise DqcError(
+            f"{source.origin} holds {some_names(surplus)}, which its config does not explain. {cure} If the model is "
+            "meant to run without them, load it with from_pretrained and call save_pretrained, which drops them."
+        )
     for name, tensor in wanted.items():
         stored = found[name]
         castable = name not in exact and tensor.dtype in UNQUANTIZED_DTYPES and stored.dtype in UNQUANTIZED_DTYPES

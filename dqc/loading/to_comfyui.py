@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,10 +29,7 @@ from dqc.loading.load_plan import LoadPlan
 from dqc.loading.stream import Stream
 from dqc.loading.to_memory import ready_to_stream
 from dqc.models import classes
-from dqc.planning.selection import chosen_layers
 from dqc.quant_methods.weight import Fields, empty_fields, field_blocks, part_of
-
-logger = logging.getLogger(__name__)
 
 
 def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, force: bool, offload: Offload) -> LoadPlan:
@@ -58,12 +54,6 @@ def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, forc
         with load_plan.unchanged_inputs(), load_plan.verifying(file_names):
             for component, name in file_names.items():
                 ComfyFile(load_plan.streams[component], device).write(staging.folder / name, provenance)
-    specs = (spec for _, _, spec in chosen_layers(load_plan.choices.selection))
-    if any(spec.method == "fp8" and spec.activations and not spec.static_activations for spec in specs):
-        logger.warning(
-            "ComfyUI casts FP8 activations without a scale, so it clips them at ±448, which dqc does not. If its "
-            "pictures suffer, calibrate scales with `static_activations: true` in a recipe, or pass --weight-only."
-        )
     return load_plan
 
 

@@ -84,10 +84,9 @@ def sdxl(tmp_path_factory):
     )
 
 
-def test_sdxl_opens_as_in_diffusers(sdxl, tmp_path, caplog):
+def test_sdxl_opens_as_in_diffusers(sdxl, tmp_path):
     file = write(tmp_path / "xl.safetensors", sdxl[1] | {"embedding_manager.x": torch.ones(2)})
     opened = dqc.load(file, config=sdxl[0])
-    assert "embedding_manager.x is ignored" in caplog.text
     expected = diffusers.StableDiffusionXLPipeline.from_single_file(file, config=str(sdxl[0]), local_files_only=True)
     for name in ("unet", "vae", "text_encoder", "text_encoder_2"):
         assert_holds(getattr(opened, name), getattr(expected, name).state_dict(), **EXACT)
@@ -134,9 +133,10 @@ def test_each_part_is_judged_by_its_own_tensors(tmp_path):
     assert relative_error(paint(opened), paint(pipe)) < 0.1
 
 
-def test_no_other_model_stands_in_for_a_part_that_cannot_be_read(tmp_path, caplog):
+def test_no_other_model_stands_in_for_a_part_that_cannot_be_read(tmp_path):
     pipe = toy()
     state = prefixed(PREFIX, maker_state(pipe.transformer)) | prefixed("vae.", ldm_vae(pipe.vae))
     file = write(tmp_path / "all.safetensors", state | {"text_encoders.other.transformer.x.weight": torch.ones(2, 2)})
-    assert isinstance(dqc.load(file, config=TOY_FLUX), diffusers.FluxTransformer2DModel)
-    assert "vae.*, text_encoders.other.transformer.* is ignored" in caplog.text
+    with pytest.raises(dqc.DqcError, match=r"vae\.\*, text_encoders\.other\.transformer\.\*.*--subfolder transformer"):
+        dqc.load(file, config=TOY_FLUX)
+    assert isinstance(dqc.load(file, config=TOY_FLUX, subfolder="transformer"), diffusers.FluxTransformer2DModel)

@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import dqc
+from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.single_file import open_source
 from tests.support.families import FAMILIES
 from tests.support.models import relative_error
 from tests.support.single_files import PREFIX, assert_holds, descriptor, maker_state, prefixed, set_maker_state, write
@@ -68,6 +70,8 @@ def test_each_format_gives_comfy_kitchens_weights(tmp_path, caplog, monkeypatch,
     assert {row.method for row in dqc.plan_of(opened) if "blocks" in row.name or "norm_out" in row.name} == {method}
     assert relative_error(FLUX.run(opened), FLUX.run(model)) < (0.15 if case == "nvfp4" else 0.04)
     assert (f"× {note})" in caplog.text) if note else ("dequantized" not in caplog.text)
+    (stored,) = open_source(file, HubOptions(config=tmp_path)).models.values()
+    assert stored.unrounded_formats == ((note,) if method == "none" else ())
 
 
 @pytest.mark.parametrize("case", ["mxfp8", "nvfp4"])

@@ -20,6 +20,7 @@ from tests.support.cli import dqc_command, python
 from tests.support.families import FAMILIES
 from tests.support.loras import factors, pipeline_folder, save
 from tests.support.models import CALIBRATION, relative_error
+from tests.support.single_files import descriptor
 
 kitchen = pytest.importorskip("comfy_kitchen.tensor")
 
@@ -111,7 +112,8 @@ def test_where_no_scale_is_shared_the_file_is_the_model_that_dqc_would_run(metho
     flux, lora = FAMILIES["FLUX.1"], tmp_path / "lora.safetensors"
     save(lora, factors("transformer.transformer_blocks.0.attn.to_k", 32, 32, alpha=0.01)[0])
     file = export(folder_of("FLUX.1"), method, tmp_path / "model.safetensors", lora=lora)
-    online = dqc.load(folder_of("FLUX.1"), method, lora=lora)
+    modulation = ["*.norm*.linear"] if method == "int8" else []
+    online = dqc.load(folder_of("FLUX.1"), {"method": method, "ignore": modulation}, lora=lora)
     assert torch.equal(flux.run(dqc.load(file, config=folder_of("FLUX.1"))), flux.run(online))
     with safe_open(file, "pt") as opened:
         record = json.loads(opened.metadata()["dqc"])
@@ -137,6 +139,40 @@ def test_comfy_kitchens_int8_matmul_agrees_with_dqcs(folder_of, tmp_path, monkey
     assert relative_error(torch.nn.functional.linear(x, weight, state["blocks.0.ffn.2.bias"]), our_result) < 2e-3
 
 
+def as_comfyui_runs(state, layer, shape, x):
+    """Its linear layer quantizes the input unless the file or the format forbids it, and comfy-kitchen multiplies."""
+    weight, described = as_comfyui_loads(state, layer, shape)
+    if not described.get("full_precision_matrix_mult") and described["format"] != "int8_tensorwise":
+        usual = torch.ones(()) if described["format"] == "float8_e4m3fn" else None
+        scale = state.get(f"{layer}.input_scale", usual)
+        options = {} if scale is None else {"scale": scale}
+        x = kitchen.QuantizedTensor.from_float(x, weight._layout_cls, **options).dequantize()
+    return torch.nn.functional.linear(x, weight, state[f"{layer}.bias"])
+
+
+@pytest.mark.parametrize("method", ERRORS)
+def test_a_default_export_is_right_in_comfyui_and_any_file_is_read_as_it_runs(method, folder_of, tmp_path, monkeypatch):
+    folder, layer, x = folder_of("Wan 2.1"), "blocks.0.ffn.2", 2000 * torch.randn(32, 64) * torch.rand(32, 1)
+    state = load_file(file := export(folder, method, tmp_path / "model.safetensors"))
+    exact = dqc.load(folder).blocks[0].ffn.net[2](x)
+    described = json.loads(bytes(state[f"{layer}.comfy_quant"].tolist()))
+    flipped = described | {"full_precision_matrix_mult": not described.get("full_precision_matrix_mult")}
+    other = state | {f"{layer}.comfy_quant": descriptor(**flipped)}
+    files = file, save(tmp_path / "other.safetensors", other)
+    ours = [dqc.load(path, config=folder).blocks[0].ffn.net[2](x) for path in files]
+    monkeypatch.setattr(torch, "_int_mm", lambda a, b: a.int() @ b.int())
+    theirs = [as_comfyui_runs(tensors, layer, (32, 64), x) for tensors in (state, other)]
+    assert relative_error(theirs[0], exact) < 1.5 * ERRORS[method]
+    for our_result, their_result in zip(ours, theirs, strict=True):
+        assert relative_error(our_result, their_result) < 2e-3
+
+
+def test_int8_leaves_modulation_unquantized(folder_of):
+    plan = quantize_files(folder_of("FLUX.1"), dqc.Recipe.of("int8"), None, layout="comfyui")
+    assert all(row.spec.activations for row in plan if row.spec)
+    assert next(row for row in plan if row.name == "transformer_blocks.0.norm1.linear").spec is None
+
+
 def test_calibration_gives_a_fused_layer_one_input_scale_and_keeps_gptqs_codes(tmp_path):
     block = "single_transformer_blocks.0"
     recipe = {"method": "fp8", "granularity": "tensor", "static_activations": True, "include": f"{block}.*"}
@@ -149,12 +185,11 @@ def test_calibration_gives_a_fused_layer_one_input_scale_and_keeps_gptqs_codes(t
     assert state["single_blocks.0.linear1.input_scale"].shape == ()
 
 
-def test_a_folder_gets_a_file_for_each_denoiser_and_a_model_card(tmp_path, caplog):
+def test_a_folder_gets_a_file_for_each_denoiser_and_a_model_card(tmp_path):
     denoisers = {name: FAMILIES["Wan 2.1"].build() for name in ("transformer", "transformer_2")}
     wan, out = pipeline_folder(tmp_path / "wan", diffusers.WanPipeline, **denoisers), tmp_path / "out"
     command = "quantize", wan, "-m", "fp8", "--format", "comfyui", "-o"
-    result = dqc_command(*command, out)
-    assert "±448" in result.output + caplog.text
+    assert dqc_command(*command, out).exit_code == 0
     assert sorted(path.name for path in out.glob("*.safetensors")) == [
         f"wan-fp8-{name}.safetensors" for name in denoisers
     ]
@@ -183,6 +218,8 @@ def test_what_comfyui_learns_from_shapes_and_flags_is_there(tmp_path):
     ("recipe", "message"),
     [
         ("mxfp4", "cannot hold mxfp4"),
+        ({"method": "fp8", "activations": "fp8"}, "without static_activations"),
+        ({"method": "int8", "activations": "none"}, "cannot hold int8 rotated weight-only"),
         ({"method": "fp8", "granularity": "channel"}, "cannot hold fp8( weight-only)?,"),
         ({"method": "int8", "ignore": "*.proj_mlp"}, "to_q and .*proj_mlp treated differently"),
         ({"method": "int8", "overrides": {"*.to_k": {"method": "int8", "rotation": 16}}}, "to_k treated differently"),

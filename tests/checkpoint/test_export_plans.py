@@ -1,6 +1,9 @@
 """What decides an export: the recipe's fields, never the wording of a label or a reason."""
 
+import json
+import re
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import pytest
 import torch
@@ -8,6 +11,7 @@ import torch
 import dqc
 from dqc.checkpoint.foreign.export import LayerKind
 from dqc.checkpoint.foreign.layouts import LAYOUTS
+from dqc.checkpoint.tensor_files import read_header
 from dqc.loading import choices
 from dqc.loading.file_to_file import quantize_files
 from dqc.quant_methods import QuantSpec
@@ -93,3 +97,16 @@ def test_layers_that_vllm_fuses_share_nvfp4s_tensor_scale(tmp_path):
     ours, theirs = model.blocks[0].attn1, dqc.load(tmp_path / "out").blocks[0].attn1
     assert len({float(layer.fields["weight_scale_2"]) for layer in (theirs.to_q, theirs.to_k, theirs.to_v)}) == 1
     assert relative_error(theirs.to_q.dequantize(), ours.to_q.weight) < 0.12
+
+
+def test_vllm_and_sglang_both_read_modelopts_ignore_list_as_meant(tmp_path):
+    """FLUX.1's dual-stream names are parts of its single-stream ones, which are quantized."""
+    FAMILIES["FLUX.1"].build().save_pretrained(tmp_path / "model")
+    recipe = dqc.Recipe.of({"method": "nvfp4", "activations": "none"})
+    plan = quantize_files(tmp_path / "model", recipe, out := tmp_path / "out", layout="modelopt")
+    entries = json.loads((out / "config.json").read_text())["quantization_config"]["ignore"]
+    for row in plan:
+        in_vllm = any(entry in row.name or fnmatchcase(row.name, entry) for entry in entries)
+        in_sglang = any(re.fullmatch(".*".join(map(re.escape, entry.split("*"))), row.name) for entry in entries)
+        assert in_vllm == in_sglang == (row.spec is None), row.name
+    assert all(tensor.shape for tensor in read_header(next(out.glob("*.safetensors"))).values())

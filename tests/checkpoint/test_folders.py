@@ -87,8 +87,8 @@ def test_scales_are_applied_in_a_component_that_the_recipe_leaves_alone(folder, 
 
 
 @pytest.mark.parametrize("is_swizzled", [False, True])
-@pytest.mark.parametrize("is_file", [False, True])
-def test_modelopts_extras_are_ignored_and_its_swizzled_scales_noticed(tmp_path, is_swizzled, is_file):
+@pytest.mark.parametrize(("is_file", "has_header"), [(False, False), (False, True), (True, True)])
+def test_modelopts_extras_are_ignored_and_its_swizzled_scales_noticed(tmp_path, is_swizzled, is_file, has_header):
     """The toy's scales have one shape either way, and ModelOpt's header is the same too."""
     model = toy().transformer
     dqc.quantize(model, {"method": "nvfp4", "activations": "none"})
@@ -98,11 +98,36 @@ def test_modelopts_extras_are_ignored_and_its_swizzled_scales_noticed(tmp_path, 
     edit(folder / "config.json", lambda own: own | {"quantization_config": config})
     state = load_file(folder / WEIGHTS) | {"transformer_blocks.0.attn.q_bmm_quantizer._amax": torch.ones(())}
     state |= {name: swizzle(t) for name, t in state.items() if is_swizzled and name.endswith(".weight_scale")}
-    file = write(
-        tmp_path / "x.safetensors" if is_file else folder / WEIGHTS, state, quantization_config=json.dumps(config)
-    )
+    header = {"quantization_config": json.dumps(config)} if has_header else {}
+    file = write(tmp_path / "x.safetensors" if is_file else folder / WEIGHTS, state, **header)
     opened = dqc.load(file, config=TOY_FLUX) if is_file else dqc.load(folder)
     assert_holds(opened, model.state_dict(), **EXACT)
+
+
+@pytest.mark.parametrize("sign", ["ranges", "state"])
+def test_modelopts_simulated_quantization_is_not_taken_for_the_original(folder, sign):
+    file = folder / "transformer" / WEIGHTS
+    if sign == "state":
+        file.with_name("modelopt_state.pth").touch()
+    else:
+        write(
+            file,
+            {name: t.clone() for name, t in load_file(file).items()} | {"x.weight_quantizer._amax": torch.ones(())},
+        )
+    with pytest.raises(dqc.DqcError, match="export_hf_checkpoint"):
+        dqc.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("component", "count"),
+    [("transformer", "num_single_layers"), ("text_encoder", "num_hidden_layers"), ("text_encoder_2", "num_layers")],
+)
+def test_blocks_that_the_config_leaves_out_are_refused(folder, tmp_path, component, count):
+    edit(folder / component / "config.json", lambda config: config | {count: config[count] - 1})
+    result = dqc_command("quantize", folder, "-m", "int8", "-o", tmp_path / "out")
+    assert result.exit_code == 2
+    assert "config does not explain" in " ".join(result.output.split())
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import json
 
+import diffusers
 import gguf
 import numpy as np
 import pytest
@@ -164,6 +165,9 @@ def test_a_dqc_checkpoints_own_file_is_not_read_without_its_config(tmp_path, wan
 def write_gguf(path, state, kinds):
     """Return the state that the file stands for. The gguf package cannot quantize K-quants, so those get noise."""
     writer, meant, rng = gguf.GGUFWriter(path, "flux"), {}, np.random.default_rng(0)
+    writer.add_token_list([f"word{number}" for number in range(40)])
+    writer.add_token_scores([0.5] * 40)
+    writer.add_custom_alignment(64)
     for number, (name, tensor) in enumerate(state.items()):
         kind, values = kinds[number % len(kinds)] if tensor.ndim > 1 else Type.F32, tensor.float().numpy()
         block, size = gguf.GGML_QUANT_SIZES[kind]
@@ -209,6 +213,24 @@ def test_compare_scores_any_such_file(tmp_path):
     q8, e5m2, t5 = (candidate.psnr.mean for candidate in report.candidates)
     assert 10 < e5m2 < q8 < 90
     assert 30 < t5 < 90
+
+
+def test_compare_refuses_a_file_whose_host_would_compute_it_worse(tmp_path):
+    stored, _ = scaled_fp8(maker_state(toy().transformer), "qkv", dtype=E5M2)
+    file = write(tmp_path / "e5m2.safetensors", stored | {"scaled_fp8": torch.zeros(0)})
+    with pytest.raises(dqc.DqcError, match=r"E5M2 with scales.* would flatter it"):
+        dqc.compare(TOY_FLUX, [file], ["a red circle"], **QUICK)
+
+
+def test_a_buffer_may_be_absent_only_if_the_model_computes_it(tmp_path):
+    model = FAMILIES["SD3"].build()
+    model.save_config(tmp_path)
+    state = {name: tensor for name, tensor in model.state_dict().items() if name != "pos_embed.pos_embed"}
+    assert_holds(load(tmp_path, state), model.state_dict(), **EXACT)
+    vae = diffusers.AutoencoderKLFlux2(block_out_channels=(8,) * 4, norm_num_groups=2, layers_per_block=1)
+    vae.save_config(tmp_path)
+    with pytest.raises(dqc.DqcError, match=r"lacks bn\.running_var"):
+        load(tmp_path, {name: tensor for name, tensor in vae.state_dict().items() if name != "bn.running_var"})
 
 
 def test_a_file_opens_as_a_given_class(tmp_path, wan):

@@ -17,9 +17,10 @@ _PART = re.compile(
     r"(model\.diffusion_model|first_stage_model|(audio_)?vae|vocoder|text_encoder(_\d)?"
     r"|(cond_stage_model|conditioner\.embedders\.\d+|text_encoders\.\w+)\.(transformer|model))\."
 )
-# What training saved beside the weights: averaged copies, a VAE's loss, the noise schedule, and CLIP's temperature.
+# What training saved beside the weights: averaged copies, a VAE's loss, the noise schedule, CLIP's unused head.
 _TRAINING_STATE = re.compile(
     r"(.+\.)?model_ema\.|(first_stage_model\.)?loss\.|denoiser\.sigmas$|model_sampling\.sigmas$|(.+\.)?logit_scale$"
+    r"|embedding_manager\.|cond_stage_model\.text_projection$"
     r"|(betas|logvar|lvlb_weights|posterior_\w+|\w*alphas_cumprod\w*)$"
 )
 # Flag -> what it turns on in the denoiser's config. As in ComfyUI, a model with no such setting ignores it.
@@ -90,5 +91,7 @@ def scheduler_settings(flags: Tensors) -> dict[str, dict[str, Any]]:
     settings = {flag: dict(own) for flag, own in SCHEDULER_FLAGS.items() if flag in flags}
     for flag, own in settings.items():
         if flag.startswith("edm_vpred."):
-            own[flag.removeprefix("edm_vpred.")] = float(flags[flag].whole().max())
+            if flags[flag].numel != 1:
+                raise DqcError(f"{flag} in {flags[flag].path} is not one number. Download the file again.")
+            own[flag.removeprefix("edm_vpred.")] = float(flags[flag].whole())
     return settings

@@ -6,7 +6,6 @@ A layer is described by its own `comfy_quant` tensor or by the header's `_quanti
 
 from __future__ import annotations
 
-import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,11 +18,13 @@ from dqc.checkpoint.foreign.layers import FP8_LABELS, Usage, plain_cast, require
 from dqc.checkpoint.foreign.swizzle import swap_nibbles
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.lazy_tensors import Computed, mapped
-from dqc.checkpoint.tensor_files import ReadableTensor, read_metadata
+from dqc.checkpoint.stored_text import parse_json
+from dqc.checkpoint.tensor_files import HeldTensor, ReadableTensor, read_metadata
 from dqc.errors import DqcError
 from dqc.quant_methods.rotation import GROUPS, rotate
 
 MARKER, DESCRIPTOR, METADATA_KEY = "scaled_fp8", "comfy_quant", "_quantization_metadata"
+MAX_DESCRIPTOR_BYTES = 1 << 16
 # Format -> the dtype of its codes.
 FORMATS = {
     "float8_e4m3fn": torch.float8_e4m3fn,
@@ -58,7 +59,7 @@ class ComfyLayers:
         metadata: dict[str, Any] = {}
         for path in {tensor.path for tensor in tensors.values() if tensor.path.suffix.lower() == ".safetensors"}:
             try:
-                metadata |= json.loads(read_metadata(path).get(METADATA_KEY, '{"layers": {}}'))["layers"]
+                metadata |= parse_json(read_metadata(path).get(METADATA_KEY, '{"layers": {}}'))["layers"]
             except (ValueError, KeyError, TypeError) as error:
                 raise DqcError(f"The quantization metadata in {path} is damaged. Download it again.") from error
         return cls({name: tensor for name, tensor in tensors.items() if is_description(name)}, metadata, is_weight_only)
@@ -77,13 +78,28 @@ class ComfyLayers:
                 f"{layer} in {codes.path} is quantized, but the file does not say how. Start from the original."
             )
         # A marker of two elements asks for unquantized activations.
-        is_weight_only = self.is_weight_only or (markers and self.descriptions[max(markers, key=len)].numel == 2)
-        return scaled_weight(layer, own, Usage("static" if "input_scale" in own and not is_weight_only else "none"))
+        is_wide = self.descriptions[max(markers, key=len)].numel == 2 if markers else "input_scale" not in own
+        activations = self._activations("float8_e4m3fn", own, is_wide)
+        return scaled_weight(layer, _with_input_scale(own), Usage(activations))
+
+    def _activations(self, format_name: str, own: Tensors, asks_for_full_precision: bool) -> str:
+        """As ComfyUI runs the layer on a GPU that has the format. It quantizes the inputs of linear layers alone."""
+        if self.is_weight_only or len(own["weight_codes"].shape) != 2:
+            return "none"
+        if FORMATS[format_name] == torch.int8:  # These kernels quantize their own input, whatever the file asks for.
+            return "dynamic"
+        if asks_for_full_precision:
+            return "none"
+        if format_name == "nvfp4":
+            return "static" if "input_scale" in own else "tensor"
+        return "dynamic" if format_name == "mxfp8" else "static"
 
     def _description(self, layer: str, path: Path) -> dict[str, Any] | None:
         try:
             if descriptor := self.descriptions.get(f"{layer}.{DESCRIPTOR}"):
-                described = json.loads(descriptor.whole().numpy().tobytes())
+                if descriptor.nbytes > MAX_DESCRIPTOR_BYTES:
+                    raise ValueError("it is too long")
+                described = parse_json(descriptor.whole().numpy().tobytes())
             else:
                 bare = layer.removeprefix("model.").removeprefix("diffusion_model.")
                 names = [name for name in (layer, bare, f"model.diffusion_model.{bare}") if name in self.metadata]
@@ -108,17 +124,13 @@ class ComfyLayers:
         require_fields(layer, own, "weight_scale")
         unpack = PACKED_READERS.get(name)
         rotation = described.get("convrot_groupsize", GROUPS[0]) if unpack or described.get("convrot") else 0
-        if rotation not in (0, *GROUPS):
+        if type(rotation) is not int or rotation not in (0, *GROUPS):
             raise DqcError(
                 f"{layer} in {codes.path} is rotated in groups of {rotation}, and dqc rotates in groups of up to "
                 f"{GROUPS[0]}. Start from the original weights."
             )
-        if self.is_weight_only or described.get("full_precision_matrix_mult"):
-            activations = "none"
-        elif "input_scale" in own and not unpack and name != "mxfp8":
-            activations = "static"
-        else:
-            activations = "tensor" if name.startswith("float8") else "dynamic"
+        activations = self._activations(name, own, bool(described.get("full_precision_matrix_mult")))
+        own = _with_input_scale(own)
         usage = Usage(activations, rotation=rotation, is_swizzled=name in SCALE_BYTES)
         if name in SCALE_BYTES and own["weight_scale"].dtype.itemsize == 1:
             own = own | {"weight_scale": replace(own["weight_scale"], dtype=SCALE_BYTES[name])}
@@ -130,6 +142,11 @@ class ComfyLayers:
         return weight
 
 
+def _with_input_scale(own: Tensors) -> Tensors:
+    """ComfyUI casts FP8 activations under a scale of 1 if the file has none, and so clips them at ±448."""
+    return {"input_scale": HeldTensor.of(own["weight_codes"].path, torch.ones(()))} | own
+
+
 def _w4a4(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) -> ReadableTensor:
     """Two's complement INT4 under one scale a row."""
 
@@ -138,7 +155,9 @@ def _w4a4(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
 
     packed = own["weight_codes"]
     codes = mapped(packed, signed, torch.int8, (packed.shape[0], 2 * packed.shape[1]))
-    return Dequantized.of("W4A4", scaled_weight(layer, own | {"weight_codes": codes}, usage))
+    return Dequantized.of(
+        "W4A4", scaled_weight(layer, own | {"weight_codes": codes}, usage), usage.activations != "none"
+    )
 
 
 def _w4a8(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) -> ReadableTensor:
@@ -151,7 +170,8 @@ def _w4a8(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
         group_scales = replace(group_scales, dtype=torch.float8_e4m3fn)
     rows, group = packed.shape[0], described.get("group_size", 16)
     groups = group_scales.numel // rows
-    bits = next((bits for bits in PLANES if groups * group * bits == packed.shape[1] * 8), 0)
+    columns = groups * group if type(group) is int else 0
+    bits = next((bits for bits in PLANES if columns * bits == packed.shape[1] * 8), 0)
     shapes = ((group_scales, (rows, groups)), (codebook, (1 << bits,)), (correction, (groups, rows)))
     if not bits or any(tensor and tensor.shape != shape for tensor, shape in shapes):
         raise DqcError(f"The codes, scales and codebook of {layer} in {packed.path} do not fit. Export it again.")
@@ -173,7 +193,8 @@ def _w4a8(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
         offsets = correction.whole()[:, start:stop].T.repeat_interleave(codes.shape[1] // groups, 1)
         return weight.rows(start, stop) + rotate(offsets, usage.rotation)
 
-    return Dequantized.of(f"{label} with zero points", Computed(packed.path, torch.float32, codes.shape, corrected))
+    values = Computed(packed.path, torch.float32, codes.shape, corrected)
+    return Dequantized.of(f"{label} with zero points", values, usage.activations != "none")
 
 
 def _unpack(packed: Tensor, bits: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +11,7 @@ from torch import nn
 from dqc.checkpoint.foreign.export import FolderLayout, Inputs, LayerKind
 from dqc.checkpoint.foreign.layers import Usage
 from dqc.checkpoint.foreign.omni import renamed, unquantized_names
+from dqc.checkpoint.stored_text import matches
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
 from dqc.layers import quant_layers
@@ -44,7 +44,7 @@ def usages(config: Mapping[str, Any], path: Path) -> Callable[[str], Usage]:
 
     def usage_of(layer: str) -> Usage:
         def closeness(target: str) -> int:
-            is_pattern = target.startswith("re:") and re.match(target[3:], layer) is not None
+            is_pattern = target.startswith("re:") and matches(target[3:], layer)
             return 3 if target == layer else 2 if is_pattern else int(target == "Linear")
 
         inputs = max(groups, key=lambda group: max(map(closeness, group["targets"]), default=0)).get(

@@ -80,6 +80,7 @@ class Layout:
         recipes = (recipe, *recipe.components.values())
         settings: list[Setting] = [*recipes, *(own for one in recipes for own in one.overrides.values())]
         self._asks_for_rotation = any(setting.rotation for setting in settings)
+        self._asks_for_activations = any(setting.activations not in (None, "none") for setting in settings)
         self._asks_for_granularity = any("granularity" in setting.model_fields_set for setting in settings)
 
     def amend(self, selection: Selection, models: Mapping[str, nn.Module]) -> Selection:

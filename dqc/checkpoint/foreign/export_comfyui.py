@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -18,6 +19,7 @@ from dqc.checkpoint.maker_names import maker_tensors
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
 from dqc.models.components import is_denoiser
+from dqc.models.roles import Role
 from dqc.planning.selection import Decision, Selection
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.rotation import group_for
@@ -38,10 +40,11 @@ _MEASURED_LAYERS = ("*_embedder", "*_embedder.*", "img_in", "txt_in", "proj_out"
 
 class ComfyUI(Layout):
     name = "comfyui"
+    # ComfyUI has no dynamic scale for FP8 activations, and always quantizes those of an INT8 layer.
     kinds = (
-        *(LayerKind("fp8", inputs, "tensor") for inputs in (Inputs.DYNAMIC, Inputs.STATIC, Inputs.UNQUANTIZED)),
-        *(LayerKind("int8", inputs, rotated=True) for inputs in (Inputs.DYNAMIC, Inputs.UNQUANTIZED)),
-        *(LayerKind(method, inputs) for method in ("int8", "mxfp8") for inputs in (Inputs.DYNAMIC, Inputs.UNQUANTIZED)),
+        *(LayerKind("fp8", inputs, "tensor") for inputs in (Inputs.STATIC, Inputs.UNQUANTIZED)),
+        *(LayerKind("int8", rotated=rotated) for rotated in (True, False)),
+        *(LayerKind("mxfp8", inputs) for inputs in (Inputs.DYNAMIC, Inputs.UNQUANTIZED)),
         *(LayerKind("nvfp4", inputs) for inputs in (Inputs.DYNAMIC, Inputs.STATIC, Inputs.UNQUANTIZED)),
     )
 
@@ -58,7 +61,18 @@ class ComfyUI(Layout):
         has_block_scales = decision.spec is not None and decision.spec.weights.block_columns
         if has_block_scales and any(fnmatchcase(name, glob) for glob in _MEASURED_LAYERS):
             return "ComfyUI reads the model's sizes from its shape"
+        if decision.spec and decision.spec.method == "int8" and decision.role is Role.MODULATION:
+            return "modulation, which ComfyUI would not run weight-only in int8"
         return super()._why_unquantized(model, name, decision)
+
+    def _amended(self, model: nn.Module, name: str, decision: Decision) -> Decision:
+        spec = decision.spec
+        if spec and spec.method == "fp8" and LayerKind.of(spec).inputs is Inputs.DYNAMIC:
+            if self._asks_for_activations:
+                self._refuse("fp8 activations without static_activations, since ComfyUI would clip them at ±448")
+            why = f"{decision.why}; weight-only, since ComfyUI clips FP8 inputs unless static_activations scales them"
+            decision = replace(decision, spec=replace(spec, activations=None), why=why)
+        return super()._amended(model, name, decision)
 
     def _fusions(self, model: nn.Module, specs: Specs) -> Iterable[list[str]]:
         weights = (parts for name, parts in maker_tensors(model).items() if name.endswith(".weight"))

@@ -158,6 +158,8 @@ def _activations(method: str, weights: Scheme, usage: Usage) -> Scheme | None:
         return None
     if weights.block_rows > 1:
         return replace(weights, block_rows=1)
+    if usage.activations == "tensor" and method == "nvfp4":
+        return replace(METHODS[method], outer_block=(WHOLE, WHOLE))
     if usage.activations == "tensor":
         return replace(weights, block_rows=WHOLE)
     return replace(METHODS[method], outer_block=weights.outer_block) if method == "mxfp4" else METHODS[method]
@@ -197,7 +199,7 @@ def _dequantized(own: Tensors, usage: Usage) -> Dequantized | None:
 
     element = FP8_LABELS.get(codes.dtype, str(codes.dtype).removeprefix("torch."))
     label = f"{element} with {'block scales' if across > 1 or down not in (1, rows) else 'scales'}"
-    return Dequantized.of(label, Computed(codes.path, torch.float32, codes.shape, compute))
+    return Dequantized.of(label, Computed(codes.path, torch.float32, codes.shape, compute), usage.activations != "none")
 
 
 def _reciprocal(scales: ReadableTensor) -> ReadableTensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +31,7 @@ def layer_reader(config: Any, tensors: Tensors, path: Path) -> LayerReader:
         else:
             raise DqcError(f"{path} was quantized by another tool ({method}). Start from the original weights.")
         usages = {layer: usage_of(layer) for layer in quantized_layers(tensors)}
-    except (AttributeError, KeyError, TypeError, re.error) as error:
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise DqcError(f"The quantization_config in {path} is damaged ({error!r}). Download it again.") from error
     if not usages:
         raise DqcError(f"{path} says that its model is quantized, but there is no quantized layer. Export it again.")

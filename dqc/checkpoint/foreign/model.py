@@ -6,8 +6,6 @@ ones. Last, a layer keeps its codes if dqc can run them there, and is dequantize
 
 from __future__ import annotations
 
-import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,11 +13,12 @@ from typing import Any
 
 import torch
 
-from dqc.checkpoint.foreign import comfy, layers, layouts, renaming
+from dqc.checkpoint.foreign import comfy, layers, layouts, modelopt, renaming
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig, tied_names
 from dqc.checkpoint.lazy_tensors import reshaped, runs_of
 from dqc.checkpoint.stored_model import StoredModel
+from dqc.checkpoint.stored_text import parse_json
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype, read_metadata, some_names
 from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS
@@ -31,13 +30,15 @@ def read_model(
     tensors: Tensors, model_class: Any, config: dict[str, Any], origin: Path, prefix: str = ""
 ) -> StoredModel:
     """`origin` is a model's folder or a single file, and `prefix` that of a bundle's part."""
-    model = classes.build_on_meta(model_class, config)
+    model = classes.build_on_meta(model_class, config, stored=tensors)
     weights = decode(tensors, config, origin, is_weight_only=classes.library_of(model_class) == "transformers")
     named, overlooked = renaming.with_model_names(weights, model, prefix)
     if (unpadded := _without_padding(weights, named, model)) != weights:
         weights = unpadded
         named, overlooked = renaming.with_model_names(weights, model, prefix)
     buffers = renaming.computed_buffers(named, model)
+    if buffers:
+        _require_computable(list(buffers), model, config, origin)
     named = _fitted(named, model) | buffers
     _require_all_used(model, named, overlooked, origin)
 
@@ -47,19 +48,28 @@ def read_model(
     in_use = {id(_source_of(named[name])) for name in kept}
     dequantized = [w for w in weights.values() if isinstance(w, Dequantized | QuantizedWeight) and id(w) not in in_use]
     dtype, notes = _compute_dtype(weights, dequantized), list(_notes(origin.name, dequantized, kept))
-    if buffers:
-        notes.append(f"{origin.name} lacks the buffer {some_names(list(buffers))}, so the model's own is kept.")
+    unrounded = {w.label for w in dequantized if isinstance(w, Dequantized) and w.host_rounds_inputs}
     specs = {name.removesuffix(".weight"): weight.spec for name, weight in kept.items()}
     for name, weight in kept.items():
         del named[name]
         named |= weight.on_disk(name.removesuffix(".weight"))
     quantization = QuantizationConfig(dtype, specs) if specs else None
-    return StoredModel(model_class, origin, config, quantization, named, dtype, tuple(notes))
+    return StoredModel(
+        model_class,
+        origin,
+        config,
+        quantization,
+        named,
+        dtype,
+        tuple(notes),
+        unrounded_formats=tuple(sorted(unrounded)),
+    )
 
 
 def decode(tensors: Tensors, config: dict[str, Any], origin: Path, is_weight_only: bool = False) -> Tensors:
     """One tensor for each of the unquantized model's, still under the file's names."""
     own = {name: tensor for name, tensor in tensors.items() if not comfy.is_description(name)}
+    modelopt.require_real_quantization(own, origin)
     if config.get(CONFIG_KEY) is not None:
         return layers.decode(own, layouts.layer_reader(config[CONFIG_KEY], own, origin / "config.json"))
     if len(own) == len(tensors) and layers.quantized_layers(own) and (stated := _config_in_header(origin)):
@@ -72,7 +82,7 @@ def _config_in_header(origin: Path) -> Any:
     if not origin.is_file() or origin.suffix.lower() != ".safetensors":
         return None
     try:
-        return json.loads(read_metadata(origin).get(CONFIG_KEY, "null"))
+        return parse_json(read_metadata(origin).get(CONFIG_KEY, "null"))
     except ValueError as error:
         raise DqcError(f"The {CONFIG_KEY} in the header of {origin} is damaged. Download it again.") from error
 
@@ -108,18 +118,18 @@ def _fitted(named: Tensors, model: Any) -> Tensors:
     return fitted
 
 
+def _require_computable(absent: list[str], model: Any, config: dict[str, Any], origin: Path) -> None:
+    """A constructor computes a position table. Statistics it only fills with a constant, and some buffers at random."""
+    again = classes.build_on_meta(type(model), config)
+    for name in absent:
+        buffer = model.get_buffer(name)
+        is_constant = buffer.is_floating_point() and buffer.numel() > 1 and buffer.min() == buffer.max()
+        if is_constant or not torch.equal(buffer, again.get_buffer(name)):
+            raise DqcError(f"{origin} lacks {name}, which the model cannot compute. Start from the original weights.")
+
+
 def _require_all_used(model: Any, named: Tensors, overlooked: list[str], origin: Path) -> None:
-    """Ignored: what the model's class lists as obsolete, and the layers that a text encoder leaves out of its model."""
-    obsolete = getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ()
-    surplus = [
-        name
-        for name in sorted({*named, *overlooked} - model.state_dict().keys())
-        if not any(re.search(pattern, name) for pattern in obsolete)
-    ]
-    if classes.library_of(type(model)) == "transformers":
-        owners = tuple(name.removesuffix("weight") for name in model.state_dict() if name.endswith(".weight"))
-        surplus = [name for name in surplus if name.startswith(owners)]
-    if surplus:
+    if surplus := classes.unexplained(model, {*named, *overlooked} - model.state_dict().keys()):
         raise DqcError(
             f"{origin} holds {some_names(surplus)}, which its config does not explain: {type(model).__name__} has no "
             "place for that. For a single file, check --config (config=); otherwise start from the original weights."

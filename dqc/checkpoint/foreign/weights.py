@@ -25,10 +25,12 @@ class Dequantized(ReadableTensor):
     # The format's name, for people.
     label: str
     values: ReadableTensor
+    # The program that the file is for quantizes this layer's activations.
+    host_rounds_inputs: bool = False
 
     @classmethod
-    def of(cls, label: str, values: ReadableTensor) -> Dequantized:
-        return cls(values.path, torch.float32, values.shape, label, values)
+    def of(cls, label: str, values: ReadableTensor, host_rounds_inputs: bool = False) -> Dequantized:
+        return cls(values.path, torch.float32, values.shape, label, values, host_rounds_inputs)
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.values.read(start, stop).float()

@@ -3,7 +3,8 @@
 In the order that a file passes through them:
 
 request    what the user asked for: a file, a scale and a component
-reading    a file as updates to layers: `keys` knows the trainers' spellings, `updates` the formulas and alpha
+reading    a file as updates to layers: `keys` knows the trainers' spellings, `updates` the formulas,
+           and `header` what the file says about alpha and its layout
 placing    which component each part of the file goes to: `names` knows diffusers' and the makers' names
 merging    the changed tensors, as lazy `matrices`
 """

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -100,8 +99,10 @@ def tucker(up: Matrix, core: Matrix, down: Matrix) -> Matrix:
 
 def kronecker(outer: Matrix, inner: Matrix) -> Matrix:
     def block(row: int, start: int, stop: int) -> Tensor:
-        return (outer.rows(row, row + 1)[:, :, None] * inner.rows(start, stop)[:, None, :]).flatten(1)
+        part = inner.rows(max(start - row * inner.height, 0), min(stop - row * inner.height, inner.height))
+        return (outer.rows(row, row + 1)[:, :, None] * part[:, None, :]).flatten(1)
 
-    return stacked(
-        [Matrix(inner.height, outer.width * inner.width, partial(block, row)) for row in range(outer.height)]
-    )
+    def rows(start: int, stop: int) -> Tensor:
+        return torch.cat([block(row, start, stop) for row in range(start // inner.height, -(-stop // inner.height))])
+
+    return Matrix(outer.height * inner.height, outer.width * inner.width, rows)

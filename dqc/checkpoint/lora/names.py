@@ -46,6 +46,9 @@ class ModelNames:
             for names in tied_names(model)
             for name in names
         }
+        self.row_count = sum(matrix_shape(shape)[0] for shape in self._shapes.values())
+        # diffusers' gated layers have the gate's rows second.
+        self._gated = {f"{name}.proj" for name, module in model.named_modules() if type(module).__name__ == "SwiGLU"}
         makers = maker_tensors(model)
         self.knows_makers_names = bool(makers)
         known = dict(_fusions(own)) | dict(_attention_of_single_blocks(makers)) | makers | own
@@ -70,7 +73,21 @@ class ModelNames:
             count = update.magnitudes.values.height * update.magnitudes.values.width
             if (count,) != (shape[1:2] if update.magnitudes.of_inputs else (height,)):
                 raise MisfitError(f"it has {count} DoRA magnitudes, and the model's weight is {[height, width]}")
-        return update, targets
+        return update, self._in_gate_order(layer, update, targets)
+
+    def _in_gate_order(self, layer: Layer, update: Update, targets: list[Rows]) -> list[Rows]:
+        name = targets[0].name
+        if update.is_gate_first and not self._gated:
+            raise MisfitError(f"its header says swiglu_gate_first, and dqc knows no such layer in {self._class_name}")
+        if update.is_gate_first is None or name.rpartition(".")[0] not in self._gated:
+            return targets
+        # The maker's name implies the gate first, and the rows have been placed so.
+        if flattened(name) != flattened(f"{layer.name}.{update.field}"):
+            if not update.is_gate_first:
+                raise MisfitError("its name says that the gate's rows come first, and its header says otherwise")
+            return targets
+        half = self._shapes[name][0] // 2
+        return [Rows(name, half, 2 * half), Rows(name, 0, half)] if update.is_gate_first else targets
 
     def _find(self, layer: Layer, field: str) -> list[Rows]:
         if layer.converted:

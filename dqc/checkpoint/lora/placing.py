@@ -1,9 +1,8 @@
-"""Which component each part of a LoRA file goes to. Every tensor is merged, warned of, or named in an error."""
+"""Which component each part of a LoRA file goes to. A part is left out only if the user aimed the file elsewhere."""
 
 from __future__ import annotations
 
 import hashlib
-import logging
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -23,7 +22,6 @@ from dqc.errors import DqcError, suggest
 from dqc.models import classes, components
 from dqc.models.components import ALONE
 
-logger = logging.getLogger(__name__)
 # Two spellings of one change may differ by their storage dtype's rounding.
 _SAME_CHANGE = 0.02
 
@@ -35,31 +33,14 @@ class _Placement:
     changes: dict[str, ModelChanges] = field(default_factory=dict)
     # The same, as people call them: a lone model has no name in its source.
     components: list[str] = field(default_factory=list)
-    # The keys of each part that is for some other component.
-    left_out: dict[Part, list[str]] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
 
 
 def read_changes(loras: Loras | None, source: Source) -> dict[str, ModelChanges]:
     """What the LoRAs do to each component. No factor is read until its weight is."""
-    placements = _place_all(loras, source)
     changes: defaultdict[str, ModelChanges] = defaultdict(list)
-    warnings = []
-    for placement in placements:
-        path = placement.lora.path
-        warnings += placement.warnings
+    for placement in _place_all(loras, source):
         for component, own in placement.changes.items():
             changes[component] += own
-        # A file may be given twice, with a scale for each of its parts.
-        for part, keys in placement.left_out.items():
-            if all(part in other.left_out for other in placements if other.lora.path == path):
-                warnings.append(
-                    f"{path.name} was merged into {' and '.join(placement.components)} alone. Its part for the "
-                    f"{_label(part)} ({some_names(keys)}) was left out. To merge that too, load the whole pipeline and "
-                    "name the file without a component, or merge it into that model when you load it."
-                )
-    for warning in dict.fromkeys(warnings):
-        logger.warning("%s", warning)
     return dict(changes)
 
 
@@ -71,6 +52,8 @@ def describe_loras(loras: Loras | None, source: Source) -> list[dict[str, Any]]:
         with path.open("rb") as file:
             digest = hashlib.file_digest(file, "sha256").hexdigest()
         records.append({"file": path.name, "sha256": digest, "scale": scale, "components": placement.components})
+        if placement.lora.alpha is not None:
+            records[-1]["alpha"] = placement.lora.alpha
     return records
 
 
@@ -87,36 +70,39 @@ class _Placer:
     def place(self, lora: Lora) -> _Placement:
         placement, models = _Placement(lora), self._eligible_models(lora)
         parts, embeddings = read_lora(lora, self.source, self.names_of)
-        if embeddings:
-            placement.warnings.append(
-                f"{lora.path.name} also holds textual inversion embeddings ({some_names(embeddings)}), which change "
-                "no weight and were left out. If its prompts use them, add them with load_textual_inversion."
-            )
+        left_out = [f"textual inversion embeddings ({some_names(embeddings)})"] if embeddings else []
         homes = {part: [name for name in models if self._is_home(part, name, models[name], parts)] for part in parts}
         if len(parts) == len(models) == 1 and (lora.component or Kind.DENOISER in parts or not self._lone_name()):
             homes = {part: list(models) for part in parts}  # One part for one model: its prefix no longer matters.
         for part, layers in parts.items():
             if not homes[part]:
-                placement.left_out[part] = [key for layer, _ in layers for key in layer.keys]
+                keys = [key for layer, _ in layers for key in layer.keys]
+                left_out.append(f"a part for the {_label(part)} ({some_names(keys)})")
                 continue
             fits = {name: fit(layers, self.names_of(models[name]), lora.scale) for name in homes[part]}
             if not (suited := [name for name in fits if not fits[name].problems]):
                 nearest = min(fits, key=lambda name: len(fits[name].problems))
                 refuse(lora, fits[nearest].problems, nearest)
             chosen, *others = suited
+            if others:
+                raise DqcError(
+                    f"{lora.path.name} fits both {chosen} and {others[0]}, and names neither. Say which it is for: "
+                    f"{lora.path.name}@{chosen} or {lora.path.name}@{others[0]}. For both, give it twice."
+                )
             self._require_unquantized(lora, models[chosen])
             placement.changes.setdefault(models[chosen], []).extend(fits[chosen].changes)
             placement.components = sorted({*placement.components, chosen})
-            if others:
-                placement.warnings.append(
-                    f"{lora.path.name} fits both {chosen} and {others[0]} and names neither, so it was merged into "
-                    f"{chosen} alone. To aim it, add the component: {lora.path.name}@{others[0]}, or with a scale, "
-                    f"{lora.path.name}:0.8@{others[0]}."
-                )
         if not placement.changes:
             raise DqcError(
                 f"{lora.path} is for the {' and the '.join(map(_label, parts))}, and would change nothing in "
                 f"{', '.join(models)}. Load that model, or aim the file at the component that it is for: FILE@NAME."
+            )
+        if left_out and not lora.component:
+            aimed = " and ".join(f"{lora.path.name}@{name}" for name in placement.components)
+            raise DqcError(
+                f"{lora.path.name} also holds {' and '.join(left_out)}, which dqc cannot merge into "
+                f"{', '.join(models)}. To merge only the rest, aim the file: {aimed}. A text encoder's part needs the "
+                "whole pipeline, and embeddings need load_textual_inversion."
             )
         return placement
 
@@ -152,7 +138,7 @@ class _Placer:
 
     def _names_of(self, component: str) -> ModelNames:
         stored = self.source.models[component]
-        return ModelNames(classes.build_on_meta(stored.model_class, stored.config))
+        return ModelNames(classes.build_on_meta(stored.model_class, stored.config, stored=stored.tensors))
 
     def _require_unquantized(self, lora: Lora, component: str) -> None:
         if self.source.models[component].quantization:

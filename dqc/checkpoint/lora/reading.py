@@ -11,11 +11,12 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from dqc.checkpoint.lora.header import Header
 from dqc.checkpoint.lora.keys import Kind, Layer, Part, group_keys
 from dqc.checkpoint.lora.matrices import MisfitError
 from dqc.checkpoint.lora.names import ModelNames
 from dqc.checkpoint.lora.request import Lora
-from dqc.checkpoint.lora.updates import Scaling, Update, updates_of
+from dqc.checkpoint.lora.updates import Update, updates_of
 from dqc.checkpoint.maker_names import Rows
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import HeldTensor, read_header, read_metadata, some_names
@@ -23,8 +24,6 @@ from dqc.errors import DqcError
 from dqc.models import classes
 
 Layers = list[tuple[Layer, list[Update]]]
-# Their trainers note one alpha for the whole file in its header, and diffusers honours it for them alone.
-_ALPHA_IN_HEADER = ("MiniMaxH3Transformer3DModel",)
 _LOADER = "LoraLoaderMixin"
 # Parts of the maker's denoiser that diffusers made components of their own, in LTX-2 and Anima.
 _SPLIT_OFF = ("connectors", "text_conditioner")
@@ -38,11 +37,10 @@ class LoraFile(NamedTuple):
 def read_lora(lora: Lora, source: Source, names_of: Callable[[str], ModelNames]) -> LoraFile:
     tensors = read_header(lora.path)
     layers, embeddings, problems = group_keys(tensors, source.models)
-    in_header = any(stored.model_class.__name__ in _ALPHA_IN_HEADER for stored in source.models.values())
-    scaling, read = Scaling.of(lora, read_metadata(lora.path), in_header), []
+    header, read = Header(lora, read_metadata(lora.path), layers), []
     for layer in layers:
         try:
-            read.append((layer, updates_of(layer, scaling)))
+            read.append((layer, updates_of(layer, header)))
         except MisfitError as misfit:
             problems |= dict.fromkeys(layer.keys, str(misfit))
     if problems:
@@ -79,6 +77,8 @@ def _with_other_families_names(layers: Layers, source: Source, names_of: Callabl
     pipeline_class = index and classes.find_class("diffusers", index["_class_name"])
     loaders = _loaders_for(source.models[denoiser].model_class, pipeline_class)
     heights = [updates[0].values.height for _, updates in own]
+    if sum(heights) > names.row_count:  # Small factors can claim any height, and each row would get a number.
+        return layers
     converted = _with_converted_names([layer for layer, _ in own], heights, loaders)
     others = [(layer, updates) for layer, updates in layers if layer.part is not Kind.DENOISER]
     return [*zip(converted, (updates for _, updates in own), strict=True), *others]

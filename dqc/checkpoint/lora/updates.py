@@ -2,80 +2,18 @@
 
 from __future__ import annotations
 
-import json
-import math
-import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import cache, partial, reduce
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
+from dqc.checkpoint.lora.header import Header
 from dqc.checkpoint.lora.keys import Layer
 from dqc.checkpoint.lora.matrices import Matrix, MisfitError, combined, kronecker, product, stored, tucker
-from dqc.checkpoint.lora.request import Lora
 from dqc.errors import DqcError
-
-# peft options under which the tensors alone do not say what the adapter computes.
-_UNMERGEABLE_OPTIONS = ("fan_in_fan_out", "use_qalora", "alora_invocation_tokens", "layer_replication")
-# These initializations subtract their starting point from the model, so the adapter belongs to other weights.
-_INITIALIZATIONS_THAT_CHANGE_THE_MODEL = ("pissa", "olora", "corda", "loftq", "lora_ga")
-
-
-@dataclass(frozen=True)
-class Scaling:
-    # peft's config. In a pipeline's file, each option has its component's prefix.
-    options: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, lora: Lora, metadata: Mapping[str, str], alpha_is_in_header: bool) -> Scaling:
-        try:
-            options = lora.adapter_config | json.loads(metadata.get("lora_adapter_metadata", "{}"))
-        except (ValueError, TypeError) as error:
-            raise DqcError(f"The adapter metadata in {lora.path} is damaged. Download it again.") from error
-        return cls(options or ({"lora_alpha": metadata.get("alpha")} if alpha_is_in_header else {}))
-
-    def factor(self, layer: Layer, rank: int | None) -> float:
-        """`rank` is None for a LoKr of two full matrices, which LyCORIS does not scale and peft does."""
-        try:
-            self._require_mergeable(layer)
-            if "alpha" in layer.entries:
-                alpha = _only_number(layer)
-            else:
-                alpha = self._patterned(layer, "alpha_pattern", "lora_alpha", "alpha")
-                rank = rank or self._patterned(layer, "rank_pattern", "r")
-            if alpha is None or rank is None:
-                return 1.0
-            factor = float(alpha) / (math.sqrt(rank) if self._option(layer, "use_rslora") else rank)
-        except (re.error, ValueError, TypeError, AttributeError, ZeroDivisionError) as error:
-            raise MisfitError(f"its adapter config is damaged ({error})") from error
-        if not math.isfinite(factor):
-            raise MisfitError(f"its alpha is {alpha}")
-        return factor
-
-    def _require_mergeable(self, layer: Layer) -> None:
-        for name in _UNMERGEABLE_OPTIONS:
-            if self._option(layer, name):
-                raise MisfitError(f"it was trained with peft's {name}")
-        if str(start := self._option(layer, "init_lora_weights")).startswith(_INITIALIZATIONS_THAT_CHANGE_THE_MODEL):
-            raise MisfitError(f"it was trained on weights that peft's {start} initialization had changed")
-
-    def _option(self, layer: Layer, name: str) -> Any:
-        return self.options.get(layer.prefix + name, self.options.get(name))
-
-    def _patterned(self, layer: Layer, patterns: str, *defaults: str) -> Any:
-        for pattern, value in (self._option(layer, patterns) or {}).items():
-            if re.fullmatch(rf"(.*\.)?({pattern})", layer.name):
-                return value
-        return next((value for name in defaults if (value := self._option(layer, name)) is not None), None)
-
-
-def _only_number(layer: Layer) -> float:
-    if (alpha := layer.entries["alpha"].tensor).numel != 1:
-        raise MisfitError(f"its alpha holds {alpha.numel} numbers")
-    return float(alpha.read(0, 1))
 
 
 class Magnitudes(NamedTuple):
@@ -92,6 +30,8 @@ class Update:
     # The values take the tensor's place, and are not added to it.
     replaces: bool = False
     magnitudes: Magnitudes | None = None
+    # Whether a gated MLP's fused layer has the gate's rows first. None if the file does not say.
+    is_gate_first: bool | None = None
 
     def applied(self, before: Matrix, strength: float) -> Matrix:
         """`strength` moves along the line from the old tensor to the new one, so 0 changes nothing."""
@@ -104,18 +44,18 @@ class Update:
         return combined(partial(torch.lerp, weight=strength), before, after)
 
 
-def updates_of(layer: Layer, scaling: Scaling) -> list[Update]:
+def updates_of(layer: Layer, header: Header) -> list[Update]:
     """In the order to apply them. Every tensor of the layer is used, or this raises `MisfitError`."""
-    reader = _Reader(layer, scaling)
-    updates = list(reader.updates())
+    reader = _Reader(layer, header)
+    updates = [replace(update, is_gate_first=header.is_on(layer, "swiglu_gate_first")) for update in reader.updates()]
     if unused := sorted(layer.entries.keys() - reader.used):
         raise MisfitError(f"{layer.entries[unused[0]].key} lacks the factors that it goes with")
     return updates
 
 
 class _Reader:
-    def __init__(self, layer: Layer, scaling: Scaling) -> None:
-        self.layer, self.scaling = layer, scaling
+    def __init__(self, layer: Layer, header: Header) -> None:
+        self.layer, self.header = layer, header
         self.used: set[str] = set()
 
     def updates(self) -> Iterator[Update]:
@@ -161,11 +101,13 @@ class _Reader:
         if self._has("dora_scale"):
             values = self._take("dora_scale")
             return Magnitudes(values, of_inputs=values.height == 1 < values.width)
+        if self._has("up") and self.header.is_on(self.layer, "use_dora"):
+            raise MisfitError("it was trained as a DoRA, and the file has lost its magnitudes")
         return None
 
     def _scaled(self, values: Matrix, rank: int | None) -> Matrix:
         self.used.add("alpha")
-        return values.times(self.scaling.factor(self.layer, rank))
+        return values.times(self.header.factor(self.layer, rank))
 
     def _has(self, *roles: str) -> bool:
         return all(role in self.layer.entries for role in roles)

@@ -1,7 +1,5 @@
 """What each kind of adapter means: against the formula worked by hand, and against peft's own merge."""
 
-import json
-
 import peft
 import pytest
 import torch
@@ -170,13 +168,3 @@ def test_alpha_is_read_from_a_lone_models_metadata(folder_of, file):
     layers = {name: layer for name, layer in model.named_modules() if name.endswith("to_k")}
     expected = {f"{name}.weight": layer.get_delta_weight("default") for name, layer in layers.items()}
     assert_changes(file, folder_of("Wan 2.1"), expected)
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [({"init_lora_weights": "pissa_niter_4"}, "pissa"), ({"alpha_pattern": {"(": 1}}, "damaged"), ([1], "damaged")],
-)
-def test_metadata_that_cannot_be_honoured_is_refused(options, message, folder_of, file):
-    save(file, factors("blocks.0.attn1.to_q", 32, 32)[0], lora_adapter_metadata=json.dumps(options))
-    with pytest.raises(dqc.DqcError, match=message):
-        merged_by(file, folder_of("Wan 2.1"))

@@ -26,17 +26,14 @@ def wan(tmp_path_factory):
 def test_a_pipeline_a_lone_denoiser_and_a_single_file_get_the_same_weights(wan, file, tmp_path):
     save(file, factors(KEY, 32, 32, alpha=1.0)[0] | {f"{KEY}.diff_b": torch.randn(32)})
     single = save(tmp_path / "wan.safetensors", wan_as_its_maker_names_it(FAMILIES["Wan 2.1"].build()))
-    expected = dqc.load(wan, "int8", lora=file).transformer.state_dict()
+    expected = dqc.load(wan, "int8", lora=f"{file}@transformer").transformer.state_dict()
     for model, options in ((wan, {"subfolder": "transformer_2"}), (single, {"config": wan})):
         torch.testing.assert_close(dqc.load(model, "int8", lora=file, **options).state_dict(), expected, rtol=0, atol=0)
 
 
-def test_a_file_that_fits_two_denoisers_goes_to_the_first_with_a_warning(wan, file, caplog):
-    tensors, change = factors(KEY, 32, 32)
-    assert_changes(save(file, tensors), wan, {f"transformer.{WEIGHT}": change})
-    (warning,) = caplog.messages
-    assert "merged into transformer alone" in warning
-    assert "lora.safetensors@transformer_2" in warning
+def test_a_file_that_fits_two_denoisers_must_be_aimed(wan, file):
+    with pytest.raises(dqc.DqcError, match=r"fits both .* lora\.safetensors@transformer_2"):
+        merged_by(save(file, factors(KEY, 32, 32)[0]), wan)
 
 
 def test_a_file_is_aimed_by_the_user_or_by_its_own_prefixes(wan, file, caplog):
@@ -52,16 +49,20 @@ def test_a_file_is_aimed_by_the_user_or_by_its_own_prefixes(wan, file, caplog):
         tensors |= own
     assert_changes(save(file, tensors), wan, both)
     assert not caplog.messages
-    assert_changes(file, wan, {WEIGHT: both[f"transformer_2.{WEIGHT}"]}, subfolder="transformer_2")
+    assert_changes(f"{file}@transformer_2", wan, {WEIGHT: both[f"transformer_2.{WEIGHT}"]}, subfolder="transformer_2")
 
 
-def test_a_part_for_a_model_that_is_not_being_loaded_is_named_in_a_warning(file, caplog):
+def test_a_part_for_a_model_that_is_not_being_loaded_is_left_out_only_by_aiming(file, caplog):
     (tensors, change), (text, text_change) = factors("lora_unet_txt_in", 128, 64), factors(f"lora_te1_{CLIP}", 64, 64)
     save(file, tensors | text | {"bundle_emb.style.string_to_param.*": torch.randn(2, 64)})
-    assert_changes(file, TOY_FLUX / "transformer", {"context_embedder.weight": change})
-    assert all(key in caplog.text for key in (*text, "bundle_emb.style"))
-    assert_changes(file, TOY_FLUX / "text_encoder", {f"{CLIP}.weight": text_change})
-    caplog.clear()
+    with pytest.raises(
+        dqc.DqcError, match=r"bundle_emb\.style.*lora_te1_.*aim the file: lora\.safetensors@transformer"
+    ):
+        merged_by(file, TOY_FLUX / "transformer")
+    with pytest.raises(dqc.DqcError, match=r"bundle_emb\.style.*@text_encoder and lora\.safetensors@transformer"):
+        merged_by(file, TOY_FLUX)
+    assert_changes(f"{file}@transformer", TOY_FLUX / "transformer", {"context_embedder.weight": change})
+    assert_changes(f"{file}@text_encoder", TOY_FLUX / "text_encoder", {f"{CLIP}.weight": text_change})
     expected = {"transformer.context_embedder.weight": change, f"text_encoder.{CLIP}.weight": text_change / 2}
     assert_changes([f"{save(file, tensors | text)}@transformer", f"{file}:0.5@text_encoder"], TOY_FLUX, expected)
     assert not caplog.messages
@@ -75,6 +76,7 @@ def test_an_aim_that_misses_is_refused(wan, file):
         (file, "transformer", "would change nothing"),
         (f"{file}@", None, "one component"),
         ({f"{file}:2": 2}, None, "no usable scale"),
+        (f"{file}:alpha=nan", None, "no usable alpha"),
     ]
     for lora, subfolder, message in cases:
         with pytest.raises(dqc.DqcError, match=message):

@@ -10,8 +10,9 @@ from typing import Any
 from torch import nn
 
 from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX, Location
+from dqc.checkpoint.stored_text import read_settings
 from dqc.errors import DqcError
-from dqc.io.text import json_text, read_json_object
+from dqc.io.text import json_text
 from dqc.models import classes
 from dqc.models.components import ALONE
 
@@ -41,7 +42,7 @@ class Component:
             raise DqcError(
                 f"{self.location.folder / self.subfolder / name} is missing. Copy or download the model again."
             )
-        return read_json_object(self.folder / name)
+        return read_settings(self.folder / name)
 
 
 def lone_component(location: Location, model_class: Any) -> dict[str, Component]:
@@ -53,7 +54,7 @@ def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str
     """The pipeline's index, or None for a single model, and the components that are not null."""
     for path in (location.folder / PIPELINE_INDEX, location.folder / MODULAR_INDEX):
         if path.is_file():
-            index = read_json_object(path)
+            index = read_settings(path)
             classes.find_class("diffusers", index.get("_class_name"))
             components = _modular(index, location) if path.name == MODULAR_INDEX else _standard(index, location)
             if not any(component.is_model for component in components.values()):
@@ -64,7 +65,7 @@ def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str
             f"{location.name} has neither {PIPELINE_INDEX} nor {MODEL_CONFIG}, so it is not a diffusers model. "
             "Name the folder that holds one of them."
         )
-    config = read_json_object(location.folder / MODEL_CONFIG)
+    config = read_settings(location.folder / MODEL_CONFIG)
     architectures = config.get("architectures")
     if "_class_name" not in config and isinstance(architectures, list) and architectures:
         return None, lone_component(location, classes.find_class("transformers", architectures[0]))

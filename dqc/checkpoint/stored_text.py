@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import regex
@@ -13,6 +14,7 @@ from dqc.errors import DqcError
 
 # Each becomes an object of up to 70 bytes. A tensor's entry in a header has ten.
 MAX_JSON_ITEMS = 1_000_000
+MAX_JSON_BYTES = 25_000_000
 MAX_PATTERN_LENGTH = 2_000
 MATCH_SECONDS = 0.5
 # Compiling unrolls counted repeats, and nested ones multiply.
@@ -28,6 +30,23 @@ def parse_json(text: str | bytes) -> Any:
         return json.loads(text)
     except RecursionError as error:
         raise ValueError("it is nested too deeply") from error
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """A config or an index."""
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_JSON_BYTES + 1)
+        if len(raw) > MAX_JSON_BYTES:
+            raise ValueError(f"it has more than {MAX_JSON_BYTES:,} bytes, which is dqc's limit")
+        value = parse_json(raw)
+    except OSError as error:
+        raise DqcError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+    except ValueError as error:
+        raise DqcError(f"{path} is not valid JSON ({error}). Restore it, or download it again.") from error
+    if not isinstance(value, dict):
+        raise DqcError(f"{path} does not hold a JSON object. Restore it, or download it again.")
+    return value
 
 
 def matches(pattern: str, name: str) -> bool:

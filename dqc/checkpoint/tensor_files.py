@@ -22,7 +22,7 @@ import torch
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
-from dqc.checkpoint.stored_text import parse_json
+from dqc.checkpoint.stored_text import MAX_JSON_BYTES, parse_json
 from dqc.errors import DqcError, first_line
 
 DTYPES = {
@@ -43,7 +43,6 @@ DTYPES = {
 }
 _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 COPY_PIECE = 1 << 22
-MAX_HEADER_BYTES = 25_000_000
 MAX_NAME_LENGTH, MAX_DIMENSIONS = 512, 16
 _LENGTH = struct.Struct("<Q")
 # A file's size, and the times at which it and its inode last changed.
@@ -196,8 +195,8 @@ def _parse(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
             (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
             if length > version[0]:
                 raise ValueError("it does not start with a safetensors header")
-            if length > MAX_HEADER_BYTES:
-                raise ValueError(f"its header has more than {MAX_HEADER_BYTES:,} bytes, which is dqc's limit")
+            if length > MAX_JSON_BYTES:
+                raise ValueError(f"its header has more than {MAX_JSON_BYTES:,} bytes, which is dqc's limit")
             header = {**parse_json(file.read(length))}
         metadata = {**(header.pop("__metadata__", None) or {})}
         if not all(isinstance(value, str) for value in metadata.values()):

@@ -85,6 +85,13 @@ def test_a_safetensors_header_is_charged_before_it_is_expanded(parts, message, t
         read_header(file)
 
 
+@pytest.mark.parametrize("name", ["model_index.json", "config.json"])
+def test_a_config_is_charged_before_it_is_expanded(name, tmp_path):
+    (tmp_path / name).write_bytes(b'{"a":[' + b"[]," * 3_000_000 + b"[]]}")
+    with refused_in_little_memory("items"):
+        open_source(tmp_path)
+
+
 def test_a_pattern_that_never_ends_is_refused(monkeypatch):
     monkeypatch.setattr("dqc.checkpoint.stored_text.MATCH_SECONDS", 0.01)
     with pytest.raises(dqc.DqcError, match="too long to match"):

@@ -20,7 +20,7 @@ VERSIONS = {
     "weights": 1,  # In a fleet's cache, or from a peer.
     "journal": 1,  # A half-written checkpoint.
     "calibration": 1,
-    "references": 1,
+    "references": 2,
     "checksums": 1,
 }
 

@@ -164,7 +164,7 @@ def _require_exportable(layout: Layout, choices: Choices, models: dict[str, nn.M
 
 def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:
     """The model on `meta`, with the layers that its checkpoint has quantized."""
-    model = classes.build_on_meta(stored.model_class, stored.config, dtype)
+    model = classes.build_on_meta(stored.model_class, stored.config, dtype, stored.tensors)
     modules = dict(weighted_layers(model))
     for name, spec in stored.quantization.layers.items() if stored.quantization else ():
         if type(modules.get(name)) not in REPLACEMENTS:

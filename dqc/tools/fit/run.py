@@ -65,7 +65,10 @@ def _activations(
     if source.pipeline_index is None:
         return None, [f"{guess}, and no text encoder or VAE is counted. For an estimate, name the whole pipeline."]
     sampling = Sampling.of(source, arguments=arguments)
-    models = {name: classes.build_on_meta(own.model_class, own.config, dtype) for name, own in source.models.items()}
+    models = {
+        name: classes.build_on_meta(own.model_class, own.config, dtype, own.tensors)
+        for name, own in source.models.items()
+    }
     try:
         return trace_activations(source, models, sampling), []
     except DqcError:

@@ -88,6 +88,8 @@ def _resolve(given: Any, reference: Model, name: str) -> Model:
     if not (at and component.isidentifier()) or Path(given).expanduser().exists():
         path, component = str(given), ""
     checkpoint = open_source(path, reference.single_file_options()) if is_single_file(path) else Source.open(path)
+    for stored in checkpoint.models.values():
+        stored.require_hosts_arithmetic()
     return _in_place_of(reference, name, checkpoint, component)
 
 

@@ -55,8 +55,9 @@ def load(
 ) -> Any:
     """Load a pipeline or a single model, as the folder or hub id holds, quantizing each weight as it is read.
 
-    A dqc checkpoint needs no recipe. `dtype` defaults to the one that the denoiser is stored in, and may be one for
-    each component: {"vae": "float32", "default": "bfloat16"}. `backend` pins the kernels.
+    A dqc checkpoint needs no recipe. `dtype` defaults to what a checkpoint was written for, or else to the one that the
+    denoiser is stored in. It may be one for each component: {"vae": "float32", "default": "bfloat16"}.
+    `backend` pins the kernels.
     `lora` is merged before quantizing: "FILE[:SCALE][@COMPONENT]", a list of those, or {file: scale}.
     `cache` is a folder or an fsspec URL that keeps the quantized weights for the next load. `peer` is a running rank
     that calls `send_weights`. If either fails, there is a warning, and the source is read.

@@ -99,7 +99,7 @@ def create_app(pipe: Any, size: str, arguments: dict[str, Any], name: str = "dqc
     @app.post("/v1/images/generations")
     def generate(request: Request) -> dict[str, Any]:
         if request.model not in (None, name):
-            raise HTTPException(400, f"This server has only the model {name!r}.")
+            raise HTTPException(400, "This server has another model. Leave model out.")  # Its name may be a path.
         sides = parse_size(size if request.size == "auto" else request.size)
         seed = secrets.randbits(32) if request.seed is None else request.seed
         data = [
@@ -115,7 +115,8 @@ def create_app(pipe: Any, size: str, arguments: dict[str, Any], name: str = "dqc
 
     @app.get("/health/generate")
     def health_by_generating() -> dict[str, Any]:
-        paint("a red circle", 0, "png", num_inference_steps=2, **parse_size(size))
+        """With a request's own steps, since a recipe may list some of them."""
+        paint("a red circle", 0, "png", **parse_size(size))
         return {"status": "ok"}
 
     return app

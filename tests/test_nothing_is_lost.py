@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from dqc.loading import stream
 from dqc.loading.file_to_file import quantize_files
 from dqc.planning import convert
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
+from dqc.tools.tune import output
 from tests.support.cli import dqc_command
 from tests.support.models import CALIBRATION, QUICK, flux, paint, run_flux, toy
 
@@ -81,14 +83,52 @@ def test_a_users_file_in_the_way_stops_the_replacement(flux_folder, tmp_path):
 @pytest.mark.slow
 def test_a_new_report_replaces_only_the_earlier_ones_files(tmp_path):
     earlier = dqc.compare(TOY_FLUX, "fp8", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
-    put(tmp_path, {"report.json": json.dumps(earlier.to_dict() | {"files": []})})
-    with pytest.raises(dqc.DqcError, match="does not list its pictures"):
-        dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
-    put(tmp_path, {"report.json": json.dumps(earlier.to_dict())})
+    edits = [(name, "mine") for name in ("report.md", "report.html", earlier.files[0])]
+    edits += [("report.json", json.dumps(earlier.to_dict() | edit)) for edit in ({"checksums": {}}, {"notes": ["a"]})]
+    for name, text in edits:
+        written = (tmp_path / name).read_bytes()
+        put(tmp_path, {name: text})
+        with pytest.raises(dqc.DqcError, match="Move or delete"):
+            dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
+        assert (tmp_path / name).read_text() == text
+        (tmp_path / name).write_bytes(written)
     put(tmp_path, mine := {"images/mine.png": "a", "images/0-reference/00007.png": "b", "notes.md": "c"})
     dqc.compare(TOY_FLUX, "none", TOY_PROMPTS[:1], out=tmp_path, probes=0, **QUICK)
     assert {name: (tmp_path / name).read_text() for name in mine} == mine
     assert sorted(os.listdir(tmp_path / "images")) == ["0-reference", "1-none", "mine.png"]
+
+
+def test_force_keeps_a_file_that_was_changed_and_refuses_before_any_work(flux_folder, tmp_path, monkeypatch):
+    quantize_files(flux_folder, INT8, out := tmp_path / "out")
+    monkeypatch.delattr(stream, "quantize_pieces")
+    for name in (WEIGHTS, "config.json"):
+        put(out, {name: "mine"})
+        with pytest.raises(dqc.DqcError, match=f"{name} is not as dqc wrote it"):
+            quantize_files(flux_folder, INT8, out, force=True)
+        assert (out / name).read_text() == "mine"
+        (out / name).unlink()
+    monkeypatch.undo()
+    quantize_files(flux_folder, INT8, out, force=True)
+    assert manifest.verify(out) == 2
+
+
+def test_an_edited_page_of_a_tuning_stays_and_its_reports_hold_no_path(tmp_path):
+    tuning = dqc.Tuning.load(Path(__file__).with_name("fixtures") / "version-2" / "recipe.report.json")
+    picture = str(tmp_path / "alice" / "client.png")
+    tuning.recipe = tuning.recipe.with_keys(calibration={"arguments": {"image": [picture]}})
+    for _ in range(2):
+        with output.work_folder(out := tmp_path / "recipe.yaml", True, (), True):
+            output.publish(tuning, [], out)
+    assert [path.name for path in tmp_path.iterdir() if "alice" in path.read_text()] == ["recipe.yaml"]
+    put(tmp_path, {"recipe.report.html": "mine"})
+    with pytest.raises(dqc.DqcError, match="may be yours"), output.work_folder(out, True, (), True):
+        pass
+
+
+def test_a_checkpoint_is_not_written_under_a_files_name(flux_folder, tmp_path):
+    with pytest.raises(dqc.DqcError, match="--format comfyui"):
+        quantize_files(flux_folder, INT8, tmp_path / "flux.safetensors")
+    assert os.listdir(tmp_path) == []
 
 
 def test_tune_keeps_a_strangers_file_of_its_reports_name(tmp_path):
@@ -172,6 +212,10 @@ def test_an_error_halfway_leaves_the_model_as_it_was(monkeypatch, place):
 
 def test_a_checkpoint_has_a_model_card_and_no_local_path(tmp_path):
     source = shutil.copytree(TOY_FLUX, tmp_path / "models--owner--toy" / "snapshots" / "abc")
+    notes = {"_name_or_path": str(source), "special_tokens_map_file": str(source / "special_tokens_map.json")}
+    for config in (source / "vae" / "config.json", source / "tokenizer" / "tokenizer_config.json"):
+        config.write_text(json.dumps(json.loads(config.read_text()) | notes))
+    put(source, {"tokenizer/.cache/download.metadata": str(source)})
     recipe = {"method": "int8", "ignore": ["*.ff.*"]}
     quantize_files(source, dqc.Recipe.of(recipe), tmp_path / "streamed")
     dqc.quantize(live := dqc.load(source), recipe)
@@ -180,7 +224,7 @@ def test_a_checkpoint_has_a_model_card_and_no_local_path(tmp_path):
     for name in ("streamed", "saved", "saved again"):
         card = ModelCard.load(tmp_path / name / "README.md")
         assert (card.data.base_model, "- '*.ff.*'" in card.text, "dqc.load(" in card.text) == ("owner/toy", True, True)
-        assert not [path for path in (tmp_path / name).rglob("*.*") if bytes(tmp_path) in path.read_bytes()]
+        assert not [path for path in (tmp_path / name).rglob("?*.*") if bytes(tmp_path) in path.read_bytes()]
 
 
 def test_a_recipe_file_and_the_same_flags_give_the_same_plan(flux_folder, tmp_path):

@@ -44,8 +44,18 @@ def test_checkpoints_of_version_2_compute_what_they_did(name, run):
     model, stored = dqc.load(folder, dtype="float32"), load_file(VERSION_2 / "outputs.safetensors")
     with dqc.denoising_step(0, 4), torch.no_grad():
         assert relative_error(run(model), stored[name]) < 0.2 * relative_error(stored[name], stored[f"{name}.dense"])
-    assert QuantizationConfig.of(dqc.load(folder)).to_dict() == stored_config(folder)
+    assert QuantizationConfig.of(dqc.load(folder)).to_dict() | {"format_version": 2} == stored_config(folder)
     assert bool(QuantizationConfig.of(model).speedups) == (name == "speedups")
+
+
+def test_a_checkpoint_of_version_3_keeps_its_dtypes_and_computes_what_it_did():
+    folder, stored = FIXTURES / "version-3" / "dtypes", load_file(FIXTURES / "version-3" / "outputs.safetensors")
+    assert manifest.verify(folder) == 6
+    pipe = dqc.load(folder)
+    assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.float16, torch.float32)
+    assert relative_error(pipe.vae.decode(stored["latents"]).sample, stored["vae"]) < 1e-4
+    output = pipe.transformer(stored["latents"], torch.tensor([5]), torch.tensor([1])).sample
+    assert relative_error(output, stored["transformer"]) < 0.01
 
 
 def stored_config(folder):

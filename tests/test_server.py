@@ -3,16 +3,19 @@
 import base64
 import io
 import json
+import runpy
 import socket
 import subprocess
 import sys
 import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import openai
 import psutil
 import pytest
+from fastapi.testclient import TestClient
 from PIL import Image
 
 from dqc.tools.demo import TOY_PROMPTS
@@ -81,3 +84,15 @@ def test_200_mixed_requests_from_8_threads(server):
     nulls = dict.fromkeys(("n", "size", "model", "style", "response_format"))
     (picture,) = client.images.generate(prompt="a circle", output_format="webp", **nulls).data
     assert Image.open(io.BytesIO(base64.b64decode(picture.b64_json))).format == "WEBP"
+
+
+@pytest.mark.slow
+def test_the_health_check_runs_the_steps_that_a_recipe_lists_and_no_error_names_the_models_folder(monkeypatch):
+    monkeypatch.setattr("dqc.compile_blocks", lambda pipe: SimpleNamespace(graphs=0))
+    pipe = toy({"method": "none", "step_cache": [0, 3]}, dtype="float32")
+    arguments = {"num_inference_steps": 4, "max_sequence_length": 16}
+    client = TestClient(runpy.run_path("examples/server.py")["create_app"](pipe, "32x32", arguments, "/home/alice/m"))
+    assert client.get("/health/generate").status_code == 200
+    refusal = client.post("/v1/images/generations", json={"prompt": "a circle", "model": "other"})
+    assert refusal.status_code == 400
+    assert "alice" not in refusal.text

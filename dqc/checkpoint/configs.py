@@ -19,6 +19,7 @@ from dqc.checkpoint.location import GENERATION_CONFIG
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.errors import DqcError, first_line
+from dqc.io.public import public_config
 from dqc.io.text import read_json_object
 from dqc.layers.state import answer_for_weights
 from dqc.layers.step_policy import follow_steps
@@ -54,42 +55,55 @@ def config_of(model: Any) -> dict[str, Any]:
             f"{type(model).__name__} is not a diffusers or transformers model, so nothing could rebuild it from a "
             "checkpoint. Save its state_dict() instead."
         )
-    config = without_origin(config)
+    config = public_config(config)
     if is_quantized_by_dqc(config):
-        del config[CONFIG_KEY]  # An unquantized ControlNet copies it from the model that it is built from.
+        del config[CONFIG_KEY]  # A model that was built from a checkpoint's config has it too.
     quantization = QuantizationConfig.of(model)
     return config | {CONFIG_KEY: quantization.to_dict()} if quantization else config
 
 
-def without_origin(config: Any) -> Any:
-    """diffusers and transformers note where they loaded a model from, also in the configs of its parts."""
-    if not isinstance(config, dict):
-        return config
-    return {key: without_origin(value) for key, value in config.items() if not key.endswith("name_or_path")}
-
-
 def mark_quantized(model: Any) -> None:
-    """Fit a quantized model to its library. The config entry makes a plain `from_pretrained` refuse what it saves."""
+    """Fit a quantized model to its library, so that a plain `from_pretrained` refuses what it saves.
+
+    The config's entry is made from the layers at each save. Models that are built from the config would inherit it.
+    """
     if (quantization := QuantizationConfig.of(model)) and quantization.layers:
         answer_for_weights(model)
         watch_pipelines()  # So that `update_weights` can wait for their requests.
         if wide_steps := next((spec.wide_steps for spec in quantization.layers.values() if spec.wide_steps), None):
             follow_steps(model, wide_steps)
-        if hasattr(model, "register_to_config"):
-            model.register_to_config(**{CONFIG_KEY: quantization.to_dict()})
+        if hasattr(model, "to_json_string"):
+            model.to_json_string = ConfigWithEntry(model)
         elif library_of(type(model)) == "transformers":
-            setattr(model.config, CONFIG_KEY, quantization.to_dict())
             model.save_pretrained = SaveAsVariant(model)
 
 
-class SaveAsVariant:
-    """Stands in for one model's `save_pretrained`, and gives its files the names that only dqc looks for.
-
-    transformers skips a quantization method that it does not know, and gives those layers random weights.
-    """
+class _StandIn:
+    """Takes the place of a method of one model."""
 
     def __init__(self, model: Any) -> None:
         self._model = weakref.ref(model)  # A cycle would keep a deleted model's memory until the next collection.
+
+    def __reduce__(self) -> Any:
+        return type(self), (self._model(),)
+
+
+class ConfigWithEntry(_StandIn):
+    """diffusers' `to_json_string`, from which it writes config.json."""
+
+    def __call__(self) -> str:
+        model: Any = self._model()
+        config = json.loads(type(model).to_json_string(model))
+        if quantization := QuantizationConfig.of(model):
+            config[CONFIG_KEY] = quantization.to_dict()
+        return json.dumps(config, indent=2, sort_keys=True) + "\n"
+
+
+class SaveAsVariant(_StandIn):
+    """transformers' `save_pretrained`, with the file names that only dqc looks for.
+
+    transformers skips a quantization method that it does not know, and gives those layers random weights.
+    """
 
     def __call__(
         self, save_directory: Any, *, variant: str | None = None, max_shard_size: int | str = "5GB", **options: Any
@@ -98,10 +112,13 @@ class SaveAsVariant:
             raise DqcError(f"A model that dqc quantized cannot be saved as the variant {variant}. Leave that out.")
         model: Any = self._model()
         options |= {"variant": TRANSFORMERS_VARIANT, "max_shard_size": max_shard_size, "save_original_format": False}
-        return type(model).save_pretrained(model, save_directory, **options)
-
-    def __reduce__(self) -> Any:
-        return type(self), (self._model(),)
+        config, model.config = model.config, copy.copy(model.config)
+        try:
+            if quantization := QuantizationConfig.of(model):
+                setattr(model.config, CONFIG_KEY, quantization.to_dict())
+            return type(model).save_pretrained(model, save_directory, **options)
+        finally:
+            model.config = config
 
 
 @dataclass(frozen=True, eq=False)

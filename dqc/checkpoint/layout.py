@@ -15,14 +15,17 @@ from dqc.errors import DqcError
 from dqc.layers import quant_layers
 from dqc.models.classes import CONFIG_KEY
 from dqc.quant_methods import Fields, QuantSpec
-from dqc.speedups import States, parse_states, states_of
+from dqc.speedups import SPEEDUPS, States, parse_states, states_of
 
 # What this dqc writes. It reads all earlier ones.
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 COMPUTE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 # transformers skips a quantization method that it does not know, and would read the codes as weights.
 # Under this variant's file names it finds no weights at all.
 TRANSFORMERS_VARIANT = "dqc"
+# In a pipeline's index: the dtype that each component computes in.
+DTYPES_KEY = "_dqc_dtypes"
+_CONFIG_KEYS = ("quant_method", "format_version", "is_checkpoint_dqc_serialized", "dtype", "layers")
 _SPECS = TypeAdapter(dict[str, QuantSpec], config={"extra": "forbid"})
 
 
@@ -45,6 +48,11 @@ class QuantizationConfig:
     @classmethod
     def parse(cls, stored: Any, path: Path) -> QuantizationConfig:
         require_known_version(stored.get("format_version"), path)
+        if unknown := sorted(stored.keys() - {*_CONFIG_KEYS, *SPEEDUPS}):
+            raise DqcError(
+                f"The {CONFIG_KEY} in {path} has the key {unknown[0]!r:.80}, which this dqc does not know, and which "
+                "could change the result. Upgrade dqc, or remove the key if you added it."
+            )
         try:
             layers = _SPECS.validate_python(stored["layers"])
             return cls(COMPUTE_DTYPES[stored["dtype"]], layers, parse_states(stored))

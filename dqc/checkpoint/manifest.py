@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
-import logging
 import math
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import xxhash
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_serializer
 
 from dqc.checkpoint.layout import require_known_version
+from dqc.checkpoint.tensor_files import FileVersion, version_of
 from dqc.errors import DqcError
 from dqc.io import progress
+from dqc.io.public import public_value
 from dqc.io.text import json_text, read_json_object
-
-logger = logging.getLogger(__name__)
 
 MANIFEST = "dqc_manifest.json"
 CHUNK_BYTES = 1 << 21
+# Its prompts, and arguments that are text or pictures, are the user's own.
+PUBLIC_CALIBRATION_KEYS = ("seeds", "steps", "scheduler")
 
 
 class Provenance(BaseModel):
-    """It holds no local path."""
+    """It is published with the weights, so a dump of it holds no local path and no prompt."""
 
     # A hub id, or else the name of a folder or a file.
     base_model: str | None = None
     recipe: dict[str, Any] | None = None
     # Those that were merged into the weights, in order.
     loras: list[dict[str, Any]] = []
+
+    @field_serializer("recipe")
+    def _public_recipe(self, recipe: dict[str, Any] | None) -> dict[str, Any] | None:
+        if recipe is None or not isinstance(calibration := recipe.get("calibration"), dict):
+            return public_value(recipe)
+        kept = {key: calibration[key] for key in PUBLIC_CALIBRATION_KEYS if key in calibration}
+        arguments = dict(calibration.get("arguments") or {})
+        if numbers := {name: value for name, value in arguments.items() if isinstance(value, int | float)}:
+            kept["arguments"] = numbers
+        return public_value(recipe | {"calibration": kept})
 
 
 class Manifest(BaseModel):
@@ -40,6 +52,8 @@ class Manifest(BaseModel):
     xxh3_128: dict[str, str] = Field(min_length=1)
     # The model card and licences. People edit them, after which they are theirs, and no fault.
     documents: dict[str, str] = {}
+    # Weight file -> the checksum of its header, which tells a file that was swapped from one that was damaged.
+    headers: dict[str, str] = {}
     provenance: Provenance = Provenance()
 
     @classmethod
@@ -71,6 +85,34 @@ def checksums(folder: Path, names: Collection[str]) -> dict[str, str]:
         return dict(zip(names, pool.map(checksum, (folder / name for name in names)), strict=True))
 
 
+def header_checksum(path: Path) -> str:
+    """Of a safetensors file, which starts with its header's length."""
+    with path.open("rb") as file:
+        return checksum(path, 8, int.from_bytes(file.read(8), "little"))
+
+
+def unchanged(folder: Path, expected: Mapping[str, str]) -> set[str]:
+    """The files that still have these checksums. Only those may dqc replace or remove."""
+    inside = (name for name in expected if not Path(name).is_absolute() and ".." not in Path(name).parts)
+    paths = {name: folder / name for name in inside if (folder / name).is_file()}
+    return {name for name, path in paths.items() if _checksum_at(path, version_of(path.stat())) == expected[name]}
+
+
+def refuse_changed(folder: Path, listed: Iterable[str], intact: Collection[str]) -> None:
+    for name in sorted(listed):
+        if name not in intact and (folder / name).exists():
+            raise DqcError(
+                f"{folder / name} is not as dqc wrote it, so it may be yours, and dqc does not replace it. "
+                "Move or delete it, or choose another output."
+            )
+
+
+@lru_cache(maxsize=1 << 14)
+def _checksum_at(path: Path, version: FileVersion) -> str:
+    """An output's files are checked before the work and again after it, and are read only once."""
+    return checksum(path)
+
+
 def folder_with_manifest(model_folder: Path) -> Path | None:
     """A lone model has its own; a component shares its pipeline's."""
     folders = (model_folder, model_folder.absolute().parent) if model_folder.is_dir() else ()
@@ -80,12 +122,9 @@ def folder_with_manifest(model_folder: Path) -> Path | None:
 def written_by_dqc(folder: Path) -> set[str]:
     """The files that a new checkpoint may replace."""
     manifest = Manifest.read(folder)
-    unedited = (
-        name for name, own in manifest.documents.items() if (folder / name).is_file() and checksum(folder / name) == own
-    )
-    names = {MANIFEST, *manifest.xxh3_128, *unedited}
+    names = {MANIFEST, *unchanged(folder, manifest.xxh3_128 | manifest.documents)}
     for inner in folder.glob(f"*/{MANIFEST}"):  # From `save_pretrained` into a component's folder.
-        if f"{inner.parent.name}/config.json" in names:
+        if f"{inner.parent.name}/config.json" in manifest.xxh3_128:
             names |= {f"{inner.parent.name}/{name}" for name in written_by_dqc(inner.parent)}
     return names
 
@@ -106,21 +145,23 @@ def verify(folder: Path) -> int:
 
 @contextmanager
 def verifying(files: Iterable[Path], swappable: Collection[Path] = ()) -> Iterator[None]:
-    """Check those of the files that a manifest lists, in another thread while the block reads them."""
-    expected = {}
+    """Check those of the files that a manifest lists, in another thread while the block reads them.
+
+    Damage leaves a header as it was, or unreadable. So a `swappable` file with another header is the user's own.
+    """
+    expected, swappable = {}, {path.absolute() for path in swappable}
     for path in map(Path.absolute, files):
         if folder := folder_with_manifest(path.parent):
-            expected[path] = Manifest.read(folder).xxh3_128.get(path.relative_to(folder).as_posix())
+            manifest, name = Manifest.read(folder), path.relative_to(folder).as_posix()
+            header = manifest.headers.get(name) if path in swappable else None
+            if name in manifest.xxh3_128 and (header is None or header == header_checksum(path)):
+                expected[path] = manifest.xxh3_128[name]
     pool = ThreadPoolExecutor(1)
     try:
-        found = {path: pool.submit(checksum, path) for path, digest in expected.items() if digest}
+        found = {path: pool.submit(checksum, path) for path in expected}
         yield
         for path, digest in found.items():
-            if digest.result() == expected[path]:
-                continue
-            if path in map(Path.absolute, swappable):
-                logger.warning("%s is not the file that dqc wrote. Unless you swapped it, copy it again.", path)
-            else:
+            if digest.result() != expected[path]:
                 raise DqcError(
                     f"{path} has changed since it was written, so its weights cannot be trusted. Copy the checkpoint "
                     f"again, or quantize anew. If you replaced that file on purpose, delete {MANIFEST}."

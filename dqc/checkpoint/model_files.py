@@ -23,6 +23,8 @@ from dqc.models import classes
 from dqc.models.classes import CONFIG_KEY
 
 SHARD_BYTES = 5 * 10**9
+# With it, no other tool's file of the same tensors has the same header.
+METADATA = {"writer": "dqc"}
 
 
 def whole_tensors(model: nn.Module) -> Iterator[Piece]:
@@ -87,10 +89,11 @@ def _create_shards(
         shards[-1][name] = tensor
         used += tensor.nbytes
     if len(shards) == 1:
-        return create_file(folder / single_name, shards[0])
+        return create_file(folder / single_name, shards[0], METADATA)
     places: dict[str, StoredTensor] = {}
     for number, shard in enumerate(shards, 1):
-        places |= create_file(folder / f"{Path(single_name).stem}-{number:05}-of-{len(shards):05}.safetensors", shard)
+        name = f"{Path(single_name).stem}-{number:05}-of-{len(shards):05}.safetensors"
+        places |= create_file(folder / name, shard, METADATA)
     index = {
         "metadata": {"total_size": sum(place.nbytes for place in places.values())},
         "weight_map": {name: place.path.name for name, place in places.items()},

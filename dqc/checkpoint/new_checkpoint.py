@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 import threading
 from collections.abc import Collection, Iterator
@@ -14,11 +15,22 @@ from huggingface_hub import ModelCardData
 
 from dqc import __version__
 from dqc.checkpoint.layout import FORMAT_VERSION
-from dqc.checkpoint.manifest import MANIFEST, Manifest, Provenance, checksums, written_by_dqc
+from dqc.checkpoint.location import MODULAR_INDEX, PIPELINE_INDEX, WEIGHT_SUFFIXES
+from dqc.checkpoint.manifest import (
+    MANIFEST,
+    Manifest,
+    Provenance,
+    checksums,
+    header_checksum,
+    refuse_changed,
+    written_by_dqc,
+)
 from dqc.errors import DqcError
 from dqc.io.disk import require_room, sync_all
 from dqc.io.documents import yaml_text
-from dqc.io.publish import Staging, publish_folder
+from dqc.io.public import public_config
+from dqc.io.publish import Staging, publish_folder, refuse_file_name
+from dqc.io.text import json_text
 
 MODEL_CARD = "README.md"
 # Beside the weights, and for people. The user's own version of one takes precedence over dqc's.
@@ -37,6 +49,8 @@ _OTHER_READERS = {
 def new_checkpoint(
     out: Path, size: int, provenance: Provenance, force: bool, inputs: Collection[Path] = (), layout: str = "dqc"
 ) -> Iterator[Staging]:
+    cure = "Name a folder. For one .safetensors file, pass --format comfyui."
+    refuse_file_name(out, (*WEIGHT_SUFFIXES, ".sft", ".gguf"), cure)
     earlier = partial(_earlier_checkpoint, out, force)
     with publish_folder(out, earlier, inputs) as staging:
         require_room(staging.folder, size - sum((staging.folder / name).stat().st_size for name in staging.files), out)
@@ -50,15 +64,26 @@ def new_checkpoint(
 
 
 def seal(staging: Staging, provenance: Provenance) -> None:
-    """List the staged files in a manifest."""
+    """Take local paths out of the staged configs, and list all the files in a manifest."""
     folder, names = staging.folder, [name for name in staging.files if name != MANIFEST]
+    for name in names:
+        if name.endswith(("config.json", PIPELINE_INDEX, MODULAR_INDEX)):
+            _drop_local_paths(folder / name)
     documents = [name for name in names if name.startswith(DOCUMENTS)]
     Manifest(
         format_version=FORMAT_VERSION,
         xxh3_128=checksums(folder, [name for name in names if name not in documents]),
         documents=checksums(folder, documents),
+        headers={name: header_checksum(folder / name) for name in names if name.endswith(".safetensors")},
         provenance=provenance,
     ).write(folder)
+
+
+def _drop_local_paths(path: Path) -> None:
+    with suppress(ValueError, RecursionError):  # No library reads such a file either.
+        config = json.loads(path.read_bytes())
+        if (cleaned := public_config(config)) != config:
+            path.write_text(json_text(cleaned, allow_nan=True))
 
 
 def _earlier_checkpoint(out: Path, force: bool) -> set[str]:
@@ -68,7 +93,9 @@ def _earlier_checkpoint(out: Path, force: bool) -> set[str]:
         raise DqcError(f"{out} exists, and is not a checkpoint of dqc, so even --force keeps it. Choose another.")
     if not force:
         raise DqcError(f"{out} exists. Pass --force (force=True) to replace it, or choose another folder.")
-    return written_by_dqc(out)
+    names = written_by_dqc(out)
+    refuse_changed(out, Manifest.read(out).xxh3_128, names)
+    return names
 
 
 @contextmanager
@@ -102,8 +129,10 @@ def model_card(provenance: Provenance, layout: str = "dqc") -> str:
     ]
     if not base or "/" not in base:
         blocks.append("Before you upload it, set `base_model` above to the base model's hub id.")
-    if provenance.recipe:
-        blocks += ["## Recipe", _fenced(yaml_text(provenance.recipe), "yaml")]
+    if recipe := provenance.model_dump()["recipe"]:
+        blocks += ["## Recipe", _fenced(yaml_text(recipe), "yaml")]
+        if "calibration" in recipe:
+            blocks.append("Any prompts and pictures that it was calibrated on are left out.")
     if provenance.loras:
         blocks += ["## Merged LoRAs", _fenced(yaml_text(provenance.loras), "yaml")]
     usage = 'import dqc\n\nmodel = dqc.load("PATH", device="cuda")  # This folder, or its hub id.\n'

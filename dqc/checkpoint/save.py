@@ -2,68 +2,99 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from dqc.checkpoint.components import write_pipeline_index
-from dqc.checkpoint.configs import config_of, without_origin
-from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
+from dqc.checkpoint.configs import config_of
+from dqc.checkpoint.layout import (
+    COMPUTE_DTYPES,
+    DTYPES_KEY,
+    TRANSFORMERS_VARIANT,
+    QuantizationConfig,
+    dtype_name,
+    weight_file_names,
+)
 from dqc.checkpoint.location import GENERATION_CONFIG, MODEL_CONFIG
-from dqc.checkpoint.manifest import MANIFEST
+from dqc.checkpoint.manifest import MANIFEST, Manifest, folder_with_manifest, refuse_changed, unchanged
 from dqc.checkpoint.model_files import ModelWriter
 from dqc.checkpoint.new_checkpoint import new_checkpoint, seal
 from dqc.checkpoint.provenance import provenance_of_live
 from dqc.errors import DqcError
 from dqc.io.publish import publish_files
-from dqc.io.text import json_text, read_json_object
 from dqc.layers import quant_layers
+from dqc.layers.weight_pieces import require_finite
 from dqc.models import classes
-from dqc.models.components import ALONE, is_denoiser, models_of
+from dqc.models.components import ALONE, is_denoiser, qualified
+from dqc.models.groups import stored_models_of
 from dqc.models.inventory import weight_bytes
+from dqc.models.request import Request
 
 
 def save_checkpoint(pipe_or_module: Any, out: Path, force: bool, shard_bytes: int) -> None:
-    models = models_of(pipe_or_module)
+    models = stored_models_of(pipe_or_module)
     ours = {name: m for name, m in models.items() if is_denoiser(name, m) or QuantizationConfig.of(m)}
-    for name, model in models.items():
-        _require_rebuildable(name or "The model", model, compare_tensors=name in ours)
-    size = sum(map(weight_bytes, models.values()))
-    with new_checkpoint(out, size, provenance_of_live(pipe_or_module), force) as staging:
-        staging.discard()
-        for name, model in ours.items():
-            ModelWriter(staging.folder / name, shard_bytes).write(model)
-        if ALONE not in models:
-            for name, component in pipe_or_module.components.items():
-                if component is not None and name not in ours and name in pipe_or_module.config:
-                    component.save_pretrained(staging.folder / name)
-                    _drop_local_paths(staging.folder / name)
-            pipe_or_module.save_config(staging.folder)
-            write_pipeline_index(staging.folder, pipe_or_module.load_config(staging.folder))
+    with Request():  # Updates wait.
+        for name, model in models.items():
+            _require_rebuildable(name or "The model", model, compare_tensors=name in ours)
+            _require_finite(name, model)
+        size = sum(map(weight_bytes, models.values()))
+        with new_checkpoint(out, size, provenance_of_live(pipe_or_module), force) as staging:
+            staging.discard()
+            for name, model in ours.items():
+                ModelWriter(staging.folder / name, shard_bytes).write(model)
+            if ALONE not in models:
+                _save_the_rest(pipe_or_module, ours, staging.folder)
 
 
 def save_as_pretrained(model: nn.Module, folder: Path, shard_bytes: int) -> None:
-    """As `save_pretrained` does: into a folder that may hold other things, replacing an earlier model's files."""
+    """As `save_pretrained` does, into a folder that may hold other things. It replaces only a model that dqc wrote."""
     _require_rebuildable("The model", model, compare_tensors=True)
-    library = classes.library_of(type(model))
-    single, index = weight_file_names(library, TRANSFORMERS_VARIANT if library == "transformers" else None)
-
-    def earlier() -> list[str]:
-        shards = folder.glob(f"{Path(single).stem}-*-of-*.safetensors")
-        return [MODEL_CONFIG, GENERATION_CONFIG, MANIFEST, index, single, *(path.name for path in shards)]
-
-    with publish_files(folder / MODEL_CONFIG, earlier, is_index=True) as staging:
+    earlier = partial(_earlier_model, folder, classes.library_of(type(model)))
+    with Request(), publish_files(folder / MODEL_CONFIG, earlier, is_index=True) as staging:
+        _require_finite(ALONE, model)
         ModelWriter(staging.folder, shard_bytes).write(model)
         seal(staging, provenance_of_live(model))
 
 
-def _drop_local_paths(component_folder: Path) -> None:
-    """diffusers and transformers note in a config where they loaded it from."""
-    for path in component_folder.rglob("*config.json"):
-        config = read_json_object(path)
-        if (cleaned := without_origin(config)) != config:
-            path.write_text(json_text(cleaned, allow_nan=True))
+def _save_the_rest(pipe: Any, written: Collection[str], folder: Path) -> None:
+    models = stored_models_of(pipe)
+    listed = {name: component for name, component in pipe.components.items() if name in pipe.config}
+    members = {name: model for name, model in models.items() if name in listed or name not in pipe.components}
+    for name, component in (listed | members).items():
+        if component is not None and name not in written:
+            component.save_pretrained(folder / name)
+    dtypes = {name: dtype_name(dtype) for name, model in models.items() if (dtype := _compute_dtype(model))}
+    pipe.save_config(folder)
+    write_pipeline_index(folder, pipe.load_config(folder) | {DTYPES_KEY: dtypes})
+
+
+def _compute_dtype(model: nn.Module) -> torch.dtype | None:
+    dtype = quantization.dtype if (quantization := QuantizationConfig.of(model)) else getattr(model, "dtype", None)
+    return dtype if dtype in COMPUTE_DTYPES.values() else None
+
+
+def _earlier_model(folder: Path, library: str) -> list[str]:
+    single, index = weight_file_names(library, TRANSFORMERS_VARIANT if library == "transformers" else None)
+    shards = folder.glob(f"{Path(single).stem}-*-of-*.safetensors")
+    names, intact = [MODEL_CONFIG, GENERATION_CONFIG, index, single, *(path.name for path in shards)], set()
+    if top := folder_with_manifest(folder):
+        prefix, listed = "" if top == folder else f"{folder.absolute().name}/", Manifest.read(top).xxh3_128
+        intact = unchanged(folder, {name: listed[prefix + name] for name in names if prefix + name in listed})
+    refuse_changed(folder, names, intact)
+    return [MANIFEST, *names]
+
+
+def _require_finite(component: str, model: nn.Module) -> None:
+    """No checkpoint that holds NaN could be loaded. Another library's quantized tensors cannot be checked."""
+    for name, parameter in model.named_parameters():
+        if type(parameter.data) is Tensor and parameter.dtype in COMPUTE_DTYPES.values():
+            require_finite(qualified(component, name), parameter.data)
 
 
 def _require_rebuildable(label: str, model: nn.Module, compare_tensors: bool) -> None:
@@ -76,7 +107,8 @@ def _require_rebuildable(label: str, model: nn.Module, compare_tensors: bool) ->
     config = config_of(model)
     fresh = classes.build_on_meta(classes.find_class(classes.library_of(type(model)), type(model).__name__), config)
     layers = quant_layers(model)
-    ours = model.state_dict().keys() - {f"{name}.{field}" for name, layer in layers.items() for field in layer.fields}
+    fields = {f"{name}.{field}" for name, layer in layers.items() for field in layer.fields}
+    ours = model.state_dict(keep_vars=True).keys() - fields
     weights = {layer.weight_name(name) for name, layer in layers.items()}
     if odd := sorted((ours | weights) ^ fresh.state_dict().keys()):
         raise DqcError(

@@ -19,6 +19,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 from dqc.errors import DqcError, RunError, first_line
 from dqc.io import progress
+from dqc.io.public import without_secrets
 from dqc.io.text import json_text
 
 GATE_FAILED, BAD_INPUT, RUN_FAILED, INTERRUPTED = 1, 2, 3, 130
@@ -58,10 +59,10 @@ def session(as_json: bool, debug: bool) -> Iterator[Session]:
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if debug:
-            traceback.print_exc()
+            print(without_secrets(traceback.format_exc()), file=sys.stderr)
         known = isinstance(error, DqcError)
         message = str(error) if known else f"{type(error).__name__}: {first_line(error)}. --debug shows where."
-        print(f"Error: {message}", file=sys.stderr)
+        print(f"Error: {without_secrets(message)}", file=sys.stderr)
         raise typer.Exit(BAD_INPUT if known and not isinstance(error, RunError) else RUN_FAILED) from None
 
 
@@ -89,7 +90,7 @@ class _Warnings(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if (message := record.getMessage()) not in self._shown:
             self._shown.add(message)
-            print(f"Warning: {message}", file=sys.stderr)
+            print(f"Warning: {without_secrets(message)}", file=sys.stderr)
 
 
 @contextmanager

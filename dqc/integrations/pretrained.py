@@ -174,6 +174,6 @@ def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _inherited_dqc_config(model: Any) -> bool:
-    """A ControlNet copies the config of the model that it is built from. dqc's writer leaves the stale entry out."""
+    """A model that is built from a checkpoint's config copies its entry. dqc's writer leaves the stale entry out."""
     entry = getattr(model.config, CONFIG_KEY, None)
     return isinstance(entry, dict) and entry.get("quant_method") == _Method.DQC

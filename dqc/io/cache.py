@@ -12,6 +12,7 @@ import os
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,7 +21,7 @@ import xxhash
 from filelock import FileLock
 
 from dqc.errors import RunError
-from dqc.io.disk import write_atomically
+from dqc.io.disk import remove_abandoned_writes, write_atomically
 from dqc.io.keys import entry_version, key_of
 
 logger = logging.getLogger(__name__)
@@ -57,6 +58,7 @@ class Entry:
     def write(self, content: bytes) -> None:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            _tidy_once(self.path.parent)
             write_atomically(self.path, content + xxhash.xxh3_128_digest(content))
         except OSError as error:
             is_shared = self.path.is_relative_to(cache_folder())
@@ -120,6 +122,11 @@ class Cache:
                 used += path.stat().st_size
                 if used > limit:
                     path.unlink()
+
+
+@cache
+def _tidy_once(folder: Path) -> None:
+    remove_abandoned_writes(folder, SUFFIX)
 
 
 @contextmanager

@@ -17,8 +17,8 @@ SOURCE_SUFFIXES = (".py", ".cpp", ".h")
 # Raise one when an entry of its kind would come out otherwise, or be read otherwise, under the same key.
 # tests/io/test_cache_versions.py holds each to a stored result.
 VERSIONS = {
-    "weights": 1,  # In a fleet's cache, or from a peer.
-    "journal": 1,  # A half-written checkpoint.
+    "weights": 2,  # In a fleet's cache, or from a peer.
+    "journal": 2,  # A half-written checkpoint.
     "calibration": 1,
     "references": 2,
     "checksums": 1,

@@ -19,7 +19,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from dqc.errors import DqcError, RunError
-from dqc.io.disk import files_in, sync_all, write_atomically
+from dqc.io.disk import files_in, inherit_access, sync_all, write_atomically
 
 WORK = ".dqc-work"
 # Written once the staged files are complete. It lists the earlier files that they replace.
@@ -63,7 +63,8 @@ class Staging:
 def publish_folder(out: Path, earlier: EarlierFiles, inputs: Collection[Path] = ()) -> Iterator[Staging]:
     """The staged folder takes `out`'s place if the block ends well. The user's own files in `out` stay.
 
-    After Ctrl-C or a kill, staged files are kept if there is `work`, which must say how far they can be trusted.
+    Staged files outlive a failure if there is `work`, which must say how far they can be trusted. Only a refusal of
+    the input drops them, and only if this run began them.
     """
     out = out.resolve()
     staging, retired = Staging.beside(out), out.with_name(f".{out.name}.old")
@@ -71,27 +72,35 @@ def publish_folder(out: Path, earlier: EarlierFiles, inputs: Collection[Path] = 
     if Path.cwd().is_relative_to(out):
         raise DqcError(f"The output {out} holds the current folder. Name a new folder inside it.")
     with only_writer(out), _errors_of(out):
-        is_resumable = False
+        was_begun = is_worth_keeping = staging.work.exists()
         try:
             _settle(retired, out)
             earlier()
-            if not staging.work.exists():
+            if not was_begun:
                 staging.clear()
             staging.folder.mkdir(exist_ok=True)
-            yield staging
-            shutil.rmtree(staging.work, ignore_errors=True)
+            inherit_access(out, staging.folder)
+            is_worth_keeping = True
+            try:
+                yield staging
+            except DqcError as error:
+                is_worth_keeping = was_begun or isinstance(error, RunError)
+                raise
+            replaced = set(earlier())
+            _require_free_names(staging, out, replaced)
             sync_all(staging.folder / name for name in staging.files)
-            _link_strangers(out, set(earlier()), staging)
+            # Before the user's files are linked in, which a resumed run would take for its own.
+            shutil.rmtree(staging.work, ignore_errors=True)
+            for path in sorted(staging.folder.rglob("*")):
+                inherit_access(out / path.relative_to(staging.folder), path)
+            _link_strangers(out, replaced, staging)
             if not (out.exists() and _exchange(staging.folder, out)):
                 if out.exists():
                     out.rename(retired)
                 staging.folder.rename(out)
-        except KeyboardInterrupt:
-            is_resumable = staging.work.exists()
-            raise
         finally:
             _settle(retired, out)
-            if not is_resumable:
+            if not (is_worth_keeping and staging.work.exists()):
                 shutil.rmtree(staging.folder, ignore_errors=True)
 
 
@@ -112,15 +121,15 @@ def publish_files(
             _move_into_place(staging, target, is_index)
             earlier()
             staging.clear()
-        staging.folder.mkdir(parents=True, exist_ok=True)
+        staging.folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # What it replaces may be private.
         try:
             yield staging
             if writes:
                 replaced = set(earlier())
-                for name in staging.files:
-                    if name not in replaced and os.path.lexists(folder / name):
-                        raise _stranger_in_the_way(folder / name)
+                _require_free_names(staging, folder, replaced)
                 sync_all(staging.folder / name for name in staging.files)
+                for name in staging.files:
+                    inherit_access(folder / name, staging.folder / name)
                 write_atomically(staging.folder / _COMMIT, json.dumps(sorted(replaced - set(staging.files))))
                 _move_into_place(staging, target, is_index)
             shutil.rmtree(staging.work, ignore_errors=True)
@@ -141,6 +150,11 @@ def only_with_force(target: Path, force: bool) -> EarlierFiles:
         return [target.name]
 
     return earlier
+
+
+def refuse_file_name(folder: Path, suffixes: Collection[str], cure: str) -> None:
+    if folder.suffix.lower() in suffixes and not folder.is_dir():
+        raise DqcError(f"{folder} is named like a file, but this output is a folder. {cure}")
 
 
 def refuse_overlap(out: Path, inputs: Collection[Path]) -> None:
@@ -175,6 +189,12 @@ def _errors_of(out: Path) -> Iterator[None]:
         raise RunError(f"Could not write {out}: {error}. Mend that and run again.") from error
 
 
+def _require_free_names(staging: Staging, folder: Path, replaced: Collection[str]) -> None:
+    for name in staging.files:
+        if name not in replaced and os.path.lexists(folder / name):
+            raise _stranger_in_the_way(folder / name)
+
+
 def _stranger_in_the_way(path: Path) -> DqcError:
     return DqcError(f"{path} exists, and dqc did not write it, so it stays. Move it, or choose another output.")
 
@@ -196,6 +216,9 @@ def _link_strangers(out: Path, ours: set[str], staging: Staging) -> None:
             if name not in our_folders:
                 twin.mkdir(parents=True, exist_ok=True)
                 shutil.copystat(path, twin)
+            elif not twin.exists() and _holds_strangers(path, out, ours):
+                twin.mkdir(parents=True)
+                inherit_access(path, twin)
         elif name.as_posix() not in ours:
             if os.path.lexists(twin):
                 raise _stranger_in_the_way(path)
@@ -204,6 +227,10 @@ def _link_strangers(out: Path, ours: set[str], staging: Staging) -> None:
                 os.link(path, twin, follow_symlinks=False)
             except OSError:  # Not every file system has links.
                 shutil.copy2(path, twin, follow_symlinks=False)
+
+
+def _holds_strangers(folder: Path, out: Path, ours: set[str]) -> bool:
+    return any((folder / name).relative_to(out).as_posix() not in ours for name in files_in(folder))
 
 
 def _exchange(first: Path, second: Path) -> bool:

@@ -12,13 +12,15 @@ from torch import Tensor, nn
 from dqc.layers.product import dense_weight
 from dqc.layers.weight_pieces import WeightSource
 from dqc.layers.weight_view import WeightView, refuse_write
-from dqc.quant_methods import Fields, QuantSpec
-from dqc.quant_methods.rotation import group_for
+from dqc.quant_methods import METHODS, Fields, QuantSpec
+from dqc.quant_methods.rotation import GROUPS, group_for
 
 # Floats are held as integers of the same width, because `.to(dtype)` and diffusers' loader round every float.
 STORAGE_DTYPES = {torch.float8_e4m3fn: torch.uint8, torch.bfloat16: torch.int16, torch.float32: torch.int32}
 # In each layer's entry of a state dict's metadata.
 CODING_KEY = "dqc_coding"
+# safetensors drops that metadata, so a layer that is not rotated as its method usually is has this tensor too.
+ROTATION_KEY = "weight_rotation"
 
 
 def freeze(tensor: Tensor) -> nn.Parameter:
@@ -64,8 +66,20 @@ class QuantLayer(nn.Module):
     @property
     def coding(self) -> str:
         """What the stored tensors mean, as far as their dtypes and shapes may not show it."""
-        group = group_for(self.spec.weights.rotation, self.columns)
+        return self.coding_with(self.rotation_group)
+
+    def coding_with(self, group: int) -> str:
         return self.spec.method + (f" rotated in groups of {group}" if group > 1 else " unrotated")
+
+    @property
+    def rotation_group(self) -> int:
+        return group_for(self.spec.weights.rotation, self.columns)
+
+    @property
+    def usual_rotation_group(self) -> int:
+        """What a state dict means if it does not say."""
+        scheme = METHODS.get(self.spec.method)
+        return group_for(GROUPS[0], self.columns) if scheme and scheme.is_rotated_by_default else 0
 
     @property
     def columns(self) -> int:
@@ -101,6 +115,14 @@ class QuantLayer(nn.Module):
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix.removesuffix(".")][CODING_KEY] = self.coding
+        if not keep_vars and self.rotation_group != self.usual_rotation_group:  # `keep_vars` asks for the storage.
+            destination[prefix + ROTATION_KEY] = torch.tensor([self.rotation_group], device="cpu")
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:  # type: ignore[override]
+        super()._load_from_state_dict(state, prefix, metadata, strict, *reports)  # type: ignore[no-untyped-call]
+        _, unexpected, _ = reports
+        if prefix + ROTATION_KEY in unexpected:
+            unexpected.remove(prefix + ROTATION_KEY)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keep_storage(tensor: Tensor) -> Tensor:

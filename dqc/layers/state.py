@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dqc.errors import DqcError
-from dqc.layers.base import CODING_KEY, QuantLayer
+from dqc.layers.base import CODING_KEY, ROTATION_KEY, QuantLayer
 
 
 class _State(OrderedDict[str, Tensor]):
@@ -41,7 +41,7 @@ class _State(OrderedDict[str, Tensor]):
         names = dict.fromkeys(self)
         for name, layer in self.model.named_modules():
             if isinstance(layer, QuantLayer) and (weight := _key(layer.weight_name(name))) in wanted and weight in self:
-                for field in layer.fields:
+                for field in (*layer.fields, ROTATION_KEY):
                     names.pop(_key(f"{name}.{field}"), None)
                 names[weight] = None
         return names.keys()
@@ -103,6 +103,7 @@ def _require_fit(module: nn.Module, state: dict[str, Tensor], prefix: str, *unus
 def _misfit(layer: nn.Module, given: dict[str, Tensor], metadata: dict[str, Any]) -> str | None:
     if not isinstance(layer, QuantLayer):
         return "it is quantized there, and not in this model" if "weight_codes" in given else None
+    rotation = given.pop(ROTATION_KEY, None)
     if not given:
         return None
     # safetensors drops the metadata, and the first release wrote none.
@@ -114,4 +115,8 @@ def _misfit(layer: nn.Module, given: dict[str, Tensor], metadata: dict[str, Any]
         if (tensor.dtype, tensor.shape) != ((own := getattr(layer, field)).dtype, own.shape):
             theirs, ours = (f"{one.dtype} {list(one.shape)}" for one in (tensor, own))
             return f"its {field} is {theirs}, and {layer.spec.label} stores {ours}"
+    group = layer.usual_rotation_group if rotation is None else int(rotation)
+    if CODING_KEY not in metadata and group != layer.rotation_group:
+        source = f"with no {ROTATION_KEY}, it is" if rotation is None else "it is"
+        return f"{source} {layer.coding_with(group)} there, and {layer.coding} in this model"
     return None

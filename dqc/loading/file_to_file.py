@@ -15,6 +15,7 @@ from dqc.checkpoint.foreign.export import FolderLayout
 from dqc.checkpoint.foreign.export_comfyui import ComfyUI
 from dqc.checkpoint.foreign.layouts import layout_named
 from dqc.checkpoint.journal import Journal
+from dqc.checkpoint.layout import DTYPES_KEY, dtype_name
 from dqc.checkpoint.location import GENERATION_CONFIG, NOT_SMALL_FILES, HubOptions
 from dqc.checkpoint.lora import Loras
 from dqc.checkpoint.model_files import SHARD_BYTES, ModelWriter
@@ -23,7 +24,7 @@ from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.generation.offload import Offload
 from dqc.io.text import StrPath, json_text
-from dqc.loading.dtypes import DtypesLike, parse_dtypes
+from dqc.loading.dtypes import DtypesLike, dtype_of, parse_dtypes
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_comfyui import write_for_comfyui
 from dqc.loading.to_memory import ready_to_stream
@@ -84,7 +85,8 @@ def _write(load_plan: LoadPlan, folder: Path, journal: Journal, device: torch.de
             writer.write(stream.model, journal.unfinished(name, stream.pieces(device)))
     _copy_small_files(source, folder)
     if source.pipeline_index is not None:
-        write_pipeline_index(folder, source.pipeline_index)
+        dtypes = {name: dtype_name(dtype_of(load_plan.dtype, name)) for name in source.models}
+        write_pipeline_index(folder, source.pipeline_index | {DTYPES_KEY: dtypes})
 
 
 def _copy_small_files(source: Source, folder: Path) -> None:
@@ -98,7 +100,8 @@ def _copy_small_files(source: Source, folder: Path) -> None:
         paths = own.rglob("*") if own != top else top.glob(getattr(kind, "config_name", "*"))
         copies |= {path: folder / name / path.relative_to(own) for path in paths}
     for path, copy in copies.items():
-        if path.is_file() and not any(fnmatch(path.name, pattern) for pattern in NOT_SMALL_FILES):
+        is_hidden = any(part.startswith(".") for part in copy.relative_to(folder).parts)
+        if path.is_file() and not is_hidden and not any(fnmatch(path.name, pattern) for pattern in NOT_SMALL_FILES):
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(path, copy)
     if source.scheduler_settings:

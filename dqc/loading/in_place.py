@@ -5,6 +5,7 @@ from __future__ import annotations
 import tempfile
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from torch import nn
 from dqc.calibration import CalibrationData, calibration_sampling
 from dqc.checkpoint.configs import mark_quantized
 from dqc.checkpoint.layout import disk_fields
-from dqc.checkpoint.provenance import note_provenance, provenance_of_live
+from dqc.checkpoint.provenance import ModelRecord, provenance_of_live, record_of, set_record
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
@@ -52,7 +53,8 @@ def quantize_in_place(
     provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})
     for component in choices.selection:
         mark_quantized(models[component])
-        note_provenance(models[component], provenance)
+        record = record_of(models[component]) or ModelRecord(provenance.base_model)
+        set_record(models[component], replace(record, recipe=provenance.model_dump()["recipe"]))
     return describe(models, choices.selection)
 
 

@@ -27,7 +27,9 @@ from dqc.loading.casts import cast_between_components
 from dqc.loading.choices import Choices
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.stream import Stream, copy_pieces
+from dqc.models.classes import find_class
 from dqc.models.components import ALONE
+from dqc.models.groups import MEMBER_CLASSES, member_names
 from dqc.models.pipeline_info import PipelineInfo
 from dqc.planning import convert
 
@@ -53,11 +55,9 @@ def load_into_memory(
         for name, stream in streams.items():
             can_map = home.type == "cpu" and name not in load_plan.changed
             models[name] = fill(name, stream, device, round_first, home, can_map)
-        provenance = load_plan.provenance
         for name, model in models.items():
             load_generation_config(model, source.models[name])
-            if name in load_plan.changed:
-                note_provenance(model, provenance)
+        note_provenance(models, load_plan.provenance)
         result = models[ALONE] if source.pipeline_index is None else build_pipeline(source, models).to(home)
         if isinstance(load_plan.dtype, dict):
             cast_between_components(result)
@@ -103,6 +103,10 @@ def _calibrate(load_plan: LoadPlan, device: torch.device, offload: Offload) -> C
 def build_pipeline(source: Source, models: Mapping[str, nn.Module]) -> Any:
     """Around all of its models. diffusers loads only the parts that have no weights."""
     index, parts = self_contained(source.pipeline_index or {}), dict[str, Any](models)
+    for name, entry in index.items():
+        if name in parts and isinstance(entry, list) and entry[1] in MEMBER_CLASSES:
+            members = [parts.pop(member) for member in member_names(name, models.__contains__)]
+            parts[name] = find_class(*entry[:2])(members).eval()
     accessories = {name: (kind, source.folder_of(name)) for name, kind in source.accessories.items()}
     try:
         if source.scheduler_settings:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,13 +12,16 @@ from torch import distributed, nn
 from dqc.checkpoint.configs import mark_quantized
 from dqc.checkpoint.fingerprint import sampled_key
 from dqc.checkpoint.layout import disk_tensors
-from dqc.errors import DqcError, first_line
+from dqc.checkpoint.provenance import ModelRecord, record_of, set_record
+from dqc.errors import DqcError, RunError, first_line
 from dqc.io import progress
 from dqc.io.keys import entry_version, key_of
 from dqc.layers import quant_layers
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import allocate, load_into_memory
-from dqc.models.components import is_denoiser, models_of
+from dqc.models.components import is_denoiser
+from dqc.models.groups import stored_models_of
+from dqc.models.request import Request
 from dqc.planning import convert
 from dqc.serving import wire
 from dqc.serving.wire import Peer
@@ -30,7 +34,7 @@ ORIGIN = "_dqc_origin"
 def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
     """Serve one `dqc.load(..., peer=...)` on the rank `peer`. Return False, with a warning, if that fell through."""
     _require_group()
-    models = models_of(pipe_or_module)
+    models = stored_models_of(pipe_or_module)
     for component, model in models.items():
         if is_denoiser(component, model) or quant_layers(model):
             convert.require_not_offloaded(component, model, "Send from a replica that is not.")
@@ -38,9 +42,13 @@ def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
         wanted = wire.receive_json(peer)
         mismatch = next(filter(None, (_mismatch(name, models.get(name), *keys) for name, keys in wanted.items())), None)
         wire.send_json(peer, mismatch)
-        for name in () if mismatch else wanted:
-            for _, tensor in sorted(disk_tensors(models[name]).items()):
-                wire.send(peer, tensor)
+        with Request():  # Updates wait, so that all the tensors are one model's.
+            records = {name: record_of(models[name]) for name in wanted if name in models}
+            updated = {name: asdict(record) for name, record in records.items() if record and record.is_updated}
+            wire.send_json(peer, updated)
+            if not mismatch:
+                for name in wanted:
+                    _send_model(models[name], peer)
     except (RuntimeError, TimeoutError) as error:
         mismatch = first_line(error)
     if mismatch:
@@ -49,32 +57,48 @@ def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
 
 
 def receive(load_plan: LoadPlan, peer: Peer, device: torch.device, pin: tuple[str, ...]) -> Any:
-    """The loaded pipeline or model, or None, with a warning. After None, the load_plan can still be loaded."""
+    """The loaded pipeline or model, or None, with a warning. After None, the files give the same model."""
     _require_group()
     models = {name: stream.model for name, stream in load_plan.streams.items()}
+    updated: dict[str, Any] = {}
     try:
         wire.send_json(peer, {name: (_plan_key(model), _origin(load_plan, name)) for name, model in models.items()})
-        if not (mismatch := wire.receive_json(peer)):
+        mismatch = wire.receive_json(peer)
+        updated = wire.receive_json(peer)
+        if not mismatch:
             for name, model in models.items():
                 _receive_model(name, model, peer, device)
     except (RuntimeError, TimeoutError) as error:
         mismatch = first_line(error)
+    if mismatch and updated:
+        raise RunError(
+            f"Rank {peer.rank} has updated weights, which the files do not hold, and gave none: {mismatch}. "
+            "Start both ranks alike and try again, or leave peer= out to load the files' weights."
+        )
     if mismatch:
         logger.warning("Rank %d gave no weights, so they are loaded from disk: %s", peer.rank, mismatch)
         return None
     for model in models.values():
         convert.choose_backends(model, pin, device)
         mark_quantized(model)
-    return load_into_memory(load_plan, device, pin, received=models)
+    result = load_into_memory(load_plan, device, pin, received=models)
+    for name, record in updated.items():
+        set_record(models[name], ModelRecord(**record))
+    return result
 
 
 def note_origins(pipe_or_module: Any, load_plan: LoadPlan) -> None:
     for name in load_plan.changed:
-        setattr(models_of(pipe_or_module)[name], ORIGIN, _origin(load_plan, name))
+        setattr(stored_models_of(pipe_or_module)[name], ORIGIN, _origin(load_plan, name))
 
 
 def _origin(load_plan: LoadPlan, component: str) -> str:
     return sampled_key(load_plan.source, component, load_plan.lora)
+
+
+def _send_model(model: nn.Module, peer: Peer) -> None:
+    for _, tensor in sorted(disk_tensors(model).items()):
+        wire.send(peer, tensor)
 
 
 def _receive_model(name: str, model: nn.Module, peer: Peer, device: torch.device) -> None:

@@ -12,7 +12,7 @@ from dqc.generation.offload import Offload
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory, ready_to_stream
-from dqc.models.components import models_of
+from dqc.models.groups import stored_models_of
 from dqc.serving import replicas
 from dqc.serving.weight_cache import WeightCache
 from dqc.serving.wire import Peer
@@ -36,7 +36,7 @@ def load_from_anywhere(
     if result is None:
         result = load_into_memory(load_plan, device, pin, offload=offload)
         if cache:
-            cache.store({name: models_of(result)[name] for name in load_plan.changed})
+            cache.store({name: stored_models_of(result)[name] for name in load_plan.changed})
     replicas.note_origins(result, load_plan)
     return result
 
@@ -55,7 +55,5 @@ def _from_cache(
         if source is None:
             return None
         result = load_into_memory(LoadPlan.of(source, None, load_plan.dtype), device, pin, offload=offload)
-    provenance = load_plan.provenance
-    for name in load_plan.changed:
-        note_provenance(models_of(result)[name], provenance)
+    note_provenance(stored_models_of(result), load_plan.provenance)
     return result

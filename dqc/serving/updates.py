@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+from torch import Tensor, distributed, nn
 
+from dqc.checkpoint.provenance import note_update, record_of
 from dqc.errors import DqcError, RunError, first_line, suggest
 from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
@@ -31,21 +32,23 @@ class RankResult:
 
 
 def update_weights(
-    module: Any, named_tensors: NamedTensors | None, *, group: Any = None, source: int = 0
+    module: Any, named_tensors: NamedTensors | None, *, group: Any = None, source: int = 0, drop_loras: bool = False
 ) -> list[RankResult]:
     """Requantize some or all weights, named as in the dense `state_dict`. If any is unfit, nothing changes.
 
     With a `torch.distributed` group, every rank makes this call. The rank `source` in it gives the tensors, and may
     give None as its module; the others give None as their tensors. It waits for running requests.
+    A model with a merged LoRA is refused, unless `drop_loras` says to take the new weights as they are.
     """
     if group is not None:
         with ExitStack() as locks:
-            return _broadcast(module, named_tensors, group, source, locks)
+            return _broadcast(module, named_tensors, group, source, locks, drop_loras)
     tensors = _collected(named_tensors)
-    targets = _targets(module, tensors)
+    targets = _targets(module, tensors, drop_loras)
     for name, values in tensors.items():
         require_finite(name, values.detach().to(_dtype_of(targets[name])))
     with changing_weights():
+        _note_updates(module, targets)
         for name, values in tensors.items():
             _write(name, targets[name], values)
     return [RankResult(0, len(tensors))]
@@ -65,19 +68,39 @@ def _collected(named_tensors: NamedTensors | None) -> dict[str, Tensor]:
     return tensors
 
 
-def _targets(module: Any, tensors: Mapping[str, Tensor]) -> Targets:
+def _all_targets(component: str, model: nn.Module) -> Targets:
+    targets: Targets = dict(model.state_dict(keep_vars=True))
+    for name, layer in quant_layers(model).items():
+        for field in layer.fields:
+            del targets[f"{name}.{field}"]
+        targets[layer.weight_name(name)] = layer
+    return {qualified(component, name.replace(".base_layer.", ".")): target for name, target in targets.items()}
+
+
+def _note_updates(module: Any, targets: Targets) -> None:
+    written = set(map(id, targets.values()))
+    for component, model in models_of(module).items() if targets else ():
+        # Swappable adapters are no part of the model's weights.
+        held = {id(target) for name, target in _all_targets(component, model).items() if ".lora_" not in name}
+        if held & written:
+            note_update(model, is_whole=held <= written)
+
+
+def _targets(module: Any, tensors: Mapping[str, Tensor], drop_loras: bool) -> Targets:
     """Checks names, shapes and dtypes, which tensors on `meta` have too."""
     known: Targets = {}
     for component, model in models_of(module).items():
-        own: Targets = dict(model.state_dict(keep_vars=True))
-        for name, layer in quant_layers(model).items():
-            for field in layer.fields:
-                del own[f"{name}.{field}"]
-            own[layer.weight_name(name)] = layer
-        own = {qualified(component, name.replace(".base_layer.", ".")): target for name, target in own.items()}
-        if not own.keys().isdisjoint(tensors):
+        targets = _all_targets(component, model)
+        if given := targets.keys() & tensors.keys():
             convert.require_not_offloaded(component, model, "Update it before offloading, or use model offloading.")
-        known |= own
+        is_for_adapters = all(".lora_" in name for name in given)
+        if not (drop_loras or is_for_adapters) and (record := record_of(model)) and record.loras:
+            raise DqcError(
+                f"The LoRA {record.loras[0][1].get('file')} is merged into {component or 'the model'}, and new weights "
+                "would overwrite it. To keep it, load without lora= and call load_lora_weights. To take the new "
+                "weights as they are, pass drop_loras=True. Nothing was changed."
+            )
+        known |= targets
     for name, values in tensors.items():
         if (target := known.get(name)) is None:
             raise DqcError(f"The model has no tensor {name!r}.{suggest(name, known)} Nothing was changed.")
@@ -109,7 +132,7 @@ def _write(name: str, target: QuantLayer | Tensor, values: Tensor) -> None:
 
 
 def _broadcast(
-    module: Any, named_tensors: NamedTensors | None, group: Any, source: int, locks: ExitStack
+    module: Any, named_tensors: NamedTensors | None, group: Any, source: int, locks: ExitStack, drop_loras: bool
 ) -> list[RankResult]:
     """Every rank checks before any changes. Then one tensor travels at a time, so no rank holds a dense model."""
     rank, device = distributed.get_rank(group), device_of(group)
@@ -127,7 +150,7 @@ def _broadcast(
     blanks = {name: torch.empty(shape, dtype=dtype, device="meta") for name, (shape, dtype, _) in listing[0].items()}
     targets: Targets = {}
     try:
-        targets = {} if module is None and rank == source else _targets(module, blanks)
+        targets = {} if module is None and rank == source else _targets(module, blanks, drop_loras)
         for name, target in targets.items():
             require_finite(name, torch.tensor(listing[0][name][2], dtype=torch.float64).to(_dtype_of(target)))
         locks.enter_context(changing_weights())
@@ -135,6 +158,7 @@ def _broadcast(
         error = str(problem)
     _agree(RankResult(rank, 0, error), group, DqcError, "No rank was changed")
 
+    _note_updates(module, targets)
     updated = 0
     for name, blank in blanks.items():
         values = (

@@ -7,6 +7,7 @@ Object stores have neither locks nor renames. So each writer fills `<key>/<its o
 from __future__ import annotations
 
 import logging
+import os
 import re
 import tempfile
 import time
@@ -27,16 +28,17 @@ from dqc.checkpoint.model_files import ModelWriter
 from dqc.checkpoint.new_checkpoint import seal
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
-from dqc.io.disk import files_in, sync_all
+from dqc.io.disk import ABANDONED_SECONDS, files_in, sync_all
 from dqc.io.keys import entry_version, key_of
+from dqc.io.public import protocol_of
 from dqc.io.publish import Staging
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import LoadPlan
 
 logger = logging.getLogger(__name__)
 DONE = ".done"
-# What a killed writer left is removed once it is this old.
-ABANDONED_SECONDS = 24 * 3600
+# When its writer began, and that writer's own name.
+ENTRY_NAME = re.compile(r"(\d+)-[0-9a-f]{32}")
 
 
 class WeightCache:
@@ -44,6 +46,8 @@ class WeightCache:
 
     def __init__(self, url: StrPath, load_plan: LoadPlan) -> None:
         self.url, self.load_plan = str(url), load_plan
+        self.protocol = protocol_of(self.url)
+        self.label = f"at the {self.protocol} URL" if self.protocol else self.url
         calibrates = load_plan.choices.awaits_calibration
         self.key = key_of(
             entry_version("weights"),
@@ -62,6 +66,7 @@ class WeightCache:
             source = None
             with self._tolerating("read"):
                 store, folder = self._open()
+                _remove_abandoned(store, folder)
                 for mark in sorted(name for name in _listing(store, folder) if name.endswith(DONE)):
                     if source := self._entry(store, mark, stack):
                         break
@@ -71,7 +76,6 @@ class WeightCache:
         with self._tolerating("written"), ExitStack() as stack:
             store, folder = self._open()
             store.makedirs(folder, exist_ok=True)
-            _remove_abandoned(store, folder)
             entry = f"{folder}/{int(time.time())}-{uuid.uuid4().hex}"
             is_local = isinstance(store, LocalFileSystem)
             staging = Path(entry if is_local else stack.enter_context(tempfile.TemporaryDirectory()))
@@ -111,7 +115,7 @@ class WeightCache:
             kinds = {name: source.models[name].model_class for name in self.load_plan.changed}
             cached = {name: Source.open(folder / name, model_class=kind).models[""] for name, kind in kinds.items()}
         except DqcError as error:
-            logger.warning("Dropping a damaged entry of the cache %s: %s", _shown(self.url), error)
+            logger.warning("Dropping a damaged entry of the cache %s: %s", self.label, error)
             _remove(store, mark)
             return None
         return replace(source, models=source.models | cached)
@@ -121,7 +125,16 @@ class WeightCache:
         try:
             yield
         except Exception as error:  # Each store has errors of its own.
-            logger.warning("The cache %s could not be %s (%s).", _shown(self.url), action, _shown(first_line(error)))
+            logger.warning("The cache %s could not be %s (%s).", self.label, action, self._cause(error))
+
+    def _cause(self, error: Exception) -> str:
+        """A store's own message may quote any part of its URL."""
+        if self.protocol is None or isinstance(error, ImportError):
+            return first_line(error)
+        if self.protocol not in fsspec.available_protocols():
+            return "fsspec does not know that protocol"
+        number = getattr(error, "errno", None)
+        return os.strerror(number) if isinstance(number, int) and number > 0 else type(error).__name__
 
 
 def _listing(store: Any, folder: str) -> list[str]:
@@ -133,17 +146,11 @@ def _listing(store: Any, folder: str) -> list[str]:
 def _remove_abandoned(store: Any, folder: str) -> None:
     names = _listing(store, folder)
     for name in names:
-        started = PurePosixPath(name).name.partition("-")[0]
-        is_old = started.isdecimal() and int(started) < time.time() - ABANDONED_SECONDS
-        if is_old and not name.endswith(DONE) and name + DONE not in names:
+        entry = ENTRY_NAME.fullmatch(PurePosixPath(name).name)
+        if entry and int(entry[1]) < time.time() - ABANDONED_SECONDS and name + DONE not in names:
             _remove(store, name)
 
 
 def _remove(store: Any, path: str) -> None:
     with suppress(Exception):  # Another process may have been first.
         store.rm(path, recursive=True)
-
-
-def _shown(text: str) -> str:
-    """Without a URL's password."""
-    return re.sub(r"(?<=://)[^/@\s]*@", "", text)

@@ -63,6 +63,15 @@ def test_a_pipeline_config_reaches_both_libraries_and_survives_saving(registered
         assert torch.equal(paint(own), expected)
 
 
+def test_save_pretrained_replaces_only_a_model_that_dqc_wrote(registered, tmp_path):
+    (model := flux(1, 0)).save_pretrained(tmp_path / "original")
+    content = (tmp_path / "original" / WEIGHTS).read_bytes()
+    dqc.quantize(model, "int8")
+    with pytest.raises(dqc.DqcError, match="may be yours"):
+        model.save_pretrained(tmp_path / "original")
+    assert (tmp_path / "original" / WEIGHTS).read_bytes() == content
+
+
 def test_a_pipeline_config_by_backend_name(registered):
     config = PipelineQuantizationConfig("dqc", {"method": "int8"}, components_to_quantize=["transformer"])
     pipe = diffusers.DiffusionPipeline.from_pretrained(TOY_FLUX, quantization_config=config, dtype=torch.bfloat16)
@@ -80,7 +89,7 @@ def test_what_cannot_be_honoured_is_refused(registered, flux_folder, tmp_path):
         FLUX.from_pretrained(flux_folder, quantization_config=config, num_layers=1)
 
 
-@pytest.mark.parametrize("recipe", ["fp8", {"method": "fp8", "granularity": "tensor"}, "mxfp4"])
+@pytest.mark.parametrize("recipe", ["fp8", {"method": "fp8", "granularity": "tensor", "rotation": True}, "mxfp4"])
 def test_without_registering_save_pretrained_still_loses_nothing(tmp_path, recipe):
     model = flux()
     dqc.quantize(model, recipe)

@@ -38,8 +38,8 @@ CALIBRATED = {
 }
 # Kind -> version -> result.
 STORED = {
-    "weights": {1: "0e0df09e7d7c2a3a"},
-    "journal": {1: "229c1b08432d48d0"},
+    "weights": {1: "0e0df09e7d7c2a3a", 2: "0e0df09e7d7c2a3a"},
+    "journal": {1: "229c1b08432d48d0", 2: "JOURNAL"},
     "calibration": {
         1: {
             "attn.to_q error": 0.08967,
@@ -178,7 +178,8 @@ def test_a_pipeline_starts_from_a_peer_of_another_release_but_not_of_another_ver
     offers, arriving = [], iter(tensors)
     monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
     monkeypatch.setattr(wire, "send_json", lambda peer, offer: offers.append(offer["transformer"][0]))
-    monkeypatch.setattr(wire, "receive_json", lambda peer: None if offers[-1] == key else "another plan")
+    replies = (reply for offer in offers for reply in (None if offer == key else "another plan", {}))
+    monkeypatch.setattr(wire, "receive_json", lambda peer: next(replies))
     monkeypatch.setattr(wire, "receive_into", lambda peer, tensor: tensor.copy_(next(arriving)[1]))
     upgrade(monkeypatch)
     assert torch.equal(paint(toy("int8", peer=dqc.Peer(0))), paint(running))

@@ -55,9 +55,18 @@ def test_another_methods_weights_are_refused_before_anything_changes(other, rout
     assert_refused_and_unchanged(small("int8"), route(small(last_as(other), 1).state_dict()), "2")
 
 
-def test_what_only_the_metadata_tells_apart_is_refused():
-    state = through_torch(small(last_as({"method": "int8", "rotation": False}), 1).state_dict())
-    assert_refused_and_unchanged(small("int8"), state, "int8 unrotated there, and int8 rotated in groups of 16")
+@pytest.mark.parametrize("route", [through_torch, through_safetensors])
+@pytest.mark.parametrize(("method", "unusual"), [("int8", False), ("int8", 4), ("fp8", True)])
+def test_another_rotation_is_refused_either_way_and_the_same_one_loads(method, unusual, route):
+    usual, other = method, {"method": method, "rotation": unusual}
+    for source, target in ((usual, other), (other, usual)):
+        assert_refused_and_unchanged(small(target), route(small(source, 1).state_dict()), "rotated.* there, and")
+    source, target = small(other, 1), small(other)
+    target.load_state_dict(route(source.state_dict()))
+    assert torch.equal(target[2].weight, source[2].weight)
+    dense = nn.Sequential(nn.LayerNorm(32), nn.Linear(32, 32), nn.Linear(32, 8))
+    dense.load_state_dict(source.state_dict())
+    assert torch.equal(dense[2].weight, source[2].weight)
 
 
 def test_a_cast_a_missing_scale_and_a_layer_that_is_unquantized_here_are_refused():
@@ -117,7 +126,7 @@ def test_a_model_built_from_a_quantized_one_gets_its_dequantized_weights(name, t
     assert len(shared.keys() & weights.keys()) > 10
     for own in shared.keys() & weights.keys():
         assert torch.equal(weights[own], shared[own].dequantize()), own
-    dqc.save(made, tmp_path / "out")  # Its config is a copy of the quantized model's.
+    made.save_pretrained(tmp_path / "out")  # Its config is a copy of the quantized model's.
     assert not quant_layers(type(made).from_pretrained(tmp_path / "out"))
 
 

@@ -19,6 +19,7 @@ from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import load_into_memory
 from dqc.tools.demo import TOY_FLUX
 from tests.support import pipelines
+from tests.support.families import FAMILIES
 from tests.support.loras import save
 from tests.support.models import CALIBRATION, paint, toy
 
@@ -118,16 +119,72 @@ def test_nan_in_any_component_is_neither_loaded_nor_written(component, tmp_path)
         quantize_files(source, INT8, tmp_path / "out")
 
 
-def test_a_component_comes_from_its_own_files_and_a_swap_is_noticed(tmp_path, caplog):
+def test_a_component_comes_from_its_own_files_which_may_be_swapped_but_not_damaged(tmp_path):
     quantize_files(TOY_FLUX, INT8, out := tmp_path / "out")
     (file,) = (out / "vae").glob("*.safetensors")
     halved = {name: tensor / 2 for name, tensor in load_file(file).items()}
-    save(file, halved)
+    file.write_bytes(file.read_bytes()[:-100] + bytes(100))
+    with pytest.raises(dqc.DqcError, match="has changed since it was written"):
+        dqc.load(out)
+    save(file, halved, format="pt")
     source = Source.open(TOY_FLUX)
     source = replace(source, models=source.models | {"vae": Source.open(out).models["vae"]})
     pipe = load_into_memory(LoadPlan.of(source, None), CPU, ())
     torch.testing.assert_close(dict(pipe.vae.state_dict()), halved, rtol=0, atol=0)
-    assert "is not the file that dqc wrote" in caplog.text
+
+
+def test_nan_in_a_live_component_is_not_saved(tmp_path):
+    pipe = pipelines.class_conditional()
+    pipe.vae.decoder.conv_in.weight[0] = torch.nan
+    with pytest.raises(dqc.DqcError, match=r"vae\.decoder\.conv_in\.weight holds NaN"):
+        dqc.save(pipe, tmp_path / "out")
+
+
+def test_every_writer_keeps_each_components_dtype(tmp_path):
+    def dtypes(folder, **options):
+        pipe = dqc.load(tmp_path / folder, **options)
+        return pipe.transformer.dtype, pipe.vae.dtype
+
+    pipelines.class_conditional().save_pretrained(source := tmp_path / "source")
+    quantize_files(source, INT8, tmp_path / "streamed", dtype="float16,vae=float32")
+    quantize_files(source, INT8, tmp_path / "narrow", dtype="float16")
+    dqc.save(live := dqc.load(source, "int8", dtype="float16,vae=float32"), tmp_path / "saved")
+    live.save_pretrained(tmp_path / "pretrained")
+    for folder in ("streamed", "saved", "pretrained"):
+        assert dtypes(folder) == (torch.float16, torch.float32), folder
+    assert dtypes("narrow") == (torch.float16, torch.float16)
+    assert dtypes("streamed", dtype="bfloat16") == (torch.bfloat16, torch.bfloat16)
+    assert dtypes("streamed", dtype="transformer=bfloat16") == (torch.bfloat16, torch.float32)
+
+
+def several_controlnets(unet):
+    nets = [diffusers.ControlNetModel.from_unet(unet, conditioning_embedding_out_channels=(4,)) for _ in range(2)]
+    return diffusers.StableDiffusionControlNetPipeline, "controlnet", nets
+
+
+def several_adapters(unet):
+    adapters = [diffusers.T2IAdapter(channels=[4], num_res_blocks=1, downscale_factor=2) for _ in range(2)]
+    return diffusers.StableDiffusionAdapterPipeline, "adapter", adapters
+
+
+@pytest.mark.parametrize("build", [several_adapters, pytest.param(several_controlnets, marks=pytest.mark.slow)])
+def test_a_list_of_models_and_a_safety_checker_load_are_written_and_are_checked(build, tmp_path):
+    unet, vae = FAMILIES["SD 1.5"].build(), diffusers.AutoencoderKL(block_out_channels=(8,), norm_num_groups=2)
+    pipeline_class, group, members = build(unet)
+    parts = {"vae": vae, "unet": unet, group: members, "scheduler": diffusers.DDIMScheduler(), "tokenizer": None}
+    checker = {"safety_checker": safety_checker(), "feature_extractor": transformers.CLIPImageProcessor()}
+    pipe = pipeline_class(text_encoder=None, **parts, **checker)
+    pipe.save_pretrained(str(source := tmp_path / "source"))
+    quantize_files(source, INT8, tmp_path / "streamed")
+    dqc.save(loaded := dqc.load(source, "int8"), tmp_path / "saved")
+    for other in (loaded, dqc.load(tmp_path / "streamed"), dqc.load(tmp_path / "saved")):
+        for name in (group, "safety_checker"):
+            assert type(getattr(other, name)) is type(getattr(pipe, name))
+            torch.testing.assert_close(*(tensors_of(getattr(each, name)) for each in (other, pipe)), rtol=0, atol=0)
+    next(members[1].parameters()).fill_(torch.nan)
+    members[1].save_pretrained(source / f"{group}_1")
+    with pytest.raises(dqc.DqcError, match="holds NaN"):
+        dqc.load(source)
 
 
 def test_a_cache_hit_equals_a_miss(tmp_path):

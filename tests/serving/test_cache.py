@@ -1,6 +1,7 @@
 import shutil
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -108,7 +109,7 @@ def test_an_unreachable_cache_costs_a_warning_that_hides_the_password(flux_folde
         closed.bind(("127.0.0.1", 0))
         for cache in (
             f"ftp://fleet:secret@127.0.0.1:{closed.getsockname()[1]}/cache",
-            "nothing://here",
+            "nothing://fleet:secret/x@here/cache?signature=secret",
             tmp_path / "file",
         ):
             caplog.clear()
@@ -117,3 +118,14 @@ def test_an_unreachable_cache_costs_a_warning_that_hides_the_password(flux_folde
             )
             assert "could not be written" in caplog.text
             assert "secret" not in caplog.text
+
+
+def test_a_hit_removes_what_a_killed_writer_left_long_ago_and_nothing_else(flux_folder, tmp_path):
+    dqc.load(flux_folder, "int8", cache=tmp_path)
+    (folder,) = tmp_path.iterdir()
+    for name in (f"{int(time.time())}-{'a' * 32}", "2024-notes"):
+        (folder / name).mkdir()
+    kept = set(folder.iterdir())
+    (folder / f"{int(time.time()) - 2 * 86400}-{'b' * 32}").mkdir()
+    dqc.load(flux_folder, "int8", cache=tmp_path)
+    assert set(folder.iterdir()) == kept

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 import torch
 from torch import nn
 
 import dqc
-from tests.support.loras import write_lora
+from dqc.serving import wire
+from tests.support.loras import factors, save, write_lora
 from tests.support.models import RECIPES, compile_single_blocks, flux, paint, run_flux, structured_inputs, toy
 
 LAYER = "transformer_blocks.0.attn.to_q.weight"
@@ -61,3 +64,28 @@ def test_a_calibrated_layer_is_refused():
     dqc.quantize(model, {"method": "mxfp4", "gptq": True}, inputs=structured_inputs(64))
     with pytest.raises(dqc.DqcError, match="was calibrated"):
         dqc.update_weights(model, {"0.weight": torch.zeros(64, 64)})
+
+
+def test_an_update_drops_a_merged_lora_only_if_told_to_and_the_record_follows(flux_folder, tmp_path):
+    def recorded():
+        dqc.save(model, tmp_path / "out", force=True)
+        return json.loads((tmp_path / "out" / "dqc_manifest.json").read_text())["provenance"]
+
+    lora = save(tmp_path / "style.safetensors", factors(f"transformer.{LAYER.removesuffix('.weight')}", 48, 48)[0])
+    model, new = dqc.load(flux_folder, "int8", lora=lora), retrained(flux())
+    with pytest.raises(dqc.DqcError, match=r"style\.safetensors is merged.*drop_loras=True"):
+        dqc.update_weights(model, new)
+    assert "overwritten" not in recorded()["loras"][0]
+    dqc.update_weights(model, {LAYER: new[LAYER]}, drop_loras=True)
+    assert recorded()["loras"][0]["overwritten"] == "possibly"
+    dqc.update_weights(model, new, drop_loras=True)
+    assert recorded() == {"recipe": {"method": "int8"}}
+
+
+def test_a_replica_does_not_start_from_the_files_if_its_peer_was_updated(flux_folder, monkeypatch):
+    replies = iter(["the two have different plans", {"": {"is_updated": True}}])
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    monkeypatch.setattr(wire, "send_json", lambda peer, offer: None)
+    monkeypatch.setattr(wire, "receive_json", lambda peer: next(replies))
+    with pytest.raises(dqc.DqcError, match="has updated weights"):
+        dqc.load(flux_folder, "int8", peer=dqc.Peer(0))

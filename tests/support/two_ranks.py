@@ -11,6 +11,7 @@ import torch
 from torch import distributed
 
 import dqc
+from dqc.checkpoint.provenance import record_of
 from dqc.loading.stream import Stream
 from dqc.serving import wire
 from tests.support.models import flux, run_flux
@@ -54,12 +55,12 @@ def replica(rank, group):
     pieces, Stream.pieces = Stream.pieces, None
     model = dqc.load(FOLDER, RECIPE, peer=dqc.Peer(0, group))
     Stream.pieces = pieces
-    return is_like(model, True)
+    return is_like(model, True) and record_of(model).is_updated
 
 
 def another_plan(rank, group, folder=FOLDER, recipe="mxfp4"):
     if rank == 0:
-        return not dqc.send_weights(running(), dqc.Peer(1, group))
+        return not dqc.send_weights(dqc.load(FOLDER, RECIPE), dqc.Peer(1, group))
     return is_like(dqc.load(folder, recipe, peer=dqc.Peer(0, group)), False, folder, recipe)
 
 
@@ -82,7 +83,7 @@ def cut_off(rank, group):
         send(peer, tensor)
 
     wire.send = stalling
-    return not dqc.send_weights(running(), dqc.Peer(1, group, timeout=3)) and len(sent) >= 20
+    return not dqc.send_weights(dqc.load(FOLDER, RECIPE), dqc.Peer(1, group, timeout=3)) and len(sent) >= 20
 
 
 class Nccl:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import Any
 
 import torch
 
-from dqc.checkpoint.provenance import public_name
+from dqc.io.public import public_value
 from dqc.planning.recipe import Recipe
 from dqc.tools.keywords import Options
 
@@ -27,13 +28,16 @@ def python_call(function: Callable[..., Any], values: Mapping[str, Any]) -> str:
     return f"dqc.{function.__name__}({', '.join(changed)})"
 
 
-def without_local_path(text: str) -> str:
-    """An absolute path, alone or after NAME=, becomes one from the current folder, or else its last part."""
-    found = re.fullmatch(r"((?:[\w-]+=)*)(.+)", text)
-    if not found or not (path := Path(os.path.expanduser(found[2]))).is_absolute():
-        return text
-    is_below = path.is_relative_to(Path.cwd()) and path != Path.cwd() and Path.cwd() != Path(path.anchor)
-    return found[1] + (str(path.relative_to(Path.cwd())) if is_below else public_name(str(path)))
+def without_local_path(word: str) -> str:
+    """A word of a command: a value, which may be JSON, alone or after -o or NAME=."""
+    found = re.fullmatch(r"((?:-[A-Za-z](?=[/~.]))?(?:[\w-]+=)*)(.*)", word, re.DOTALL)
+    assert found is not None
+    name, value = found.groups()
+    with suppress(ValueError, RecursionError):
+        parsed = json.loads(value)
+        shown = public_value(parsed)
+        return word if shown == parsed else name + json.dumps(shown, ensure_ascii=False)
+    return name + public_value(value)
 
 
 def distinct(names: Iterable[str]) -> list[str]:

@@ -10,10 +10,11 @@ from pathlib import Path
 
 from dqc.errors import DqcError
 from dqc.io.disk import require_room
+from dqc.io.public import public_text, public_value
 from dqc.io.publish import Staging, only_with_force, publish_files
-from dqc.io.text import StrPath, json_text
-from dqc.planning.recipe import RECIPE_SUFFIXES
-from dqc.tools.report.output import LEAST_ROOM
+from dqc.io.text import StrPath
+from dqc.planning.recipe import RECIPE_SUFFIXES, Recipe
+from dqc.tools.report.output import LEAST_ROOM, replaceable_files, write_index
 from dqc.tools.tune import page
 from dqc.tools.tune.schema import Tuning
 
@@ -41,8 +42,11 @@ def publish(tuning: Tuning, pairs: Sequence[page.Pair], out: StrPath) -> None:
     path = Path(out).expanduser()
     staged = Staging.beside(path).folder / path.name
     verdict = page.verdict(tuning)
-    report_path(staged).write_text(page.render(tuning, tuning.recipe.to_yaml(verdict), pairs), encoding="utf-8")
-    report_path(staged, ".json").write_text(json_text(tuning.to_dict()))
+    # The recipe's own file must be able to find its calibration's pictures. The report gets mailed.
+    recipe = Recipe.of(public_value(tuning.recipe.to_dict()))
+    shown = tuning.model_copy(update={"recipe": recipe, "notes": list(map(public_text, tuning.notes))})
+    report_path(staged).write_text(page.render(shown, recipe.to_yaml(verdict), pairs), encoding="utf-8")
+    tuning.checksums = write_index(report_path(staged, ".json"), shown.to_dict(), [report_path(staged).name])
     tuning.recipe.save(staged, verdict)
 
 
@@ -53,4 +57,5 @@ def _earlier_tuning(path: Path, force: bool) -> list[str]:
             Tuning.load(reports[1])
         except DqcError:
             raise DqcError(f"{taken[0]} exists, and is not a report of dqc tune. Choose another name.") from None
-    return [*recipe, *(report.name for report in reports)]
+        return [*recipe, *replaceable_files(reports[1], [report.name for report in reports])]
+    return list(recipe)

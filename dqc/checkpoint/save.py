@@ -64,8 +64,8 @@ def save_as_pretrained(model: nn.Module, folder: Path, shard_bytes: int) -> None
 
 def _save_the_rest(pipe: Any, written: Collection[str], folder: Path) -> None:
     models = stored_models_of(pipe)
-    listed = {name: component for name, component in pipe.components.items() if name in pipe.config}
-    members = {name: model for name, model in models.items() if name in listed or name not in pipe.components}
+    listed: dict[str, Any] = {name: part for name, part in pipe.components.items() if name in pipe.config}
+    members: dict[str, Any] = {name: m for name, m in models.items() if name in listed or name not in pipe.components}
     for name, component in (listed | members).items():
         if component is not None and name not in written:
             component.save_pretrained(folder / name)

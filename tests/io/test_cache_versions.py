@@ -39,7 +39,7 @@ CALIBRATED = {
 # Kind -> version -> result.
 STORED = {
     "weights": {1: "0e0df09e7d7c2a3a", 2: "0e0df09e7d7c2a3a"},
-    "journal": {1: "229c1b08432d48d0", 2: "JOURNAL"},
+    "journal": {1: "229c1b08432d48d0", 2: "c0730d1758f0636e"},
     "calibration": {
         1: {
             "attn.to_q error": 0.08967,

@@ -52,7 +52,7 @@ def test_streaming_saving_and_updating_all_give_the_same_model(tmp_path):
     streamed, in_place = dqc.load(tmp_path / "source", EVERY_WIDTH), flux(0, 1)
     assert {row.method for row in dqc.quantize(in_place, EVERY_WIDTH)} == {"none", "w3a8", "w4a8", "w5a8", "w6a8"}
     dqc.save(streamed, tmp_path / "saved")
-    assert json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]["format_version"] == 2
+    assert json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]["format_version"] == 3
     updated, expected = dqc.load(tmp_path / "saved"), run_flux(in_place)
     assert torch.equal(run_flux(streamed), expected)
     assert torch.equal(run_flux(updated), expected)

@@ -15,6 +15,7 @@ from dqc.errors import DqcError
 from dqc.io.text import json_text
 from dqc.models import classes
 from dqc.models.components import ALONE
+from dqc.models.groups import MEMBER_CLASSES, member_names
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,10 @@ def _standard(index: dict[str, Any], location: Location) -> dict[str, Component]
         name: classes.find_class(*entry) for name, entry in _entries(index, 2).items() if isinstance(entry[0], str)
     }
     location.fetch_small_files(list(kinds))
+    for group, kind in list(kinds.items()):
+        if member := MEMBER_CLASSES.get(kind.__name__):
+            names = member_names(group, lambda name: (location.folder / name).is_dir())
+            kinds |= dict.fromkeys(names, classes.find_class("diffusers", member))
     return {name: Component(kind, location, name, location.options.variant) for name, kind in kinds.items()}
 
 

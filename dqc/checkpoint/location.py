@@ -78,6 +78,7 @@ class Location:
         """Configs, tokenizers and licences."""
         if self.is_hub:
             patterns = ["LICENSE*", "NOTICE*", "*config.json", "*.index*.json", *(f"{name}/*" for name in subfolders)]
+            patterns.append("dqc_manifest.json")
             self._download([self._in_repo(pattern) for pattern in patterns], NOT_SMALL_FILES)
 
     def fetch(self, paths: Sequence[Path]) -> None:

@@ -124,7 +124,7 @@ def test_files_hold_true_dtypes_under_the_usual_names(flux_folder, tmp_path, nam
     stored, layer = load_file(tmp_path / "out" / WEIGHTS), "single_transformer_blocks.0.proj_mlp"
     assert [(t.dtype, t.shape) for t in (stored[f"{layer}.weight"], stored[f"{layer}.{scale_name}"])] == [codes, scales]
     config = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]
-    assert (config["quant_method"], config["format_version"]) == ("dqc", 2)
+    assert (config["quant_method"], config["format_version"]) == ("dqc", 3)
     assert set(config["layers"][layer]["activations"]) >= {"element", "scale", "block_rows", "block_columns"}
 
 

@@ -14,7 +14,6 @@ from PIL import Image
 from dqc.generation.media import Frames
 
 IMAGES = "images"
-PICTURE_PATH = re.compile(rf"{IMAGES}/\d+-[A-Za-z0-9-]*/\d+(-compiled)?\.png")
 FRAME_MILLISECONDS = 125
 # The difference map is at its brightest at this many levels, in every pair, so that maps can be compared.
 DIFFERENCE_RANGE = 64

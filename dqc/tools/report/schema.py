@@ -114,8 +114,10 @@ class Report(BaseModel):
     reference: ReferenceReport
     duels: list[PairedComparison]
     candidates: list[CandidateReport]
-    # The pictures that were written beside it, which are all that a later report may replace.
+    # The pictures that were written beside it.
     files: list[str] = []
+    # File -> its XXH3-128. A later report replaces only files that still have theirs.
+    checksums: dict[str, str] = {}
 
     @property
     def headline(self) -> Metric:

@@ -103,6 +103,8 @@ class Tuning(BaseModel):
     command: str
     goal: Goal = Goal.SIZE
     speed: Speed | None = None
+    # Of the report's two files. A later tuning replaces them only if they still have these.
+    checksums: dict[str, str] = {}
 
     @classmethod
     def load(cls, path: StrPath) -> Tuning:

@@ -31,6 +31,7 @@ def fit(
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the recommended recipe here.")] = None,
     height: options.Side = None,
     width: options.Side = None,
+    image: options.Pictures = None,
     arg: options.PipelineArgument = None,
     dtype: Annotated[str | None, typer.Option(help="Default: as stored, or bfloat16 for FP32 weights.")] = None,
     force: options.Force = False,
@@ -38,6 +39,7 @@ def fit(
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
     config: options.Config = None,
+    workflow: options.Workflow = None,
     offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -52,8 +54,8 @@ def fit(
 
         if out is not None and (out.suffix.lower() not in RECIPE_SUFFIXES or out.is_dir()):
             raise DqcError(f"{out} is no name for a recipe. Name a file that ends in .yaml or .json.")
-        hub = HubOptions(revision, variant, subfolder, local_files_only=offline, config=config)
-        arguments = options.pipeline_arguments(arg, height=height, width=width)
+        hub = HubOptions(revision, variant, subfolder, local_files_only=offline, config=config, workflow=workflow)
+        arguments = options.pipeline_arguments(arg, height=height, width=width, image=image)
         result = run.fit(model, Card.of(vram, card), arguments, dtype, hub)
         best = result.options[0]
         written = out if best.fits else None
@@ -63,6 +65,7 @@ def fit(
                 Recipe.of(best.recipe).save(staging.folder / file.name)
 
         source = {"revision": revision, "variant": variant, "subfolder": subfolder, "config": config}
+        source["workflow"] = workflow
         given = {name: value for name, value in source.items() if value} | {"dtype": result.dtype}
         usages = [_usage(model, given, option, written if option is best else None) for option in result.options]
         document: dict[str, Any] = result.model_dump(mode="json") | {"out": written and str(written)}

@@ -91,15 +91,27 @@ def offload_pipeline(pipe: Any, offload: Offload, device: torch.device) -> Any:
     if offload == Offload.MODEL and ALONE in models:
         raise DqcError("Model offloading swaps a pipeline's components, and this is one model. Offload by block.")
     if offload == Offload.MODEL:
-        pipe.model_cpu_offload_seq = pipe.model_cpu_offload_seq or "->".join(models)
-        pipe.enable_model_cpu_offload(device=device)
+        if hasattr(pipe, "enable_model_cpu_offload"):
+            pipe.model_cpu_offload_seq = pipe.model_cpu_offload_seq or "->".join(models)
+            pipe.enable_model_cpu_offload(device=device)
+        else:
+            from dqc.generation.turns import take_turns  # It imports accelerate, which is slow.
+
+            take_turns(models, device, _is_small_beside_the_rest)
         for model in models.values():
             setattr(model, _RUNS_ON, device)
     elif offload == Offload.BLOCK:
         for model in models.values():
+            if stays_on_the_card(model):
+                model.to(device)
+                continue
             blocks = {name: weight_bytes(block) for name, block in structure.repeated_blocks(model).items()}
             offload_model(model, device, by_block=moves_whole_blocks(blocks, free_bytes(device)))
     return pipe
+
+
+def _is_small_beside_the_rest(model: nn.Module, device: torch.device) -> bool:
+    return weight_bytes(model) <= BLOCK_SHARE * free_bytes(device)
 
 
 def offload_model(model: nn.Module, device: torch.device, by_block: bool = False) -> None:
@@ -109,6 +121,12 @@ def offload_model(model: nn.Module, device: torch.device, by_block: bool = False
     level = "block_level" if by_block else "leaf_level"
     apply_group_offloading(model, device, CPU, offload_type=level, num_blocks_per_group=1)
     setattr(model, _RUNS_ON, device)
+
+
+def stays_on_the_card(model: nn.Module) -> bool:
+    """Under block offloading, if it reads weights before their hooks have run, as `weight_norm` does."""
+    has_weight_norm = any(hasattr(module, "weight_g") for module in model.modules())
+    return has_weight_norm or not getattr(model, "_supports_group_offloading", True)
 
 
 def moves_whole_blocks(block_bytes: Mapping[str, int], free: float) -> bool:

@@ -15,7 +15,10 @@ from dqc.errors import DqcError
 
 # The component name of a model that stands alone.
 ALONE = ""
-TIME_ARGUMENT = re.compile(r"t|.*time.*")
+# Of a denoiser's `forward`. Würstchen calls the time `r`.
+TIME_ARGUMENT = re.compile(r"t|r|.*time.*")
+# They take timesteps or claim to take tokens, and are neither denoisers nor text encoders.
+HELPER_NAMES = re.compile(r".*(controlnet|image_encoder|safety_checker).*")
 
 
 class Kind(StrEnum):
@@ -25,7 +28,7 @@ class Kind(StrEnum):
     OTHER = "other"
 
 
-# For a class that says nothing, such as the user's own or a compiler's wrapper.
+# For a class that says nothing, such as one of the user's own.
 USUAL_NAMES = {
     Kind.DENOISER: re.compile(r"(transformer|unet)(_\d+|_ref)?|.+_transformer|prior"),
     Kind.TEXT_ENCODER: re.compile(r"text_encoder.*"),
@@ -69,7 +72,10 @@ def kind_of(component: str, model: nn.Module | type) -> Kind:
     """A model that stands alone is what a recipe is aimed at, so it counts as the denoiser."""
     if component == ALONE:
         return Kind.DENOISER
-    return _kind_of_class(model if isinstance(model, type) else type(model)) or kind_by_name(component)
+    if HELPER_NAMES.fullmatch(component):
+        return Kind.OTHER
+    model_class = model if isinstance(model, type) else type(getattr(model, "_orig_mod", model))
+    return _kind_of_class(model_class) or kind_by_name(component)
 
 
 def kind_by_name(component: str) -> Kind:
@@ -85,9 +91,12 @@ def _kind_of_class(model_class: Any) -> Kind | None:
     def is_from(*packages: str) -> bool:
         return any(base.__module__.startswith(packages) for base in model_class.__mro__)
 
-    if is_from("diffusers.models.transformers.", "diffusers.models.unets."):
-        arguments = inspect.signature(model_class.forward).parameters
-        return Kind.DENOISER if any(map(TIME_ARGUMENT.fullmatch, arguments)) else None
     if is_from("diffusers.models.autoencoders."):
         return Kind.AUTOENCODER
-    return Kind.TEXT_ENCODER if getattr(model_class, "main_input_name", None) == "input_ids" else None
+    if is_from("transformers."):
+        return Kind.TEXT_ENCODER if getattr(model_class, "main_input_name", None) == "input_ids" else None
+    if is_from("diffusers.models.controlnets.") and "UNet" not in model_class.__name__:
+        return Kind.OTHER
+    arguments = inspect.signature(getattr(model_class, "forward", nn.Module.forward)).parameters
+    unmasks_tokens = is_from("diffusers.models.unets.") and "input_ids" in arguments  # aMUSEd, which takes no time.
+    return Kind.DENOISER if unmasks_tokens or any(map(TIME_ARGUMENT.fullmatch, arguments)) else None

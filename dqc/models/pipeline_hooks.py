@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqc.models.pipeline_info import pipeline_bases, scheduler_of
+from dqc.models.pipeline_info import pipeline_bases, schedulers_of
 from dqc.models.request import NoiseLevel, Request, Step, current_request
 
 # Schedulers that draw new noise on every step, by their class names.
@@ -30,24 +30,32 @@ class _PipelineRequest(Request):
     def __init__(self, pipe: Any, arguments: Mapping[str, Any]) -> None:
         super().__init__()
         self.pipe, self.arguments = pipe, arguments
-        # Of the scheduler: all its timesteps, as it holds them and as numbers, and the places of those that run.
-        self.timesteps: Any = None
+        # By a scheduler's id: its timesteps, as it holds them and as numbers. Reading them waits for a GPU.
+        self.timesteps: dict[int, tuple[Any, list[float]]] = {}
+        # Of the first output's scheduler: all its timesteps, and the places of those that run.
         self.times: list[float] = []
         self.places = range(0)
 
     def step_for(self, model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Step | None:
-        scheduler = scheduler_of(self.pipe, model)
-        if (timesteps := getattr(scheduler, "timesteps", None)) is None:
+        if not (schedulers := schedulers_of(self.pipe, model)) or not self._times_of(scheduler := schedulers[0]):
             return None
-        if timesteps is not self.timesteps:
-            self.timesteps, self.times = timesteps, torch.as_tensor(timesteps).tolist()
+        self.times = self._times_of(scheduler)
         if (place := self._place(scheduler, kwargs.get("timestep", args[1] if len(args) > 1 else None))) is None:
             return None
         if self.step is None or place < self.places.start + self.step.position or place not in self.places:
             self.step, self.places = None, self._places_from(scheduler, place)
         if place in self.places:
-            self.advance(self._step_at(scheduler, place))
+            self.advance(self._step_at(schedulers, place))
         return self.step
+
+    def _times_of(self, scheduler: Any) -> list[float]:
+        if (timesteps := getattr(scheduler, "timesteps", None)) is None:
+            return []
+        held, times = self.timesteps.get(id(scheduler), (None, []))
+        if timesteps is not held:
+            times = torch.as_tensor(timesteps).tolist()
+            self.timesteps[id(scheduler)] = timesteps, times
+        return times
 
     @property
     def _count(self) -> int | None:
@@ -77,17 +85,24 @@ class _PipelineRequest(Request):
             end = sum(time >= cutoff for time in self.times)
         return range(first_seen, end)
 
-    def _step_at(self, scheduler: Any, place: int) -> Step:
-        position, order = place - self.places.start, getattr(scheduler, "order", 1)
-        total, length = -(-len(self.places) // order), 0.0
+    def _step_at(self, schedulers: list[Any], place: int) -> Step:
+        """The schedulers take their steps together. One that this call gave no timesteps takes none."""
+        position, order = place - self.places.start, getattr(schedulers[0], "order", 1)
+        total = -(-len(self.places) // order)
+        stepping = [scheduler for scheduler in schedulers if place < len(self._times_of(scheduler))]
+        noise_levels = tuple(self._noise_level(scheduler, place, total) for scheduler in stepping)
+        samplers = (stochastic_sampler(scheduler, self.arguments) for scheduler in stepping)
+        sampler = next(filter(None, samplers), None)
+        return Step(position // order, total, position, noise_levels, stochastic_sampler=sampler)
+
+    def _noise_level(self, scheduler: Any, place: int, total: int) -> NoiseLevel:
+        times, length = self._times_of(scheduler), 0.0
         # One that takes the output for the picture does not sum the outputs.
         is_sum = getattr(scheduler, "config", {}).get("prediction_type") != "sample"
-        if is_sum and len(self.places) == total and len(self.times) > 1:
-            start = min(place, len(self.times) - 2)
-            length = abs(self.times[start] - self.times[start + 1])
-        noise_levels = (NoiseLevel(self.times[place], length),)
-        sampler = stochastic_sampler(scheduler, self.arguments)
-        return Step(position // order, total, position, noise_levels, stochastic_sampler=sampler)
+        if is_sum and len(self.places) == total and len(times) > 1:
+            start = min(place, len(times) - 2)
+            length = abs(times[start] - times[start + 1])
+        return NoiseLevel(times[place], length)
 
 
 def watch_pipelines() -> None:

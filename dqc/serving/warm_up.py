@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
 from dqc.backends import choose
-from dqc.errors import DqcError
+from dqc.errors import DqcError, first_line, warn_once
 from dqc.layers import MatmulLayer, step_policy
 from dqc.layers.product import multiply
-from dqc.models.pipeline_info import PipelineInfo
+from dqc.models.components import denoisers_of
+from dqc.models.pipeline_info import PipelineInfo, schedulers_of
 from dqc.models.request import rehearsal
 from dqc.quant_methods.weight import empty_fields
 
 # Dynamo treats a size of 1 as a case of its own, and every larger size alike.
-BATCH_SIZES = (1, 2)
+BATCH = 2
+PROMPT = "warm-up"
 STEPS = 2
+# Video and sound share their first timestep, so only the second step has two. MiniMax-H3 runs one fewer than asked.
+STEPS_ON_TWO_CLOCKS = 3
 
 
 def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments: Any) -> None:
@@ -32,11 +38,33 @@ def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments:
         raise DqcError("warm_up needs a pipeline. For a lone model, call it once with a batch of 1 and once with 2.")
     tune_kernels(pipe)
     parameters = PipelineInfo.of(pipe).arguments
-    for shape, batch, wide in itertools.product(shapes, BATCH_SIZES, step_policy.kinds_in(pipe.components.values())):
+    has_two_clocks = any(len(schedulers_of(pipe, model)) > 1 for model in denoisers_of(pipe).values())
+    steps = STEPS_ON_TWO_CLOCKS if has_two_clocks else STEPS
+
+    def generate(shape: Mapping[str, Any], prompt: str | list[str], batch: int) -> None:
+        defaults = {"prompt": prompt, "class_labels": [0] * batch, "batch_size": batch}
+        defaults |= {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(0)}
+        pipe(**{**{key: value for key, value in defaults.items() if key in parameters}, **arguments, **shape})
+
+    for shape, wide in itertools.product(shapes, step_policy.kinds_in(pipe.components.values())):
         with rehearsal(wide):
-            defaults = {"prompt": ["warm-up"] * batch, "class_labels": [0] * batch, "batch_size": batch}
-            defaults |= {"num_inference_steps": STEPS, "generator": torch.Generator().manual_seed(0)}
-            pipe(**{**{key: value for key, value in defaults.items() if key in parameters}, **arguments, **shape})
+            generate(shape, PROMPT, 1)
+        with rehearsal(wide), _unless_batches_are_refused(pipe):
+            generate(shape, [PROMPT] * BATCH, BATCH)
+
+
+@contextmanager
+def _unless_batches_are_refused(pipe: Any) -> Iterator[None]:
+    """Some pipelines take one prompt at a time, and say so only when they are given more."""
+    diffusers_logger = logging.getLogger("diffusers")
+    level = diffusers_logger.level
+    diffusers_logger.setLevel(logging.CRITICAL)  # It logs the traceback of whatever it raises.
+    try:
+        yield
+    except ValueError as error:
+        warn_once(f"{type(pipe).__name__} is warmed up for single prompts, since it refused two: {first_line(error)}")
+    finally:
+        diffusers_logger.setLevel(level)
 
 
 @torch.no_grad()

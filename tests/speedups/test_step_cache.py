@@ -287,3 +287,42 @@ def test_the_schedulers_that_are_refused_are_those_that_draw_noise():
         tried += 1
         assert draws_noise == bool(stochastic_sampler(scheduler, {})), type(scheduler).__name__
     assert tried > 25
+
+
+class Autoregressive(nn.Module):
+    """It returns the KV cache that it is given, in the manner that the test names."""
+
+    def __init__(self, returned):
+        super().__init__()
+        self.returned, self.calls = returned, 0
+
+    def forward(self, sample, timestep, kv_cache):
+        self.calls += 1
+        return self.returned(sample * timestep, kv_cache)
+
+
+def denoise_with_caches(model):
+    """Each step has a KV cache of its own, so a stale one would show."""
+    for index in range(6):
+        kv_cache = {0: torch.full((1000,), float(index))}
+        with dqc.denoising_step(index, 6, sigmas=range(7)):
+            output = model(torch.ones(2), float(index), kv_cache)
+        yield index, kv_cache, output
+
+
+@pytest.mark.parametrize("container", [lambda given: given, dict], ids=["the same", "a new one"])
+def test_a_kv_cache_is_handed_back_and_never_copied(container):
+    model = cached(Autoregressive(lambda sample, given: (sample, container(given))), [0, 1, -1])
+    for index, kv_cache, (sample, returned) in denoise_with_caches(model):
+        assert sample.tolist() == [index, index]
+        assert returned[0] is kv_cache[0]
+    assert model.calls == 3
+
+
+def test_a_call_that_only_fills_a_kv_cache_is_computed_and_a_new_cache_is_not_predicted():
+    model = cached(Autoregressive(lambda sample, given: (None, given)), [0, 1, -1])
+    list(denoise_with_caches(model))
+    assert model.calls == 6
+    model = cached(Autoregressive(lambda sample, given: {"sample": sample, "kv_cache": [given[0] + 1]}), [0, 1, -1])
+    with pytest.raises(dqc.DqcError, match="cannot predict the list"):
+        list(denoise_with_caches(model))

@@ -13,7 +13,7 @@ from torch import nn
 from dqc.errors import DqcError, warn_once
 from dqc.models.pipeline_hooks import watch_pipelines
 from dqc.models.request import Rehearsal, Step, current_request, step_of
-from dqc.speedups.step_cache.predictor import CallIdentity, Predictor
+from dqc.speedups.step_cache.predictor import CallIdentity, Predictor, kv_caches
 from dqc.speedups.step_cache.schedule import StepSchedule, computed_steps
 
 # More calls than any kind of guidance makes in one step.
@@ -109,7 +109,8 @@ class _History:
     def next_call(self, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call:
         if step.position != self.position:
             self.position, self.before, self.now = step.position, self.now, []
-        identity = CallIdentity.of(dict(zip(self.parameters, args, strict=False)) | kwargs, step.branch)
+        arguments = dict(zip(self.parameters, args, strict=False)) | kwargs
+        identity = CallIdentity.of(arguments, step.branch)
         predictor = next((known for known in self.before if known.identity.matches(identity)), None)
         if predictor:
             self.before.remove(predictor)
@@ -119,7 +120,9 @@ class _History:
                 "step_cache computes calls that it should predict, because they are unlike the last step's: "
                 "their shapes or prompts change, or the pipeline's scheduler does not advance."
             )
-        return _Call(self, step, identity, predictor, predictor is not None and step.index not in self.computed)
+        # A call that returns nothing for the sampler is made for what it writes, such as a KV cache.
+        is_predicted = bool(predictor and predictor.curves) and step.index not in self.computed
+        return _Call(self, step, identity, kv_caches(arguments), predictor, is_predicted)
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,7 @@ class _Call:
     history: _History
     step: Step
     identity: CallIdentity
+    caches: list[Any]
     predictor: Predictor | None
     is_predicted: bool
 
@@ -134,12 +138,13 @@ class _Call:
     def predict(self) -> Any:
         assert self.predictor is not None
         self.history.now.append(self.predictor)
-        return self.predictor.predict(self.step.noise_levels)
+        return self.predictor.predict(self.step.noise_levels, self.caches)
 
     @torch.compiler.disable
     def record(self, output: Any) -> Any:
-        self.history.now.append(self.predictor or Predictor(self.identity, self.step.noise_levels, output))
-        return self.predictor.update(self.step.noise_levels, output) if self.predictor else output
+        levels = self.step.noise_levels
+        self.history.now.append(self.predictor or Predictor(self.identity, levels, output, self.caches))
+        return self.predictor.update(levels, output, self.caches) if self.predictor else output
 
 
 def _innermost_forward(model: nn.Module) -> tuple[dict[str, Any], str]:

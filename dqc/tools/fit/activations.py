@@ -23,6 +23,7 @@ from dqc.errors import DqcError, first_line
 from dqc.generation.sampling import Sampling
 from dqc.loading.to_memory import build_pipeline
 from dqc.models.components import is_denoiser
+from dqc.models.pipeline_info import hide_progress_bars
 
 _CLAIMS = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
 # These need a tensor's values, for which zeros stand in.
@@ -33,7 +34,7 @@ _CONVOLUTIONS = (F.conv1d, F.conv2d, F.conv3d, F.conv_transpose2d, F.conv_transp
 def trace_activations(source: Source, models: Mapping[str, nn.Module], sampling: Sampling) -> dict[str, Activations]:
     """`models` are all of the pipeline's, unquantized and on `meta`."""
     pipe = build_pipeline(source, models)
-    pipe.set_progress_bar_config(disable=True)
+    hide_progress_bars(pipe)
     for name, model in models.items():
         if is_denoiser(name, model):
             model.forward = _once_for_each_shape(model.forward)

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from dqc.generation.offload import WEIGHTS_SHARE, Offload, moves_whole_blocks
+from dqc.generation.offload import WEIGHTS_SHARE, Offload, moves_whole_blocks, stays_on_the_card
 from dqc.models import structure
 from dqc.models.components import is_denoiser, kinds_of
 from dqc.models.inventory import layer_at, weight_bytes
@@ -27,9 +27,11 @@ class Footprint:
     """Of one component."""
 
     weight_bytes: int
-    # The most of its weights that are on the card at once under block offloading.
+    # The most of its weights that block offloading brings to the card at once.
     resident_bytes: int
     activation_bytes: int
+    # Under block offloading, it is on the card while the others run too.
+    stays: bool
 
 
 @dataclass
@@ -50,13 +52,14 @@ class Sizer:
         largest_weight = max((sizes[name] for name in quantized), default=0)
         sizes.subtract(quantized)
         total = weight_bytes(model) - sum(quantized.values())
-        resident = self._resident_bytes(model, sizes, total)
+        stays = stays_on_the_card(model)
+        resident = 0 if stays else self._resident_bytes(model, sizes, total)
         if self.activations is None:
-            return Footprint(total, resident, round(total * (1 / WEIGHTS_SHARE - 1)))
+            return Footprint(total, resident, round(total * (1 / WEIGHTS_SHARE - 1)), stays)
         own = self.activations[component]
         # A quantized layer holds its input's codes, and may decode its weight to 8 bits or more.
         scratch = (own.largest_input_bytes + largest_weight) // 2 if quantized else 0
-        return Footprint(total, resident, own.peak_bytes + scratch)
+        return Footprint(total, resident, own.peak_bytes + scratch, stays)
 
     def _quantized_layers(self, component: str, setting: Mapping[str, Any]) -> dict[str, int]:
         """Layer -> the bytes that quantizing it saves."""
@@ -94,6 +97,7 @@ def peak_bytes(footprints: Mapping[str, Footprint], offload: Offload) -> int:
         peak = max(part.weight_bytes + part.activation_bytes for part in parts)
     else:
         peak = max(part.resident_bytes + part.activation_bytes for part in parts)
+        peak += sum(part.weight_bytes for part in parts if part.stays)
     return round(ALLOWANCE * peak)
 
 

@@ -22,6 +22,7 @@ from dqc.loading.load_plan import skeleton
 from dqc.models import classes
 from dqc.models.components import Kind, kinds_of, named
 from dqc.models.inventory import weight_bytes
+from dqc.models.pipeline_info import PipelineInfo, with_workflow
 from dqc.tools.fit.activations import Activations, trace_activations
 from dqc.tools.fit.cards import Card
 from dqc.tools.fit.footprint import Footprint, Sizer, peak_bytes
@@ -54,8 +55,17 @@ def fit(
         notes.append("Pass --card to see which formats are native on it. The others save memory, but not time.")
     if any(stored.quantization for stored in source.models.values()):
         notes.append("This model is quantized already. For other methods, name its original.")
+    if lighter := _lighter_workflows(source):
+        notes.append(f"Every workflow's weights are counted. To load less, pass --workflow: {', '.join(lighter)}.")
     shown = {name: value if isinstance(value, int | float) else str(value) for name, value in (arguments or {}).items()}
     return Fit(model=str(model), card=card, dtype=dtype_name(dtype), arguments=shown, options=found, notes=notes)
+
+
+def _lighter_workflows(source: Source) -> list[str]:
+    if (index := source.pipeline_index) is None:
+        return []
+    workflows = PipelineInfo.of_index(index).workflows
+    return [name for name in workflows if source.models.keys() - with_workflow(index, name).keys()]
 
 
 def _activations(

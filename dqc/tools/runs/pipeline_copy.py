@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from dqc.errors import DqcError, first_line
 from dqc.layers import quant_layers
@@ -19,21 +19,29 @@ _CURE = "Quantize or compile a second pipeline yourself, and pass that to compar
 
 
 def copy_sharing_weights(pipe: Any) -> Any:
-    twin = copy.copy(pipe)
-    for name, model in models_of(pipe).items():
-        # Original's id -> its copy, as `deepcopy` keeps it. New Parameters keep a cast from reaching the caller's.
-        copies: dict[int, Any] = {
-            id(p): nn.Parameter(p.data, False) if type(p) is nn.Parameter else p for p in model.parameters()
-        }
+    twin, models = copy.copy(pipe), models_of(pipe)
+    # Original's id -> its copy, as `deepcopy` keeps it. One serves all, since offloading's hooks hold other models.
+    copies = dict(pair for model in models.values() for pair in _shared_tensors(model))
+    for name, model in models.items():
         try:
             vars(twin)[name] = copy.deepcopy(model, copies)
         except Exception as error:  # Whatever a hook holds may refuse to be copied.
             raise DqcError(f"The pipeline's {name} cannot be copied ({first_line(error)}). {_CURE}") from error
-        for holder in list(copies.values()):
-            for key, value in list(getattr(holder, "__dict__", {}).items()) if not isinstance(holder, type) else ():
-                if "forward" in key:
-                    vars(holder)[key] = _rebound(value, copies)
+    for holder in list(copies.values()):
+        for key, value in list(getattr(holder, "__dict__", {}).items()) if not isinstance(holder, type) else ():
+            if "forward" in key:
+                vars(holder)[key] = _rebound(value, copies)
     return twin
+
+
+def _shared_tensors(model: nn.Module) -> Iterator[tuple[int, Any]]:
+    for weight in model.parameters():
+        # A new Parameter keeps a cast from reaching the caller's.
+        yield id(weight), nn.Parameter(weight.data, False) if type(weight) is nn.Parameter else weight
+    for module in model.modules():
+        for value in vars(module).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # As `weight_norm` leaves one, which torch cannot copy.
+                yield id(value), value.detach()
 
 
 def _rebound(value: Any, copies: dict[int, Any]) -> Any:

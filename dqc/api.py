@@ -45,6 +45,7 @@ def load(
     cache: StrPath | None = None,
     peer: Peer | None = None,
     config: StrPath | None = None,
+    workflow: str | None = None,
     revision: str | None = None,
     variant: str | None = None,
     subfolder: str | None = None,
@@ -62,13 +63,14 @@ def load(
     `cache` is a folder or an fsspec URL that keeps the quantized weights for the next load. `peer` is a running rank
     that calls `send_weights`. If either fails, there is a warning, and the source is read.
     `config` names the diffusers model that a single-file checkpoint is a version of.
+    `workflow` picks one of a modular pipeline's, and loads only what that needs.
     `offload` is "model", "block" or "auto" for a model that is too large for `device`; see docs/fit.md.
     The remaining arguments mean what they do in `from_pretrained`.
     """
     recipe = None if recipe is None else Recipe.of(recipe)
     device, pin = parse_device(device), parse_pin(backend)
     dtype = None if dtype is None else parse_dtypes(dtype)
-    options = HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config)
+    options = HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config, workflow)
     load_plan = LoadPlan.of(open_source(model, options, headers_only=bool(cache or peer)), recipe, dtype, lora)
     if dtype is None:
         load_plan.warn_if_fp32(device)

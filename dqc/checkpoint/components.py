@@ -16,6 +16,7 @@ from dqc.io.text import json_text
 from dqc.models import classes
 from dqc.models.components import ALONE
 from dqc.models.groups import MEMBER_CLASSES, member_names
+from dqc.models.pipeline_info import with_workflow
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,10 @@ def lone_component(location: Location, model_class: Any) -> dict[str, Component]
 
 def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str, Component]]:
     """The pipeline's index, or None for a single model, and the components that are not null."""
-    for path in (location.folder / PIPELINE_INDEX, location.folder / MODULAR_INDEX):
+    paths = location.folder / PIPELINE_INDEX, location.folder / MODULAR_INDEX
+    for path in reversed(paths) if location.options.workflow else paths:
         if path.is_file():
-            index = read_settings(path)
+            index = with_workflow(read_settings(path), location.options.workflow)
             classes.find_class("diffusers", index.get("_class_name"))
             components = _modular(index, location) if path.name == MODULAR_INDEX else _standard(index, location)
             if not any(component.is_model for component in components.values()):

@@ -53,6 +53,8 @@ class HubOptions:
     cache_dir: StrPath | None = None
     # For a single-file checkpoint: the folder or hub id that has its configs.
     config: StrPath | None = None
+    # Of a modular pipeline. Only its components are read.
+    workflow: str | None = None
 
 
 class Location:

@@ -50,7 +50,10 @@ def open_source(
             raise DqcError(f"There is no file {model}. Check the path; a file on the hub must be downloaded first.")
         if options.config:
             raise DqcError(f"--config is for a single-file checkpoint, and {model} is not a file. Leave it out.")
-        return Source.open(model, options, headers_only, model_class)
+        source = Source.open(model, options, headers_only, model_class)
+        if options.workflow and source.pipeline_index is None:
+            raise DqcError(f"{model} is a single model, which has no workflows. Leave --workflow (workflow=) out.")
+        return source
     if not is_single_file(path):
         raise DqcError(
             f"{model} is not a .safetensors or .gguf file. dqc reads no other kind, because loading .ckpt or .bin can "

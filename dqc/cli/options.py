@@ -77,9 +77,11 @@ Offload = Annotated[str, _flag(LoadingOptions, "offload")]
 Backend = Annotated[str | None, _flag(LoadingOptions, "backend")]
 Revision = Annotated[str | None, _flag(LoadingOptions, "revision")]
 Variant = Annotated[str | None, _flag(LoadingOptions, "variant")]
+Workflow = Annotated[str | None, _flag(LoadingOptions, "workflow")]
 Offline = Annotated[bool, _flag(LoadingOptions, "local_files_only")]
 Lora = Annotated[list[str] | None, _flag(LoadingOptions, "lora")]
 Side = Annotated[int | None, _flag(Inputs, "height")]
+Pictures = Annotated[list[Path] | None, _flag(Inputs, "image")]
 PipelineArgument = Annotated[list[str] | None, _flag(Inputs, "arg")]
 
 

@@ -69,6 +69,8 @@ class Description:
     device: torch.device | None = None
     # Whether its denoisers have adapters or hooks, which a checkpoint does not bring with it.
     has_additions: bool = False
+    # The only one that it was loaded for.
+    workflow: str | None = None
 
     def each_dtype(self, asked: DtypesLike | None) -> tuple[torch.dtype, dict[str, torch.dtype]]:
         """The denoiser's, and those of the components that differ from it."""

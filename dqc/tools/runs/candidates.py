@@ -18,6 +18,7 @@ from dqc.errors import DqcError
 from dqc.generation.prompts import Prompts
 from dqc.io.words import Offload
 from dqc.models.components import ALONE
+from dqc.models.pipeline_info import workflow_of
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
 from dqc.tools.ranks import Ranks
 from dqc.tools.runs.base import Conditions, Model
@@ -36,12 +37,15 @@ def find_reference(
     """A live pipeline keeps its own device and dtype, unless others are asked for. A stored one gets BF16."""
     model: Model
     if isinstance(given, str | os.PathLike):
-        hub = HubOptions(loading.revision, loading.variant, local_files_only=loading.local_files_only)
+        offline = loading.local_files_only
+        hub = HubOptions(loading.revision, loading.variant, local_files_only=offline, workflow=loading.workflow)
         model = StoredModel(REFERENCE, open_source(given, hub), loading.lora)
     elif not _is_pipeline(given):
         raise DqcError(f"Pictures need a hub id, a folder or a whole pipeline, not a {type(given).__name__}.")
     elif loading.lora:
         raise DqcError("A live pipeline is run as it is. Call its load_lora_weights, and leave lora= out.")
+    elif loading.workflow not in (None, workflow_of(given.config)):
+        raise DqcError("A live pipeline is run as it is. Pass workflow= to dqc.load, and leave it out here.")
     else:
         model = LiveModel(REFERENCE, given)
     description = model.describe()
@@ -87,7 +91,8 @@ def _resolve(given: Any, reference: Model, name: str) -> Model:
     path, at, component = str(given).rpartition("@")
     if not (at and component.isidentifier()) or Path(given).expanduser().exists():
         path, component = str(given), ""
-    checkpoint = open_source(path, reference.single_file_options()) if is_single_file(path) else Source.open(path)
+    hub = HubOptions(workflow=reference.describe().workflow)
+    checkpoint = open_source(path, reference.single_file_options()) if is_single_file(path) else Source.open(path, hub)
     for stored in checkpoint.models.values():
         stored.require_hosts_arithmetic()
     return _in_place_of(reference, name, checkpoint, component)
@@ -110,6 +115,8 @@ def _in_place_of(reference: Model, name: str, checkpoint: Source, component: str
     if checkpoint.pipeline_index is not None:
         if (theirs := checkpoint.pipeline_index["_class_name"]) != ours:
             raise DqcError(f"{name} is a {theirs}, but the reference is a {ours}. Compare it with its own original.")
+        if (workflow := workflow_of(checkpoint.pipeline_index)) != description.workflow:
+            raise DqcError(f"{name} holds one workflow alone. Load the reference with --workflow {workflow}.")
         settings = checkpoint.scheduler_settings.items()
         if missing := {key: value for key, value in settings if reference.scheduler_config().get(key) != value}:
             raise DqcError(

@@ -31,6 +31,7 @@ from dqc.loading.load_plan import LoadPlan, skeleton
 from dqc.loading.stream import Stream
 from dqc.loading.to_memory import fill, load_into_memory, ready_to_stream
 from dqc.models.components import ALONE, denoisers_of, kinds_of, main_component, models_of
+from dqc.models.pipeline_info import workflow_of
 from dqc.plan import Plan
 from dqc.planning import convert
 from dqc.tools.runs.base import Conditions, Description, Model
@@ -56,6 +57,7 @@ class StoredModel(Model):
             dtypes=dict.fromkeys(source.models, torch.bfloat16),
             folders=(source.location.folder,),
             notes=source.notes if self.recipe is None else (),
+            workflow=workflow_of(source.pipeline_index),
         )
 
     def provenance(self) -> Provenance:
@@ -141,6 +143,7 @@ class LiveModel(Model):
             dtypes=self.dtypes,
             device=self.device,
             has_additions=any(hasattr(module, name) for module in modules for name in ADDITIONS),
+            workflow=workflow_of(self.pipe.config),
         )
         if not self.replacement:
             return live

@@ -38,5 +38,6 @@ class LoadingOptions(Options):
     backend: str | None = option(None, str, "Pin the kernels: names, with commas.")
     revision: str | None = option(None, str, "A hub branch, tag or commit.")
     variant: str | None = option(None, str, "The weight files' variant, such as fp16.")
+    workflow: str | None = option(None, str, "Of a modular pipeline: load only what it needs.", "NAME")
     local_files_only: bool = option(False, bool, "Use only files that are here.", None, "--offline")
     distributed: bool = False

@@ -19,6 +19,7 @@ from dqc.generation.media import Media
 from dqc.generation.sampling import Sample, Sampling
 from dqc.layers import step_policy
 from dqc.models.components import Kind, kind_of, models_of
+from dqc.models.pipeline_info import hide_progress_bars
 from dqc.models.request import rehearsal
 
 # Sees the latents after each denoising step, and returns those that the pipeline should go on with.
@@ -44,7 +45,7 @@ class Generator:
         generator = torch.Generator("cpu").manual_seed(sample.seed)
         checks: list[Tensor] = []
         results: list[Any] = []
-        self.pipe.set_progress_bar_config(disable=True)
+        hide_progress_bars(self.pipe)
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
             torch.manual_seed(sample.seed)

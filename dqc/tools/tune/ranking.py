@@ -44,8 +44,10 @@ class Ranking:
             plan = self.task.reference.draft_plan(self._overridden(batch))
             planned |= {(row.full_name, batch[row.full_name]): row for row in plan if row.full_name in batch}
 
+        # A denoiser that these samples never call, such as another workflow's, keeps the base recipe's level.
+        called = {row.component for name, row in rows.items() if any(name in found for found in results)}
         groups: dict[str, list[str]] = {}
-        for name in rows:
+        for name in (name for name, row in rows.items() if row.component in called):
             groups.setdefault(fused_name(name) if self.task.fused else name, []).append(name)
         for names in groups.values():
             yield [

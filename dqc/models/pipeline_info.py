@@ -147,6 +147,8 @@ class PipelineInfo:
         elif not isinstance(result, Mapping):
             return {"images": result[0]}
         found = {kind: result[name] for kind in OUTPUTS for name in OUTPUTS[kind] if result.get(name) is not None}
+        if not found and result:  # A pipeline of the user's own may call its pictures anything.
+            return {"images": next(iter(result.values()))}
         if not found:
             raise DqcError(f"{self.name} made no pictures, video or sound. Name a pipeline that decodes its result.")
         if getattr(found.get("videos"), "ndim", None) == 4:  # Cosmos 3 leaves the batch out.

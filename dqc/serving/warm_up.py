@@ -42,7 +42,7 @@ def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments:
     steps = STEPS_ON_TWO_CLOCKS if has_two_clocks else STEPS
 
     def generate(shape: Mapping[str, Any], prompt: str | list[str], batch: int) -> None:
-        defaults = {"prompt": prompt, "class_labels": [0] * batch, "batch_size": batch}
+        defaults: dict[str, Any] = {"prompt": prompt, "class_labels": [0] * batch, "batch_size": batch}
         defaults |= {"num_inference_steps": steps, "generator": torch.Generator().manual_seed(0)}
         pipe(**{**{key: value for key, value in defaults.items() if key in parameters}, **arguments, **shape})
 

@@ -19,6 +19,8 @@ from dqc.tools.runs.options import SamplingOptions
 if TYPE_CHECKING:
     from dqc.tools.report.schema import Report
 
+GENERATING = ("prompts", "lora", "dtype", "backend", *dict(SamplingOptions()))
+
 
 @options.with_flags(*options.SCORED_RUN)
 def compare(
@@ -43,8 +45,8 @@ def compare(
         if not folders.holds_pictures(model):
             compiling = {"compile": compile or compile_fallback, "compile_fallback": compile_fallback}
             report = run.compare(model, candidates, out=out, probes=probes, cache=cache, **compiling, **keywords)
-        elif compile or any(keywords[name] for name in ("prompts", "lora", *dict(SamplingOptions()))):
-            raise DqcError(f"{model} holds pictures, so nothing is generated. Leave out the sampling flags.")
+        elif compile or compile_fallback or any(keywords[name] for name in GENERATING):
+            raise DqcError(f"{model} holds pictures, so nothing is generated. Leave out the flags for that.")
         else:
             taken = keywords.keys() & inspect.signature(folders.compare_folders).parameters
             report = folders.compare_folders(model, candidates, out=out, **{name: keywords[name] for name in taken})

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import sys
+from collections import Counter
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from dqc import __version__
 from dqc.cli.bench import bench
@@ -31,6 +33,21 @@ EXAMPLES: dict[Callable[..., None], str] = {
 }
 STATUSES = "Exit status: 0 done, 1 a quality gate failed, 2 bad input, 3 the run failed."
 
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """The parser would keep the last of a flag's values, and drop the others."""
+        given: list[Any] = self.make_parser(ctx).parse_args(args=list(args))[2]
+        for flag, count in Counter(given).items():
+            if count == 1 or flag.multiple:
+                continue
+            if not flag.is_flag:
+                ctx.fail(f"{flag.opts[0]} is given {count} times, but takes one value. Keep one.")
+            if set(flag.opts) & set(args) and set(flag.secondary_opts) & set(args):
+                ctx.fail(f"{flag.opts[0]} and {flag.secondary_opts[0]} contradict each other. Keep one.")
+        return super().parse_args(ctx, args)
+
+
 app = typer.Typer(
     help="Quantize diffusion models as they load, compile their blocks, and measure what changed.",
     epilog="\n\n".join(["Examples:", *EXAMPLES.values(), STATUSES]),
@@ -40,7 +57,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for command, example in EXAMPLES.items():
-    app.command(epilog=f"Example: {example}")(command)
+    app.command(cls=_Command, epilog=f"Example: {example}")(command)
 
 
 @app.callback(invoke_without_command=True)

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 import inspect
-import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from dqc.cli.session import command_line
 from dqc.errors import DqcError
+from dqc.io.documents import typed_value
 from dqc.tools.keywords import Keyword, Options, option, parameter_of
 from dqc.tools.metrics.base import MetricOptions
 from dqc.tools.metrics.scores import Gates
@@ -122,12 +123,10 @@ def pipeline_arguments(pairs: list[str] | None, **flags: Any) -> dict[str, Any]:
             raise DqcError(f"--arg {pair} has no value. Write it as NAME=VALUE, such as guidance_scale=3.5.")
         if name in arguments:
             raise DqcError(f"The pipeline argument {name} is given twice. Keep one.")
-        try:
-            is_text = name.endswith(("prompt", "prompt_2", "prompt_3"))
-            keyword = text.lower().replace("none", "null") if text.lower() in ("true", "false", "none") else text
-            arguments[name] = text if is_text else json.loads(keyword)
-        except ValueError:
-            arguments[name] = text
+        is_text = name.endswith(("prompt", "prompt_2", "prompt_3"))
+        if not is_text and re.fullmatch(r"\s*-?\d+,\d+\s*", text):
+            raise DqcError(f"--arg {pair} could be a number or a list. Write {text.replace(',', '.')} or [{text}].")
+        arguments[name] = text if is_text else typed_value(text)
     return arguments
 
 

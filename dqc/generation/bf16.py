@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
@@ -47,8 +47,9 @@ class WidenedProducts(TorchFunctionMode):
         return func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()}).bfloat16()
 
 
-def _is_bf16(value: object) -> bool:
-    return isinstance(value, Tensor) and value.dtype == torch.bfloat16
+def _is_bf16(value: Any) -> bool:
+    """A subclass, such as another tool's quantized weight, multiplies in its own way."""
+    return type(value) in (Tensor, nn.Parameter) and value.dtype == torch.bfloat16
 
 
 def _widen(value: Any) -> Any:

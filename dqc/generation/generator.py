@@ -73,15 +73,17 @@ class Generator:
         return given.get("frame_rate") or given.get("fps"), max(sound_rates, default=0)
 
     def _call(self, **arguments: Any) -> Any:
-        name = type(self.pipe).__name__
+        name, hint = type(self.pipe).__name__, ""
+        if "image" in self.sampling.pipeline.arguments.keys() - arguments.keys():
+            hint = " If it needs a picture, pass --image FILE, or in a recipe's calibration the argument image."
         try:
             return self.pipe(output_type="np", **arguments)
         except DqcError:
             raise
         except (ValueError, TypeError) as error:
-            raise DqcError(f"{name} refused its arguments or its scheduler: {first_line(error)}") from error
+            raise DqcError(f"{name} refused its arguments or its scheduler: {first_line(error)}{hint}") from error
         except Exception as error:
-            raise RunError(f"{name} failed with {type(error).__name__}: {first_line(error)}") from error
+            raise RunError(f"{name} failed with {type(error).__name__}: {first_line(error)}{hint}") from error
 
     @contextmanager
     def _watching(self, checks: list[Tensor], on_step: StepHook | None) -> Iterator[None]:

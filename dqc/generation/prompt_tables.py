@@ -6,6 +6,7 @@ import csv
 import io
 import re
 from collections import Counter
+from itertools import islice
 from typing import Any, NamedTuple
 
 # PartiPrompts says "Prompt", DrawBench "Prompts".
@@ -15,6 +16,10 @@ PROMPT_COLUMNS = (*STRONG_NAMES, "caption", "captions", "text")
 DELIMITERS = ",;\t|"
 # How far down a header may stand, below titles and notes.
 HEADER_SEARCH_ROWS = 20
+MAX_ROWS, MAX_COLUMNS, MAX_NAME_LENGTH = 150_000, 20_000, 200
+# Markdown's line across a page, or under a table's header.
+RULE = re.compile(r"\s*+:?[-=_*]{3,}+:?\s*")
+_TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt(ergebnis)?)[:\s]*+(\d+( prompts| rows)?)?")
 _NO_HEADER = "Add a header row that names it, or save one prompt a line as .txt."
 
 
@@ -36,14 +41,16 @@ class _Header(NamedTuple):
 
 
 def column_name(cell: str) -> str:
-    return re.sub(r"[\s-]+", "_", cell.strip().strip("\ufeff").lower())
+    return re.sub(r"[\s-]+", "_", cell.strip()[:MAX_NAME_LENGTH].strip("\ufeff").lower())
 
 
 def read_table(text: str) -> list[tuple[str, dict[str, str]]]:
     """Each row with its line, for messages. It raises ValueError."""
     delimiters, skipped = DELIMITERS, 0
-    if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's own way of naming the separator.
-        delimiters, text, skipped = declared[1], text[declared.end() :], 1
+    if declared := re.match(r'\n*+"?sep=([^\w\n"])"?\n', text):  # Excel's own way of naming the separator.
+        delimiters, text, skipped = declared[1], text[declared.end() :], declared[0].count("\n")
+        if delimiters not in DELIMITERS:
+            raise ValueError(f"its separator is {delimiters!r}. Save it with commas, semicolons or tabs.")
     headers = [header for delimiter in delimiters for header in _possible_headers(text, delimiter)]
     if not headers:
         raise ValueError(f"no column is called 'prompt'. {_NO_HEADER}")
@@ -52,11 +59,13 @@ def read_table(text: str) -> list[tuple[str, dict[str, str]]]:
         raise ValueError(f"two columns are called {twice[0]!r}. Rename one.")
     reader, lines = _reader(text, header.delimiter, strict=True), text.split("\n")
     try:
-        rows = [(reader.line_num, cells) for cells in reader]
+        rows = [(reader.line_num, cells) for cells in islice(reader, MAX_ROWS + 1)]
     except csv.Error as error:
         raise ValueError(
             f'line {reader.line_num + skipped} has unbalanced quotes ({error}). Write a quote in a cell as "".'
         ) from error
+    if len(rows) > MAX_ROWS:
+        raise ValueError(f"there are more rows than the limit of {MAX_ROWS}. Split them.")
     above, below = rows[: header.row], [(line, cells) for line, cells in rows[header.row + 1 :] if _filled(cells)]
     if header.prompt not in STRONG_NAMES and _may_be_data(header, [cells for _, cells in above], [c for _, c in below]):
         raise ValueError(
@@ -65,9 +74,13 @@ def read_table(text: str) -> list[tuple[str, dict[str, str]]]:
         )
     # Some programs end every row but the header with a separator.
     longest = max(len(header.names), min((len(cells) for _, cells in below), default=0))
-    records = []
+    records, width = [], header.width
     for line, cells in below:
-        if len(cells) > longest or _filled(cells[header.width :]):
+        if _is_total(cells):
+            if line == below[-1][0]:
+                break
+            raise ValueError(f"line {line + skipped} could be a prompt or a spreadsheet's total. Remove or reword it.")
+        if len(cells) > longest or _filled(cells[width:]):
             if len(header.names) > 1 or "\n" in "".join(cells):
                 raise ValueError(
                     f"line {line + skipped} has more cells than the header. "
@@ -75,9 +88,17 @@ def read_table(text: str) -> list[tuple[str, dict[str, str]]]:
                 )
             cells = [lines[line - 1]]  # With one column, the separator is just text.
         record = {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
-        if column_name(record.setdefault(header.prompt, "")) not in STRONG_NAMES:  # Joined files repeat the header.
-            records += [(f"line {line + skipped}", record)] if record[header.prompt].strip() else []
+        prompt = record.get(header.prompt, "")
+        is_header = column_name(prompt) in STRONG_NAMES  # Joined files repeat it.
+        if prompt.strip() and not is_header and not RULE.fullmatch(prompt):
+            records.append((f"line {line + skipped}", record))
     return records
+
+
+def _is_total(cells: list[str]) -> bool:
+    """Its label, and no other word."""
+    worded = [cell.strip() for cell in cells if re.search(r"[^\W\d_]", cell)]
+    return len(worded) == 1 and _TOTAL.fullmatch(worded[0]) is not None
 
 
 def _filled(cells: list[str]) -> int:
@@ -94,6 +115,8 @@ def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
 def _possible_headers(text: str, delimiter: str) -> list[_Header]:
     headers = []
     for row, cells in zip(range(HEADER_SEARCH_ROWS), _reader(text, delimiter), strict=False):
+        if len(cells) > MAX_COLUMNS:
+            raise ValueError(f"there are more columns than the limit of {MAX_COLUMNS}. Is it the right file?")
         names = [column_name(cell) for cell in cells]
         if prompt := next((name for name in PROMPT_COLUMNS if name in names), None):
             headers.append(_Header(row, names, prompt, delimiter))
@@ -102,11 +125,10 @@ def _possible_headers(text: str, delimiter: str) -> list[_Header]:
 
 def _may_be_data(header: _Header, above: list[list[str]], below: list[list[str]]) -> bool:
     """Whether rows like it stand above it, or the prompts seem to be in another column than the one that it names."""
-
-    def words(column: int) -> int:
-        return sum(len(cells[column].split()) for cells in below if column < len(cells))
-
+    words: Counter[int] = Counter()
+    for cells in below:
+        words.update({place: len(cell.split()) for place, cell in enumerate(cells)})
     others = (place for place, name in enumerate(header.names) if name != header.prompt and "negative" not in name)
-    own = words(header.names.index(header.prompt))
+    own = words[header.names.index(header.prompt)]
     is_title = (_filled(cells) < min(_filled(header.names), 2) for cells in above)
-    return not all(is_title) or any(words(place) > own for place in others)
+    return not all(is_title) or any(words[place] > own for place in others)

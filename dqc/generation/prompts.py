@@ -7,14 +7,14 @@ import json
 import logging
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from dqc.errors import DqcError
-from dqc.generation.prompt_tables import PROMPT_COLUMNS, STRONG_NAMES, column_name, read_table
-from dqc.io.text import StrPath, read_text
+from dqc.generation.prompt_tables import PROMPT_COLUMNS, RULE, STRONG_NAMES, column_name, read_table
+from dqc.io.text import FENCE, StrPath, read_text
 
 logger = logging.getLogger(__name__)
 
@@ -22,6 +22,9 @@ MAX_BYTES = 16_000_000
 MAX_PROMPTS = 100_000
 MAX_PROMPT_LENGTH = 20_000
 MAX_SEED = 2**63 - 1
+# Counted before parsing, because each becomes an object that is many times its size.
+MAX_MARKS = {"lines": ("\n", 500_000), "brackets": ("[{", 250_000), "separators": (",;\t|", 1_000_000)}
+NEGATIVE_COLUMNS = ("negative_prompt", "negative_prompts", "negative")
 # image, image_2 and so on give an editing model several pictures.
 _PICTURE_COLUMN = re.compile(r"((?:\w+_)?image)s?(?:_?\d+)?")
 
@@ -71,7 +74,11 @@ def read_prompt_rows(file: StrPath) -> list[Prompt]:
     if (reader := READERS.get(path.suffix.lower())) is None:
         raise DqcError(f"{path} is not a kind of prompt file that dqc reads. Save it as {', '.join(READERS)}.")
     try:
-        prompts = _parsed(reader(read_text(path, MAX_BYTES).rstrip("\x1a")), path.parent, str(path))
+        text = read_text(path, MAX_BYTES).rstrip("\x1a")
+        for kind, (marks, limit) in MAX_MARKS.items():
+            if sum(map(text.count, marks)) > limit:
+                raise ValueError(f"there are more {kind} than the limit of {limit}. Split the file.")
+        prompts = _parsed(reader(text), path.parent, str(path))
     except (ValueError, csv.Error, RecursionError) as error:
         raise DqcError(f"{path}: {error}") from error
     if not (prompts := [Prompt(p.text.strip(), p.seed, p.arguments) for p in prompts if p.text.strip()]):
@@ -98,7 +105,9 @@ def _parsed(rows: Iterable[_Row], folder: Path, origin: str) -> list[Prompt]:
         unused |= dict.fromkeys(filled)
     if unused:
         logger.warning(
-            "Of %s, dqc does not use: %s. It reads prompt, negative_prompt, seed and image.", origin, ", ".join(unused)
+            "Of %s, dqc does not use: %.500s. It reads prompt, negative_prompt, seed and image.",
+            origin,
+            ", ".join(unused),
         )
     return prompts
 
@@ -118,6 +127,8 @@ def _checked(text: object, where: str) -> str:
         raise ValueError(f"the prompt of {where} is not text. Put it in double quotes.")
     if len(text) > MAX_PROMPT_LENGTH:
         raise ValueError(f"{where} is longer than the limit of {MAX_PROMPT_LENGTH} characters. Shorten it.")
+    if FENCE.fullmatch(text):
+        raise ValueError(f"{where} is a Markdown fence, with other text around the block. Keep only what is inside.")
     if re.search("[\ud800-\udfff]", text):
         raise ValueError(f"{where} holds half of a character. Save or type it as UTF-8.")
     return text
@@ -136,12 +147,12 @@ def _arguments(columns: dict[str, Any], folder: Path, where: str) -> dict[str, A
     """It takes those that it uses out of `columns`. A picture's path counts from the file's folder."""
     arguments: dict[str, Any] = {}
     for name in list(columns):
-        if name in ("negative_prompt", "negative_prompts", "negative"):
+        if name in NEGATIVE_COLUMNS:
             arguments["negative_prompt"] = _checked(columns.pop(name), where).strip()
         elif picture := _PICTURE_COLUMN.fullmatch(name):
             values = value if isinstance(value := columns.pop(name), list) else [value]
             pictures = [
-                folder.absolute() / Path(one.strip()).expanduser() if isinstance(one, str) else one for one in values
+                folder.absolute() / os.path.expanduser(one.strip()) if isinstance(one, str) else one for one in values
             ]
             arguments.setdefault(picture[1], []).extend(pictures)
     return {
@@ -149,35 +160,53 @@ def _arguments(columns: dict[str, Any], folder: Path, where: str) -> dict[str, A
     }
 
 
-def _lines(text: str) -> list[_Row]:
-    rows = [(f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-    return rows[1:] if rows and column_name(rows[0][1]) in STRONG_NAMES else rows
+def _numbered_lines(text: str) -> Iterator[tuple[str, str]]:
+    return ((f"line {number}", line) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def _json(text: str) -> list[_Row]:
+def _lines(text: str) -> Iterator[_Row]:
+    for place, (where, line) in enumerate(_numbered_lines(text)):
+        if (place or column_name(line) not in STRONG_NAMES) and not RULE.fullmatch(line):
+            yield where, line
+
+
+def _json(text: str) -> Iterator[_Row]:
     try:
         document = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg == "Extra data":
             return _json_lines(text)
         raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
+    items: Iterable[Any] = document if isinstance(document, list) else [document]
     if isinstance(document, dict):
         fields = {column_name(key): value for key, value in document.items()}
-        if isinstance(items := fields.pop(_prompt_key(fields, "the top object")), list):
-            # What stands beside the list holds for every prompt in it.
-            document = [fields | (item if isinstance(item, dict) else {"prompt": item}) for item in items]
-    items = document if isinstance(document, list) else [document]
-    return [(f"item {number}", item) for number, item in enumerate(items, 1)]
+        if isinstance(listed := fields.pop(_prompt_key(fields, "the top object")), list):
+            items = _with_side_keys(listed, fields)
+    return ((f"item {number}", item) for number, item in enumerate(items, 1))
 
 
-def _json_lines(text: str) -> list[_Row]:
-    rows = []
-    for number, line in enumerate(text.split("\n"), 1):
+def _with_side_keys(items: list[Any], fields: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """What stands beside the list holds for every prompt in it. Only the first gets the keys that are not used."""
+    is_used = {name: name in ("seed", *NEGATIVE_COLUMNS) or _PICTURE_COLUMN.fullmatch(name) for name in fields}
+    used = {name: value for name, value in fields.items() if is_used[name]}
+    if len(items) * len(json.dumps(used)) > MAX_BYTES:
+        raise ValueError("with the keys beside the list, the prompts are past the limit of 16 MB. Split them.")
+    for place, item in enumerate(items):
+        yield (used if place else fields) | (item if isinstance(item, dict) else {"prompt": item})
+
+
+def _json_lines(text: str) -> Iterator[_Row]:
+    for where, line in _numbered_lines(text):
         try:
-            rows += [(f"line {number}", json.loads(line))] if line.strip() else []
+            yield where, json.loads(line)
         except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not valid JSON: {error.msg}.") from error
-    return rows
+            raise ValueError(f"{where} is not valid JSON: {error.msg}.") from error
 
 
-READERS = {".txt": _lines, ".csv": read_table, ".tsv": read_table, ".json": _json, ".jsonl": _json_lines}
+READERS: dict[str, Callable[[str], Iterable[_Row]]] = {
+    ".txt": _lines,
+    ".csv": read_table,
+    ".tsv": read_table,
+    ".json": _json,
+    ".jsonl": _json_lines,
+}

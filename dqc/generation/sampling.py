@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,14 +12,15 @@ from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
 from dqc.generation.pictures import with_pictures
 from dqc.generation.prompts import Prompt, Prompts, builtin_prompts, prompts_of
+from dqc.generation.schedulers import Scheduler, named_scheduler, scheduler_of_pipeline
 from dqc.io.keys import key_of
 from dqc.models.pipeline_info import PipelineInfo
 
 DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8
 MAX_SAMPLES = 1_000_000
-# Its class and its config.
-Scheduler = tuple[Any, dict[str, Any]]
+# By their class names, the pipelines that cannot do without `image`, whatever its default says.
+NEEDS_PICTURE = re.compile(r"Edit|Img2Img|Image(To|2)|I2V|Inpaint|Fill|Pix2Pix|Upscale|SuperResolution|Layered")
 
 
 @dataclass(frozen=True)
@@ -73,7 +75,7 @@ class Sampling:
     @classmethod
     def of_live(cls, pipe: Any, **options: Any) -> Sampling:
         """Takes what `of` takes."""
-        return cls._of(PipelineInfo.of(pipe), pipe.config, _described(pipe), **options).for_live(pipe)
+        return cls._of(PipelineInfo.of(pipe), pipe.config, scheduler_of_pipeline(pipe), **options).for_live(pipe)
 
     @classmethod
     def _of(
@@ -106,7 +108,7 @@ class Sampling:
             pipeline,
             _class_ids([row.text for row in rows], index) if condition == "class_labels" else {},
             with_pictures(shared),
-            _scheduler(own_scheduler, scheduler),
+            own_scheduler if scheduler is None else named_scheduler(own_scheduler, scheduler),
             is_scheduler_named=scheduler is not None,
         )
 
@@ -114,7 +116,16 @@ class Sampling:
         """With that pipeline's own scheduler, unless the user named one."""
         if self.is_scheduler_named:
             return self
-        return replace(self, scheduler=_described(pipe), live_scheduler=getattr(pipe, "scheduler", None))
+        return replace(self, scheduler=scheduler_of_pipeline(pipe), live_scheduler=getattr(pipe, "scheduler", None))
+
+    def require_input_pictures(self) -> None:
+        if "image" in self.pipeline.arguments and NEEDS_PICTURE.search(self.pipeline.name):
+            for sample in self.samples:
+                if not {"image", "latents"} & {*self.arguments, *sample.arguments}:
+                    raise DqcError(
+                        f"{self.pipeline.name} works on a picture, and sample {sample.index + 1} has none. "
+                        "Pass --image FILE, or give the prompt file an image column."
+                    )
 
     def call_arguments(self, sample: Sample) -> dict[str, Any]:
         arguments = {**self.arguments, **with_pictures(dict(sample.arguments))}
@@ -127,11 +138,6 @@ class Sampling:
         if self.live_scheduler is not None:
             return copy.deepcopy(self.live_scheduler)
         return self.scheduler and self.scheduler[0].from_config(self.scheduler[1])
-
-
-def _described(pipe: Any) -> Scheduler | None:
-    scheduler = getattr(pipe, "scheduler", None)
-    return None if scheduler is None else (type(scheduler), dict(scheduler.config))
 
 
 def _prompts(given: Prompts | None, pipeline: PipelineInfo) -> list[Prompt]:
@@ -153,16 +159,3 @@ def _class_ids(texts: Sequence[str], index: Mapping[str, Any]) -> dict[str, int]
             raise DqcError(f"This pipeline takes a class's name or number, not {text!r}.{suggest(text, known)}")
         ids[text] = int(text) if text.isdecimal() else known[text.lower()]
     return ids
-
-
-def _scheduler(own: Scheduler | None, name: str | None) -> Scheduler | None:
-    import diffusers
-
-    if name is None:
-        return own
-    if own is None:
-        raise DqcError("This pipeline has no scheduler to replace. Leave --scheduler out.")
-    known = {known.lower(): known for known in dir(diffusers) if known.endswith("Scheduler")}
-    if name.lower() not in known:
-        raise DqcError(f"diffusers has no scheduler {name!r}.{suggest(name, known.values())}")
-    return getattr(diffusers, known[name.lower()]), own[1]

@@ -15,16 +15,27 @@ from dqc.io.text import read_text
 MAX_BYTES = 256_000
 MAX_DEPTH = 16
 MAX_VALUES = 50_000
+MAX_CHARACTERS = 4 * MAX_BYTES
+MAX_DIGITS = 100
 
 
 def read_document(path: Path) -> Any:
     text = read_text(path, MAX_BYTES)
     try:
-        return _bounded(_parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text))
+        return _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
     except (ValueError, OverflowError) as error:
         raise DqcError(f"{path}: {error}") from error
     except RecursionError as error:
         raise DqcError(f"{path} nests more than {MAX_DEPTH} levels deep. Is it the right file?") from error
+
+
+def typed_value(text: str) -> Any:
+    """What follows NAME= in a flag: JSON where it is JSON, also in Python's words, and otherwise text."""
+    word = text.strip().lower()
+    try:
+        return json.loads(word.replace("none", "null") if word in ("true", "false", "none") else text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def yaml_text(value: Any) -> str:
@@ -53,7 +64,7 @@ def _parse_json(text: str) -> Any:
         return dict(pairs)
 
     try:
-        return json.loads(text, object_pairs_hook=unique)
+        return _bounded(json.loads(text, object_pairs_hook=unique))
     except json.JSONDecodeError as error:
         raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
 
@@ -61,10 +72,15 @@ def _parse_json(text: str) -> Any:
 def _parse_yaml(text: str) -> Any:
     from ruamel.yaml import YAML, YAMLError
     from ruamel.yaml.composer import MaxDepthExceededError
-    from ruamel.yaml.constructor import DuplicateKeyError
+    from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
     from ruamel.yaml.error import MarkedYAMLError
 
+    class BoundedConstructor(SafeConstructor):
+        def construct_document(self, node: Any) -> Any:
+            return super().construct_document(_bounded(node))  # Before merge keys are expanded.
+
     parser = YAML(typ="safe", pure=True)
+    parser.Constructor = BoundedConstructor
     parser.version, parser.max_depth = (1, 1), MAX_DEPTH + 1  # In YAML 1.1, yes and no are true and false.
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -87,10 +103,20 @@ def _parse_yaml(text: str) -> Any:
 
 
 def _bounded(document: Any) -> Any:
-    """Walk the document as its aliases expand, which a few lines can make endless."""
-    values = [document]
-    for value in values:
-        values += [*value, *value.values()] if isinstance(value, dict) else value if isinstance(value, list) else []
-        if len(values) > MAX_VALUES:
-            raise ValueError(f"it expands to more than {MAX_VALUES} values. Use patterns, and fewer aliases.")
+    """Walk JSON's values, or YAML's nodes as their aliases expand, which a few lines can make endless."""
+    waiting, characters = [document], 0
+    for item in waiting:
+        value = getattr(item, "value", item)
+        if isinstance(value, str):
+            characters += len(value)
+            if len(value) > MAX_DIGITS and str(getattr(item, "tag", "")).endswith((":int", ":float")):
+                raise ValueError(f"a number has more than {MAX_DIGITS} digits. Put text in quotes.")
+        elif isinstance(value, dict | list):
+            for part in value.items() if isinstance(value, dict) else value:
+                waiting += part if isinstance(part, tuple) else [part]
+        if len(waiting) > MAX_VALUES or characters > MAX_CHARACTERS:
+            raise ValueError(
+                f"it expands to more than {MAX_VALUES} values or {MAX_CHARACTERS} characters. "
+                "Use patterns, and fewer aliases."
+            )
     return document

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,9 @@ logger = logging.getLogger(__name__)
 StrPath = str | os.PathLike[str]
 MAX_JSON_BYTES = 64 << 20
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+# No Western word has this many accents in a row, and nearly every word of another script seems to.
+FOREIGN_WORD = re.compile(r"[^\x00-\x7f\s]{4}")
+FENCE = re.compile(r"[ \t]*(?:`{3,}|~{3,})[\w ]*")
 
 
 def read_text(path: Path, max_bytes: int) -> str:
@@ -29,10 +33,21 @@ def read_text(path: Path, max_bytes: int) -> str:
     except UnicodeError as error:
         raise DqcError(f"{path} is not UTF-8, UTF-16 or Windows-1252 text. Save it as UTF-8.") from error
     if encoding == "Windows-1252" and not raw.isascii():  # Other code pages decode as this one too.
-        logger.warning("%s was read as Windows-1252. If its script is not Latin, save it as UTF-8.", path)
+        if FOREIGN_WORD.search(text):
+            raise DqcError(f"{path} is in a code page that is not Windows-1252. Save it as UTF-8.")
+        logger.warning("%s was read as Windows-1252. If its language is not Western European, save it as UTF-8.", path)
     if "\0" in text:
         raise DqcError(f"{path} is a binary file. Save it as UTF-8 text.")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+    return _without_fence(text.replace("\r\n", "\n").replace("\r", "\n"))
+
+
+def _without_fence(text: str) -> str:
+    """Text that was copied from a chat or a manual. Its lines keep their numbers."""
+    opening = re.match(rf"\s*+{FENCE.pattern}(?=\n)", text)
+    if opening is None:
+        return text
+    body, _, last = text[opening.end() :].rstrip().rpartition("\n")
+    return "\n" * opening[0].count("\n") + body if FENCE.fullmatch(last) else text
 
 
 def read_json_object(path: Path) -> dict[str, Any]:

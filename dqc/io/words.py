@@ -45,6 +45,14 @@ class Goal(Word):
     SPEED = "speed"
 
 
+class Gate(Word):
+    """The statistic of the samples' scores that a limit holds."""
+
+    MEAN = "mean"
+    P95 = "p95"
+    WORST = "worst"
+
+
 class Network(Word):
     """The one that LPIPS runs on."""
 

@@ -32,6 +32,7 @@ from dqc.speedups import SPEEDUPS
 METHOD_NAMES = (*METHODS, "none")
 RECIPE_SUFFIXES = (".yaml", ".yml", ".json")
 MAX_RANK = 512
+MAX_COMPONENTS = 32
 Granularity = Literal["channel", "tensor", "block"]
 ScaleRounding = Literal["best", "up", "floor"]
 _CHOICES = {
@@ -54,6 +55,8 @@ class _Section(BaseModel):
         except ValidationError as error:
             problem = error.errors()[0]
             key = ".".join(map(str, problem["loc"]))
+            if problem["type"] == "missing" and not key.endswith("method"):
+                raise DqcError(f"The recipe has no {key}. Add it.") from None
             if problem["type"] == "missing":
                 raise DqcError(f"The recipe has no {key}. Add one of: {', '.join(METHOD_NAMES)}.") from None
             raise DqcError(f"The recipe's {key} cannot be {problem['input']!r:.80}. {problem['msg']}.") from None
@@ -94,6 +97,29 @@ class Calibration(_Section):
         if isinstance(given, str) and given.lower().endswith((".txt", ".csv", ".tsv", ".json", ".jsonl")):
             raise DqcError(f"calibration.prompts names the file {given}. List the prompts, so the recipe stands alone.")
         return [given] if isinstance(given, str) else given
+
+
+class TunedLora(_Section):
+    file: str
+    sha256: str
+    scale: float
+
+
+class TunedFor(_Section):
+    """What `tune` confirmed the recipe with. It changes no layer. None: the pipeline did not say."""
+
+    steps: int | None = None
+    scheduler: str | None = None
+    height: int | None = None
+    width: int | None = None
+    num_frames: int | None = None
+    dtype: str | None = None
+    loras: tuple[TunedLora, ...] = ()
+
+    @field_validator("loras", mode="before")
+    @classmethod
+    def _keys_are_text(cls, given: Any) -> Any:
+        return list(map(_with_text_keys, given)) if isinstance(given, list | tuple) else given
 
 
 class Setting(_Section):
@@ -176,6 +202,7 @@ class Recipe(Setting):
     wide_steps: tuple[int, ...] = ()
     wide_activations: str = "none"
     calibration: Calibration = Calibration()
+    tuned_for: TunedFor | None = None
 
     @classmethod
     def of(cls, recipe: RecipeLike) -> Recipe:
@@ -183,7 +210,7 @@ class Recipe(Setting):
         if isinstance(recipe, Recipe):
             return recipe
         if isinstance(recipe, Mapping):
-            return cls(**{str(key): value for key, value in recipe.items()})
+            return cls(**_with_text_keys(recipe))
         if not isinstance(recipe, str | os.PathLike):
             raise DqcError(f"A recipe is a method name, a dict, a file or a Recipe, not {recipe!r:.80}.")
         if isinstance(recipe, str) and not _names_a_file(recipe):
@@ -246,10 +273,10 @@ class Recipe(Setting):
     def _one_pattern_is_a_list(cls, given: Any) -> Any:
         return [given] if isinstance(given, str) else given
 
-    @field_validator("calibration", mode="before")
+    @field_validator("calibration", "tuned_for", mode="before")
     @classmethod
     def _keys_are_text(cls, given: Any) -> Any:
-        return {str(key): value for key, value in given.items()} if isinstance(given, Mapping) else given
+        return _with_text_keys(given)
 
     @field_validator("wide_steps", mode="before")
     @classmethod
@@ -267,21 +294,21 @@ class Recipe(Setting):
 
     @field_validator("overrides", "components", mode="before")
     @classmethod
-    def _a_name_is_a_method(cls, given: Any) -> Any:
+    def _a_name_is_a_method(cls, given: Any, info: ValidationInfo) -> Any:
         if not isinstance(given, Mapping):
             return given
-
-        def expand(value: Any) -> Any:
-            if isinstance(value, Mapping):
-                return {str(key): item for key, item in value.items()}
-            return {"method": value} if isinstance(value, str) else value
-
-        return {key: expand(value) for key, value in given.items()}
+        if info.field_name == "components" and len(given) > MAX_COMPONENTS:
+            raise DqcError(f"The recipe names more than {MAX_COMPONENTS} components. Layers go under `overrides`.")
+        if info.field_name == "components" and any(_has_components(value) for value in given.values()):
+            raise DqcError("A component's recipe cannot have components of its own. Move them to the top.")
+        return {
+            key: {"method": value} if isinstance(value, str) else _with_text_keys(value) for key, value in given.items()
+        }
 
     @model_validator(mode="after")
     def _components_are_flat(self) -> Self:
-        if any(recipe.components for recipe in self.components.values()):
-            raise DqcError("A component's recipe cannot have components of its own. Move them to the top.")
+        if any(recipe.tuned_for for recipe in self.components.values()):
+            raise DqcError("A tuning is of the whole pipeline. Move `tuned_for` to the top.")
         if any(recipe.calibration != Calibration() for recipe in self.components.values()):
             raise DqcError("One calibration serves the whole pipeline. Move `calibration` to the top.")
         return self
@@ -299,6 +326,16 @@ class Recipe(Setting):
 
 
 RecipeLike = Recipe | Mapping[str, Any] | StrPath
+
+
+def _with_text_keys(section: Any) -> Any:
+    """A section's keys become keywords, and YAML's may be numbers."""
+    return {str(key): value for key, value in section.items()} if isinstance(section, Mapping) else section
+
+
+def _has_components(recipe: Any) -> bool:
+    keys = recipe.to_dict() if isinstance(recipe, Recipe) else recipe
+    return isinstance(keys, Mapping) and any(str(key).strip().lower() == "components" and keys[key] for key in keys)
 
 
 def _names_a_file(text: str) -> bool:

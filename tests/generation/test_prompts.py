@@ -1,4 +1,5 @@
 import json
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -21,6 +22,10 @@ FILES = {
     "negative.csv": "negative_prompt,prompt\nblur,{}\nblur,{}\n".format(*QUOTED),
     "parti.tsv": "Prompt\tCategory\tChallenge\tNote\n{}\tAnimals\tBasic\t\n{}\tSigns\tWriting\t\n".format(*PROMPTS),
     "captions.csv": "My set,\nid,caption\n1,{},\n2,{},\n".format(*QUOTED),
+    "fenced.txt": "\n```text\n{}\n---\n{}\n```\n".format(*PROMPTS),
+    "fenced.json": f"```json\n{json.dumps(PROMPTS)}\n```",
+    "total.csv": "prompt,votes\n{},3\n{},4\nTotal,7\n".format(*QUOTED),
+    "counted.csv": "id,prompt\n1,{}\n2,{}\nGrand Total:,2\n".format(*QUOTED),
     "list.json": json.dumps(PROMPTS),
     "records.json": json.dumps({"Prompts": [{"Prompt": prompt, "seed": 1} for prompt in PROMPTS]}, indent=2),
     "lines.jsonl": "\n\n".join(json.dumps({"caption": prompt}, ensure_ascii=False) for prompt in PROMPTS),
@@ -57,6 +62,9 @@ def test_a_tab_separated_prompt_may_start_with_a_bare_quote(tmp_path):
         ("a.csv", b"prompt;seed\na cat;1.234\n", "seed of line 2"),
         ("a.csv", b"prompt,Prompt\na,b\n", "two columns"),
         ("a.txt", b"fine\ncaf\x81\n", "Save it as UTF-8"),
+        ("a.txt", "рыжая лиса спит".encode("cp1251"), "Save it as UTF-8"),
+        ("a.txt", b"Here you are:\n```\na cat\n```\n", "line 2 is a Markdown fence"),
+        ("a.csv", b"prompt,n\na,1\nSubtotal,1\nb,2\n", "line 3 could be a prompt or"),
         ("a.txt", b"\n \n", "no prompts"),
         ("a.json", b'["a", 3]', "item 2 is not text"),
         ("a.jsonl", b'"a"\n{oops', "line 2"),
@@ -79,6 +87,16 @@ def test_a_row_brings_its_seed_negative_prompt_and_pictures_and_other_columns_ar
         Prompt("b", None, {"image": tmp_path / "z.png"}),
     ]
     assert "does not use: mood." in caplog.text
+
+
+def test_keys_beside_the_list_reach_every_prompt_in_linear_memory(tmp_path):
+    notes = {f"n{number}": 1 for number in range(1000)}
+    (tmp_path / "a.json").write_text(json.dumps({"prompts": ["a"] * 1000, "seed": 7, **notes}))
+    tracemalloc.start()
+    prompts, peak = prompts_of(tmp_path / "a.json"), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert prompts == [Prompt("a", 7)] * 1000
+    assert peak < 20e6  # The read buffer has 16 MB.
 
 
 def test_a_files_name_is_never_the_prompt(tmp_path, monkeypatch):

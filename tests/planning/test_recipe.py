@@ -24,7 +24,9 @@ components: {text_encoder_2: int8}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-@pytest.mark.parametrize(("name", "text"), [("r.YML", YAML), ("r.json", json.dumps(FULL, indent="\t"))])
+@pytest.mark.parametrize(
+    ("name", "text"), [("r.YML", YAML), ("r.yaml", f"```yaml\n{YAML}```\n"), ("r.json", json.dumps(FULL, indent="\t"))]
+)
 def test_files_as_people_save_them_equal_the_dict(tmp_path, encoding, name, text):
     (tmp_path / name).write_bytes(text.replace("\n", "\r\n").encode(encoding))
     recipe = Recipe.of(str(tmp_path / name))
@@ -33,7 +35,14 @@ def test_files_as_people_save_them_equal_the_dict(tmp_path, encoding, name, text
 
 
 BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 14))
+MERGES = "a0: &a0 {k: 1}\n" + "".join(f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}\n" for n in range(12))
 MISTAKES = {
+    MERGES: "expands to more than",
+    f"method: fp8\nignore: [&a {'x' * 5000}{', *a' * 300}]": "expands to more than",
+    "low_rank: " + "1:" * 100 + "1": "100 digits",
+    "method: none\nstep_cache: 0,5": r"Write 0.5 for the share, or \[0,5\]",
+    "method: fp8\ncomponents: {a: {method: fp8, Components: {b: fp8}}}": "components of its own",
+    "method: fp8\ntuned_for: {loras: [{file: a}]}": "has no sha256",
     "methd: fp8": "Did you mean 'method'",
     "method: mxpf4": "Did you mean 'mxfp4'",
     "ignore: [a]": "has no method",
@@ -82,7 +91,16 @@ def test_a_mistake_names_its_cause(tmp_path, text):
 
 @pytest.mark.parametrize(
     ("given", "meant"),
-    [("0.5", 0.5), ("50%", 0.5), ("0, 3,1,1,-1", (0, 1, 3, -1)), ("[0]", (0,)), (1, None), ("none", None)],
+    [
+        ("0.5", 0.5),
+        ("12,5%", 0.125),
+        ("[0,5]", (0, 5)),
+        ("50%", 0.5),
+        ("0, 3,1,1,-1", (0, 1, 3, -1)),
+        ("[0]", (0,)),
+        (1, None),
+        ("none", None),
+    ],
 )
 def test_a_step_cache_is_read_as_a_flag_or_a_file_gives_it(given, meant):
     recipe = Recipe(method="none", step_cache=given)

@@ -86,11 +86,36 @@ def test_a_merged_lora_is_not_reported_as_quantization_error(tmp_path):
     quantize_files(TOY_FLUX, dqc.Recipe.of("int8"), tmp_path / "styled", lora=lora)
     dqc.save(toy("int8", lora=lora), tmp_path / "saved")
     candidates, options = ["int8", tmp_path / "styled", tmp_path / "saved"], {"probes": 0, **QUICK}
-    alike, unlike = (dqc.compare(TOY_FLUX, candidates, [PROMPT], lora=own, **options) for own in (lora, None))
+    alike = dqc.compare(TOY_FLUX, candidates, [PROMPT], lora=lora, **options)
     assert alike.warnings == []
     assert alike.candidates[0].psnr == alike.candidates[1].psnr
-    assert alike.candidates[1].psnr.mean > unlike.candidates[1].psnr.mean + 5
-    assert ["at 0.8 merged, but the reference has no recorded LoRA" in text for text in unlike.warnings] == [True] * 2
+    for checkpoint in candidates[1:]:
+        with pytest.raises(dqc.DqcError, match=r"at 0.8 merged, but the reference has no recorded LoRA.*--lora"):
+            dqc.compare(TOY_FLUX, checkpoint, [PROMPT], **options)
+
+
+@pytest.mark.slow
+def test_a_checkpoint_runs_in_the_dtype_that_it_loads_in(tmp_path):
+    overflowing = toy(dtype="float32")
+    first = overflowing.vae.decoder.conv_in
+    first.weight.mul_(6e4 / first.weight.abs().max())
+    overflowing.to(torch.bfloat16).save_pretrained(tmp_path / "bf16")
+    overflowing.to(torch.float16).save_pretrained(tmp_path / "fp16")
+    overflowing.vae.save_pretrained(tmp_path / "vae")
+    candidates = [tmp_path / "fp16", tmp_path / "vae"]
+    report = dqc.compare(tmp_path / "bf16", candidates, [PROMPT], probes=0, **QUICK)
+    assert [candidate.dtype for candidate in report.candidates] == ["float16", "vae=float16,default=bfloat16"]
+    assert [candidate.failures for candidate in report.candidates] == [["1 of 1 outputs: NaN or Inf"]] * 2
+    asked = dqc.compare(tmp_path / "bf16", candidates[0], [PROMPT], probes=0, dtype="bfloat16", **QUICK)
+    assert asked.passed
+    assert "scored in bfloat16, as asked" in asked.warnings[0]
+
+
+def test_an_editing_pipeline_with_no_picture_names_the_flag():
+    pipe = diffusers.QwenImageEditPlusPipeline(None, None, None, None, None, toy().transformer)
+    rows = [{"prompt": "a", "image": Image.new("RGB", (64, 64))}, "b"]
+    with pytest.raises(dqc.DqcError, match=r"sample 2 has none\. Pass --image"):
+        dqc.compare(pipe, "int8", rows)
 
 
 def test_each_prompt_gets_its_own_seed_and_pictures_and_no_second_image_is_lost(tmp_path, monkeypatch):

@@ -122,3 +122,13 @@ def test_widened_products_give_bf16s_results():
     assert (widened == layer(x)).float().mean() > 0.99
     assert output.dtype == torch.bfloat16
     assert relative_error(output, run_flux(model)) < 0.01
+
+
+def test_widening_leaves_another_tools_quantized_weight_alone():
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    model, x = torch.nn.Sequential(torch.nn.Linear(32, 32)).bfloat16(), torch.randn(4, 32).bfloat16()
+    quantize_(model, Float8WeightOnlyConfig())
+    with WidenedProducts():
+        output = model(x)
+    assert relative_error(output, model(x)) < 0.01

@@ -91,6 +91,6 @@ def test_tune_takes_it_as_the_budget(tmp_path, monkeypatch):
 def test_it_has_a_flag_and_a_column_in_the_terminal(sides, tmp_path):
     result = python("-c", COMMAND_LINE, "compare", *sides, "--max-tint", 3, "-o", tmp_path / "out", HF_HUB_OFFLINE="1")
     assert result.returncode == 1, result.stderr
-    assert result.stdout.count("A limit on the mean Tint.") == 2
+    assert result.stdout.count("A limit on Tint.") == 2
     header, _, row = result.stdout[result.stdout.rindex("Candidate") :].splitlines()[:3]
     assert (header.split()[-1], row.split()[-1]) == ("Tint", "4.000")

@@ -16,6 +16,7 @@ from dqc.tools.ranks import Ranks
 from dqc.tools.runs.candidates import find_reference
 from dqc.tools.runs.model_run import ModelRun
 from dqc.tools.runs.options import LoadingOptions, SamplingOptions
+from tests.support.cli import dqc_command
 
 COMMANDS = typer.main.get_command(app).commands
 
@@ -61,3 +62,19 @@ def test_a_references_key_outlasts_an_upgrade_of_dqc_but_not_of_diffusers(tmp_pa
     assert run.under().key == before
     monkeypatch.setattr("diffusers.__version__", "99")
     assert run.under().key != before
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("quantize m -m int8 --method fp8", "--method is given 2 times"),
+        ("quantize m -m int8 --rotation --no-rotation", "contradict"),
+        ("compare m int8 -o a --min-psnr=9 --min-psnr=40", "--min-psnr is given 2 times"),
+        ("fit m --vram 8GB --vram 9GB", "--vram is given 2 times"),
+        ("compare m int8 -o a --arg guidance_scale=3,5", "Write 3.5 or [3,5]"),
+    ],
+)
+def test_no_typed_value_is_dropped_or_guessed(words, message):
+    result = dqc_command(*words.split())
+    assert result.exit_code == 2
+    assert message in result.stderr

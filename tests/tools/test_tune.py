@@ -21,7 +21,8 @@ from tests.support.cli import TOY_FLAGS, dqc_command
 from tests.support.forks import two_ranks
 from tests.support.models import QUICK, flux, quantized, relative_error, run_flux, toy
 
-FLAGS = ("--steps", 2, "--seeds", 2, "--dtype", "float32", "--json")
+# The model is stored in FP32, so the sizes must be those of FP32.
+FLAGS = ("--steps", 2, "--seeds", 2, "--json")
 PROBES = 8
 WITH_FEW_PROBES = f"""
 from dqc.cli.main import main
@@ -110,6 +111,9 @@ def test_it_finds_the_planted_layer_and_confirms_on_other_samples(planted, tmp_p
     assert len({seed >> 24 for seed in made}) > 1
     assert min(made) >= 1 << 24
     assert dqc.Recipe.of(out) == dqc.Recipe.of(found["recipe"])
+    assert (
+        found["recipe"]["tuned_for"].items() >= {"steps": 2, "scheduler": "DDPMScheduler", "dtype": "float32"}.items()
+    )
     assert dqc.plan_of(dqc.load(planted, out)).bytes == found["confirmed"]["weight_bytes"]
     assert "up_blocks.1.resnets.1.conv2" in (tmp_path / "recipe.report.html").read_text()
     assert sorted(path.name for path in tmp_path.iterdir()) == [
@@ -125,7 +129,7 @@ def test_a_budget_out_of_reach_is_status_1_with_the_closest_recipe(planted, tmp_
     result = dqc_command("tune", planted, "-m", "mxfp4", "--max-size", "1kB", "-o", tmp_path / "r.json", *FLAGS)
     assert result.exit_code == 1
     assert "even the base recipe" in json.loads(result.stdout)["failures"][0]
-    assert dqc.Recipe.of(tmp_path / "r.json") == dqc.Recipe.of("mxfp4")
+    assert dqc.Recipe.of(tmp_path / "r.json").with_keys(tuned_for=None) == dqc.Recipe.of("mxfp4")
 
 
 @pytest.mark.slow

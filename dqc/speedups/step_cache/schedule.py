@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -49,8 +50,15 @@ def computed_steps(schedule: StepSchedule, total: int) -> frozenset[int]:
 
 def _from_text(text: str) -> Any:
     word = text.strip().lower()
+    if re.fullmatch(r"[01]?,\d+", word):
+        raise DqcError(
+            f"step_cache {word:.40} could be a share or a list of steps. "
+            f"Write {word.replace(',', '.'):.40} for the share, or [{word:.40}] for the list."
+        )
     with suppress(ValueError, RecursionError):
+        if word.endswith("%"):
+            return float(word[:-1].replace(",", ".")) / 100
         if "," in word or word.startswith("["):
             return json.loads(f"[{word.strip('[],')}]")
-        return None if word == "none" else float(word[:-1]) / 100 if word.endswith("%") else float(word)
+        return None if word == "none" else float(word)
     return text

@@ -5,32 +5,69 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from dqc.errors import DqcError
 from dqc.generation import bf16
+from dqc.models.tuned_for import departures
 from dqc.tools.report.schema import Report
+from dqc.tools.runs.base import Model
 from dqc.tools.runs.model_run import ModelRun
+
+
+def require_same_loras(reference: Model, candidates: list[Model]) -> None:
+    """Where both sides have a record. Other tools' files and live adapters have none, and get a warning."""
+    for candidate in candidates:
+        if candidate.recipe is None and not reference.describe().has_additions:
+            provenance = candidate.provenance()
+            is_recorded = provenance.loras or (provenance.recipe and candidate.describe().folders)
+            if is_recorded and (difference := _lora_difference(reference, candidate)):
+                raise DqcError(f"{difference}, so the scores would measure that. Give --lora the same ones, or none.")
 
 
 def warnings(runs: list[ModelRun], report: Report) -> Iterator[str]:
     """The first run is the reference's."""
-    expected, has_additions = runs[0].model.provenance().loras, runs[0].model.describe().has_additions
-    for candidate in (run.model for run in runs[1:] if run.model.recipe is None):
-        if _merged(loras := candidate.provenance().loras) != _merged(expected):
-            yield (
-                f"{candidate.name} has {_listed(loras)} merged, but the reference has {_listed(expected)}, so its "
-                "scores measure that difference too. Give the reference the same ones with --lora."
-            )
-        if has_additions and candidate.describe().folders:
-            yield (
-                f"The reference has adapters or hooks that {candidate.name} lacks, so its scores measure those too. "
-                "Load it, add the same, and pass that pipeline as the candidate."
-            )
+    reference = runs[0].model
+    for run in runs[1:]:
+        yield from _outside_its_tuning(run)
+        if run.model.recipe is None:
+            yield from _not_as_served(run, reference)
     other_seed = report.reference.against_other_seed
     for metric, limit in report.gates.limits.items():
-        if other_seed and not report.gates.miss(metric, other_seed):
+        if other_seed and (summary := other_seed.of(metric)) and not metric.is_past(summary.mean, limit):
             yield (
-                f"{metric.flag} {limit:g} is so loose that a different picture, the reference with "
+                f"{metric.flag} {limit:g} is so loose that a different output, the reference with "
                 "another seed, would pass it. Tighten it."
             )
+
+
+def _outside_its_tuning(run: ModelRun) -> Iterator[str]:
+    recipe = run.model.recipe.to_dict() if run.model.recipe else run.model.provenance().recipe
+    if (tuned_for := (recipe or {}).get("tuned_for")) and (found := departures(tuned_for, run.usage())):
+        yield f"{run.model.name} was tuned for {found}. These scores hold for this run; tune again to meet its budget."
+
+
+def _not_as_served(run: ModelRun, reference: Model) -> Iterator[str]:
+    candidate, description = run.model, run.model.describe()
+    if difference := _lora_difference(reference, candidate):
+        yield f"{difference}, so its scores may measure that too."
+    if not description.folders:
+        return
+    if reference.describe().has_additions:
+        yield (
+            f"The reference has adapters or hooks that {candidate.name} lacks, so its scores measure those too. "
+            "Load it, add the same, and pass that pipeline as the candidate."
+        )
+    if description.each_dtype(None) != (run.conditions.dtype, run.conditions.other_dtypes):
+        yield (
+            f"{candidate.name} was scored in {run.conditions.dtypes_text}, as asked, which is not its default. "
+            "Load it with that dtype too, or leave --dtype out."
+        )
+
+
+def _lora_difference(reference: Model, candidate: Model) -> str | None:
+    expected, loras = reference.provenance().loras, candidate.provenance().loras
+    if _merged(loras) == _merged(expected):
+        return None
+    return f"{candidate.name} has {_listed(loras)} merged, but the reference has {_listed(expected)}"
 
 
 def notes(runs: list[ModelRun], report: Report) -> Iterator[str]:
@@ -47,6 +84,8 @@ def notes(runs: list[ModelRun], report: Report) -> Iterator[str]:
     for run, entry in zip(runs, [report.reference, *report.candidates], strict=True):
         name = run.model.name
         yield from (f"{name}: {note}" for note in run.model.describe().notes)
+        if run.conditions.dtypes_text != conditions.dtypes_text:
+            yield f"{name} ran in its own dtype, {run.conditions.dtypes_text}."
         if run.reused:
             yield f"{name}: {run.reused} outputs, with their times, come from an earlier run on this hardware."
         for block, reason in entry.compiled.fallbacks.items() if entry.compiled else ():

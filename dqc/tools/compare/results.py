@@ -88,7 +88,7 @@ def candidate_report(run: ModelRun, scored: list[Scored], reference: ReferenceRe
     samples = [one.report for one in scored]
     report = judge(run.model.name, samples, gates, reference.failures)
     report.recipe = run.model.recipe.to_dict() if run.model.recipe else None
-    report.weight_bytes = run.plan.bytes
+    report.weight_bytes, report.dtype = run.plan.bytes, run.conditions.dtypes_text
     report.eager, report.compiled = _run(scored, Job.EAGER), _run(scored, Job.COMPILED)
     report.quantization_error, report.compile_drift = _scores(scored, Job.EAGER), _scores(scored, Job.COMPILED)
     served = report.compiled or report.eager
@@ -136,8 +136,9 @@ def _mean_steps(trajectories: list[list[TensorError | None]]) -> list[TensorErro
 
 def judge(name: str, samples: list[SampleReport], gates: Gates, other_failures: list[str]) -> CandidateReport:
     scores = Scores.of_pairs(samples, [sample.prompt for sample in samples])
-    failures = [*other_failures, *faults(samples), *gates.missed(scores)]
-    return CandidateReport(name=name, passed=not failures, failures=failures, samples=samples, **dict(scores))
+    failures = [*other_failures, *faults(samples), *gates.missed(samples)]
+    verdict: dict[str, Any] = {"passed": not failures, "failures": failures, "over_limit": gates.count_over(samples)}
+    return CandidateReport(name=name, samples=samples, **verdict, **dict(scores))
 
 
 def report_of(candidates: list[CandidateReport], scorer: Scorer, **fields: Any) -> Report:

@@ -48,8 +48,8 @@ def compare(
     """Generate with the model and with each candidate, and score the differences. See docs/reports.md.
 
     `model` is a hub id, a folder or a live pipeline, which is run as it is. A candidate is a recipe, a checkpoint or
-    a live pipeline; give a dict to name them. `dtype` defaults to BF16, or to a live model's own. `lora` is merged
-    into the model and so into each recipe's candidate. With `out`, the report's files are written there and an
+    a live pipeline; give a dict to name them. By default each runs in the dtypes that `dqc.load` gives it. `lora` is
+    merged into the model and so into each recipe's candidate. With `out`, the report's files are written there and an
     interrupted run resumes. With `distributed`, every rank of a `torchrun` job must make this call. `command` and
     `notes` are shown in the report.
     """
@@ -62,6 +62,7 @@ def compare(
         conditions = replace(conditions, compile=compile, compile_fallback=compile_fallback, probes=probes)
         scorer = Scorer.create(gates, metrics, conditions.device, not loading.local_files_only)
         others = resolve(candidates, reference)
+        remarks.require_same_loras(reference, others)
         inputs = [candidate.describe().folders for candidate in (reference, *others)]
         folder = stack.enter_context(report_folder(out, sum(inputs, ()), ranks.is_first))
 

@@ -4,8 +4,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from dqc.errors import DqcError
@@ -39,6 +41,8 @@ class Metric(ABC):
     # The score of equal outputs, and the other end of the range that a gate may name.
     ideal: ClassVar[float]
     worst: ClassVar[float]
+    # Outputs that score this close to `ideal` differ by the rounding of a few values, and count as equal.
+    tolerance: ClassVar[float] = 0
     unit: ClassVar[str] = ""
     decimals: ClassVar[int] = 4
     is_by_frame: ClassVar[bool] = False
@@ -48,7 +52,10 @@ class Metric(ABC):
 
     @abstractmethod
     def measure(self, reference: Media, candidate: Media) -> list[float]:
-        """Scores whose mean is the pair's: one for each frame if `is_by_frame`, and none where it does not apply."""
+        """One score for each frame if `is_by_frame`, and none where it does not apply. See `of_pair`."""
+
+    def of_pair(self, scores: Sequence[float]) -> float | None:
+        return fmean(self.differing(scores)) if scores else None
 
     def prepared(self, options: MetricOptions, device: torch.device, may_download: bool) -> Metric:
         """Itself, ready to measure. It may raise `Unavailable`."""
@@ -69,6 +76,14 @@ class Metric(ABC):
 
     def badness(self, score: float) -> float:
         return score if self.is_distance else -score
+
+    def is_past(self, score: float, limit: float) -> bool:
+        return not self.badness(score) <= self.badness(limit)
+
+    def differing(self, scores: Sequence[float]) -> Sequence[float]:
+        """Without those of equal outputs, which would hide the others in a mean; or all, if all are equal."""
+        clearly = [score for score in scores if not abs(score - self.ideal) <= self.tolerance]
+        return clearly or [score for score in scores if score != self.ideal] or scores
 
     def text(self, score: float) -> str:
         return f"{score:.{self.decimals}f}"

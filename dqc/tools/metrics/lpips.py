@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 class LpipsMetric(Metric):
     name, title = "lpips", "LPIPS"
     ideal, worst = 0, 10
+    tolerance = 1e-6
     is_by_frame = True
 
     def __init__(self, model: Lpips | None = None) -> None:

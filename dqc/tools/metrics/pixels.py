@@ -17,6 +17,7 @@ SSIM_WINDOW = 7
 class Ssim(Metric):
     name, title = "ssim", "SSIM"
     ideal, worst = 1, -1
+    tolerance = 1e-5
     is_by_frame = True
 
     def measure(self, reference: Media, candidate: Media) -> list[float]:
@@ -36,6 +37,7 @@ class Psnr(Metric):
     name, title, unit = "psnr", "PSNR", " dB"
     # Equal pictures have an infinite PSNR, which JSON cannot hold and no mean survives.
     ideal, worst = 100, 0
+    tolerance = 30
     decimals = 1
     is_by_frame = True
 

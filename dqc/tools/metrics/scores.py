@@ -8,13 +8,17 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Self
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, field_validator, model_validator
 
 from dqc.errors import DqcError
+from dqc.io.words import Gate
 from dqc.tools.keywords import Flag, Keyword, Options
 from dqc.tools.metrics import METRICS
 from dqc.tools.metrics.base import Metric, MetricOptions
 from dqc.tools.metrics.statistics import Summary, summarize
+
+# The standard error of the worst of 8 to 100 normal scores, in standard deviations, is 0.6 to 0.4.
+ERROR_OF_EXTREME = 0.5
 
 
 class _Open(BaseModel):
@@ -46,7 +50,7 @@ class FrameScore(_ByMetric):
 
 
 class PairScore(FrameScore):
-    """For video, the means over `frames`."""
+    """For video, the means over those of `frames` that differ."""
 
     frames: list[FrameScore] = []
     fault: str | None = None
@@ -81,18 +85,26 @@ class Scores(_ByMetric):
 
 
 class Gates(_Open, Options):  # type: ignore[misc]
-    """Limits on a candidate's mean scores."""
+    """Limits on a candidate's scores."""
 
     heading: ClassVar[str] = MetricOptions.heading
     __pydantic_extra__: dict[str, float | None]
+    gate: Gate = Gate.MEAN
 
     @classmethod
     def keywords(cls) -> list[Keyword]:
-        return [
-            Keyword(metric.gate, "float | None", None, Flag(float, f"A limit on the mean {metric.title}.", "X"))
+        limits = [
+            Keyword(metric.gate, "float | None", None, Flag(float, f"A limit on {metric.title}.", "X"))
             for metric in METRICS
             if metric.has_gate
         ]
+        flag = Flag(str, "What the limits hold: the mean, 95 samples in 100, or every one.", Gate.choices())
+        return [*limits, Keyword("gate", "str", Gate.MEAN.value, flag)]
+
+    @field_validator("gate", mode="before")
+    @classmethod
+    def _known_word(cls, given: Any) -> Gate:
+        return Gate.parse(given)
 
     @model_validator(mode="after")
     def _within_range(self) -> Self:
@@ -106,33 +118,51 @@ class Gates(_Open, Options):  # type: ignore[misc]
     def limits(self) -> dict[Metric, float]:
         return {metric: limit for metric in METRICS if (limit := getattr(self, metric.gate, None)) is not None}
 
-    def missed(self, scores: Scores) -> Iterator[str]:
-        return filter(None, (self.miss(metric, scores) for metric in self.limits))
+    def missed(self, pairs: Sequence[PairScore]) -> Iterator[str]:
+        for metric, limit in self.limits.items():
+            if not (scores := _scores_of(metric, pairs)):
+                yield f"{metric.flag} cannot be checked, since {metric.title} applies to none of the outputs"
+                continue
+            held = metric.differing(scores)
+            if metric.is_past(statistic := self._statistic(metric, held), limit):
+                among = f" of the {len(held)} outputs that differ" if len(held) < len(scores) else ""
+                side = "above" if metric.is_distance else "below"
+                yield f"{self.gate} {metric.title} {statistic:.4g}{among} is {side} {limit:g}"
 
-    def miss(self, metric: Metric, scores: Scores) -> str | None:
-        """How the scores miss that metric's gate, if they do."""
-        limit, summary = self.limits[metric], scores.of(metric)
-        if summary is None:
-            return f"{metric.flag} cannot be checked, since {metric.title} applies to none of the outputs"
-        if metric.badness(summary.mean) <= metric.badness(limit):
-            return None
-        return f"mean {metric.title} {summary.mean:.4g} is {'above' if metric.is_distance else 'below'} {limit:g}"
+    def count_over(self, pairs: Sequence[PairScore]) -> int | None:
+        """How many pairs are past any limit, or have a fault."""
+
+        def is_over(pair: PairScore) -> bool:
+            scored = ((metric, limit) for metric, limit in self.limits.items() if pair.of(metric) is not None)
+            return pair.fault is not None or any(metric.is_past(pair.of(metric), limit) for metric, limit in scored)
+
+        return sum(map(is_over, pairs)) if self.limits else None
 
     def is_close_call(self, pairs: Sequence[PairScore], margin: float) -> bool:
         """Whether any limit is within `margin` standard errors of the pairs' score."""
         for metric, limit in self.limits.items():
-            scores = [pair.of(metric) for pair in pairs if pair.of(metric) is not None]
-            if len(scores) > 1:
-                standard_error = statistics.stdev(scores) / math.sqrt(len(scores))
-                if abs(limit - statistics.fmean(scores)) < margin * standard_error:
+            if len(scores := metric.differing(_scores_of(metric, pairs))) > 1:
+                share = 1 / math.sqrt(len(scores)) if self.gate is Gate.MEAN else ERROR_OF_EXTREME
+                if abs(limit - self._statistic(metric, scores)) < margin * share * statistics.stdev(scores):
                     return True
         return False
 
     def text(self) -> str:
+        statistic = "" if self.gate is Gate.MEAN else f"{self.gate} "
         return ", ".join(
-            f"{metric.title} {'≤' if metric.is_distance else '≥'} {limit:g}{metric.unit}"
+            f"{statistic}{metric.title} {'≤' if metric.is_distance else '≥'} {limit:g}{metric.unit}"
             for metric, limit in self.limits.items()
         )
+
+    def _statistic(self, metric: Metric, scores: Sequence[float]) -> float:
+        if self.gate is Gate.MEAN:
+            return statistics.fmean(scores)
+        excused = len(scores) // 20 if self.gate is Gate.P95 else 0
+        return sorted(scores, key=metric.badness)[-1 - excused]
+
+
+def _scores_of(metric: Metric, pairs: Sequence[PairScore]) -> list[float]:
+    return [pair.of(metric) for pair in pairs if pair.of(metric) is not None]
 
 
 def faults(pairs: Sequence[PairScore], whose: str = "") -> list[str]:

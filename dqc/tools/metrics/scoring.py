@@ -56,7 +56,7 @@ class Scorer:
             FrameScore(**{name: values[index] if values else None for name, values in by_frame.items()})
             for index in range(len(output.frames))
         ]
-        means = {name: float(np.mean(values)) if values else None for name, values in scores.items()}
+        means = {metric.name: metric.of_pair(scores[metric.name]) for metric in METRICS}
         return PairScore(frames=frames if len(frames) > 1 else [], fault=fault_of(output, baseline), **means)
 
 

@@ -81,6 +81,9 @@ class CandidateReport(Scores, ModelReport):
     # Compiled, over the compiled reference: the gain from quantizing alone.
     speedup_over_compiled: float | None = None
     recipe: dict[str, Any] | None = None
+    dtype: str | None = None
+    # How many samples are past a gate's limit, whether or not the gate is met. None without a gate.
+    over_limit: int | None = None
     # The eager candidate against the eager reference.
     quantization_error: Scores | None = None
     trajectory: Trajectory | None = None

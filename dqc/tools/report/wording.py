@@ -45,6 +45,10 @@ def score_cells(scores: Scores) -> dict[str, str]:
     return cells | {scores.headline.title: with_interval(scores.of(scores.headline))}
 
 
+def over_limit_cell(count: int | None, samples: int) -> dict[str, str]:
+    return {"Over the limit": ABSENT if count is None else f"{count} of {samples}"}
+
+
 def pair_text(pair: PairScore) -> str:
     scored = (metric for metric in METRICS if pair.of(metric) is not None)
     return " · ".join(f"{metric.title} {metric.text(pair.of(metric))}{metric.unit}" for metric in scored)
@@ -98,6 +102,7 @@ def summary_table(report: Report) -> Table:
         return {
             "Candidate": candidate.name,
             "Result": "pass" if candidate.passed else "FAIL",
+            **over_limit_cell(candidate.over_limit, len(candidate.samples)),
             metric.title: cells.pop(metric.title),
             f"Worst {metric.title}": score_text(max(summary.min, summary.max, key=metric.badness)),
             **cells,

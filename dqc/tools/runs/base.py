@@ -38,6 +38,8 @@ class Conditions:
     compile_fallback: bool = False
     # The first samples also get trajectories and baselines.
     probes: int = 0
+    # What the user named. Every other component runs as `dqc.load` would give it.
+    asked_dtype: DtypesLike | None = None
 
     @property
     def dtypes(self) -> Dtypes:
@@ -133,7 +135,8 @@ class Model(ABC):
 
     def adjusted(self, conditions: Conditions) -> Conditions:
         """Those that it really runs under."""
-        return conditions
+        dtype, other_dtypes = self.describe().each_dtype(conditions.asked_dtype)
+        return replace(conditions, dtype=dtype, other_dtypes=other_dtypes)
 
     def with_recipe(self, name: str, recipe: Recipe) -> Self:
         return replace(self, name=name, recipe=recipe)

@@ -34,7 +34,7 @@ Candidates = Sequence[RecipeLike | Any] | Mapping[str, RecipeLike | Any] | str
 def find_reference(
     given: Any, prompts: Prompts | None, sampling: SamplingOptions, loading: LoadingOptions, ranks: Ranks
 ) -> tuple[Model, Conditions]:
-    """A live pipeline keeps its own device and dtype, unless others are asked for. A stored one gets BF16."""
+    """A live pipeline keeps its own device, and any model its own dtypes, unless others are asked for."""
     model: Model
     if isinstance(given, str | os.PathLike):
         offline = loading.local_files_only
@@ -49,12 +49,15 @@ def find_reference(
     else:
         model = LiveModel(REFERENCE, given)
     description = model.describe()
+    chosen = model.sampling(prompts=prompts, **dict(sampling))
+    chosen.require_input_pictures()
     return model, Conditions(
-        model.sampling(prompts=prompts, **dict(sampling)),
+        chosen,
         parse_device(loading.device or description.device or ranks.device()),
         *description.each_dtype(loading.dtype),
         parse_pin(loading.backend),
         Offload.parse(loading.offload),
+        asked_dtype=loading.dtype,
     )
 
 

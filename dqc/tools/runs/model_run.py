@@ -24,6 +24,7 @@ from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.disk import require_room
 from dqc.io.keys import key_of
+from dqc.models.tuned_for import usage_of_call, usage_of_weights
 from dqc.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe
 from dqc.planning.speed_notes import speed_notes
@@ -111,6 +112,15 @@ class ModelRun:
     def facts(self) -> Facts:
         """What was measured on the first sample. Only the first rank has it."""
         return self.record(Job.EAGER, self.conditions.sampling.samples[0]).facts()
+
+    def usage(self, sample: Sample | None = None) -> dict[str, Any]:
+        """What a recipe's `tuned_for` holds, from a sample that this rank has made: by default the first."""
+        sampling = self.conditions.sampling
+        sample = sample or sampling.samples[0]
+        frames = self.served(sample).output().frames
+        side = {"height": frames.shape[1], "width": frames.shape[2]} if len(frames) else {}
+        of_call = usage_of_call(sampling.pipeline, sampling.call_arguments(sample), sampling.new_scheduler(), side)
+        return of_call | usage_of_weights(self.model.provenance().loras, self.conditions.dtype)
 
     def run(self, samples: Sequence[Sample]) -> None:
         jobs = [(job, sample) for sample in samples for job in self.jobs(sample)]

@@ -25,7 +25,7 @@ from dqc.generation.offload import Offload, offload_model
 from dqc.generation.sampling import Sampling
 from dqc.io.cache import Cache
 from dqc.loading.casts import cast_between_components
-from dqc.loading.dtypes import dtype_of
+from dqc.loading.dtypes import dtype_of, resolve_dtypes
 from dqc.loading.in_place import quantize_in_place
 from dqc.loading.load_plan import LoadPlan, skeleton
 from dqc.loading.stream import Stream
@@ -47,6 +47,8 @@ class StoredModel(Model):
     lora: Loras | None = None
     # That of a lone model which was put into `source`.
     recorded: Provenance | None = None
+    # With such a model: each component's, as if the two had been loaded apart.
+    dtypes: dict[str, torch.dtype] | None = None
 
     def describe(self) -> Description:
         source = self.source
@@ -54,7 +56,7 @@ class StoredModel(Model):
             key=(source_key(source), lora_key(self.lora)),
             pipeline_name=(source.pipeline_index or {}).get("_class_name", ""),
             classes={name: model.model_class for name, model in source.models.items()},
-            dtypes=dict.fromkeys(source.models, torch.bfloat16),
+            dtypes=self.dtypes or _dtypes_as_loaded(source),
             folders=(source.location.folder,),
             notes=source.notes if self.recipe is None else (),
             workflow=workflow_of(source.pipeline_index),
@@ -74,7 +76,8 @@ class StoredModel(Model):
 
     def with_component(self, name: str, component: str, checkpoint: Source) -> Model:
         source = replace(self.source, models=self.source.models | {component: checkpoint.models[ALONE]})
-        return StoredModel(name, source, recorded=provenance_of_source(checkpoint))
+        dtypes = self.describe().dtypes | {component: _dtypes_as_loaded(checkpoint)[ALONE]}
+        return StoredModel(name, source, recorded=provenance_of_source(checkpoint), dtypes=dtypes)
 
     def plan(self, conditions: Conditions) -> Plan:
         return self._load_plan(conditions).plan
@@ -148,7 +151,8 @@ class LiveModel(Model):
         if not self.replacement:
             return live
         component, stored = self.replacement[0], self.replacement[1].describe()
-        return replace(live, key=(live.key, component, stored.key), folders=stored.folders, notes=stored.notes)
+        key, dtypes = (live.key, component, stored.key), live.dtypes | {component: stored.dtypes[ALONE]}
+        return replace(live, key=key, dtypes=dtypes, folders=stored.folders, notes=stored.notes)
 
     def provenance(self) -> Provenance:
         return self.replacement[1].provenance() if self.replacement else provenance_of_live(self.pipe)
@@ -171,7 +175,7 @@ class LiveModel(Model):
         if conditions.offload in (Offload.MODEL, Offload.BLOCK):
             raise DqcError("A live pipeline is run as it is. Offload it yourself, and leave offload= out.")
         if not self.is_taken_as_it_is:
-            return replace(conditions, offload=Offload.NONE)
+            return replace(super().adjusted(conditions), offload=Offload.NONE)
         sampling = conditions.sampling.for_live(self.pipe)
         # Latents can be compared step by step only on the same schedule.
         probes = conditions.probes if _schedule(sampling) == _schedule(conditions.sampling) else 0
@@ -187,14 +191,15 @@ class LiveModel(Model):
         pipe = (
             copy_sharing_weights(self.pipe) if self.recipe or conditions.compile or is_moved else copy.copy(self.pipe)
         )
-        for name, dtype in wanted.items() if is_moved else ():
-            # Only where it differs, since a cast would also round the parts that a model keeps in FP32.
-            getattr(pipe, name).to(conditions.device, *[dtype] * (dtype != self.dtypes[name]))
-        if wanted != self.dtypes:
-            cast_between_components(pipe)
         if self.replacement:
             name, checkpoint = self.replacement
             setattr(pipe, name, checkpoint.open(replace(conditions, dtype=wanted[name], other_dtypes={})))
+        for name, dtype in wanted.items() if is_moved else ():
+            # Only where it differs, since a cast would also round the parts that a model keeps in FP32.
+            model = getattr(pipe, name)
+            model.to(conditions.device, *[dtype] * (dtype != model.dtype))
+        if wanted != self.dtypes:
+            cast_between_components(pipe)
         if self.recipe:
             with without_adapters(pipe):
                 quantize_in_place(pipe, self.recipe, conditions.pin, None, Cache(Path(self.scratch.name)))
@@ -207,6 +212,11 @@ class LiveModel(Model):
     def weight_reader(self, component: str) -> Callable[[str], Tensor | None]:
         model = models_of(self.pipe).get(component, nn.Module())
         return {name: weight for name, weight in model.named_parameters() if not weight.is_meta}.get
+
+
+def _dtypes_as_loaded(source: Source) -> dict[str, torch.dtype]:
+    dtypes = resolve_dtypes(None, source)
+    return {name: dtype_of(dtypes, name) for name in source.models}
 
 
 def _schedule(sampling: Sampling) -> Any:

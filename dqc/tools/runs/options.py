@@ -23,7 +23,7 @@ class SamplingOptions(Options):
 
     seeds: int | None = option(None, int, "How many seeds for each prompt.", "N")
     steps: int | None = option(None, int, "Denoising steps.", "N")
-    scheduler: str | None = option(None, str, "A diffusers class name.", "NAME")
+    scheduler: str | None = option(None, str, "A diffusers class, and settings to change.", "NAME[:shift=5]")
     arguments: Mapping[str, Any] | None = None
 
 
@@ -31,7 +31,7 @@ class SamplingOptions(Options):
 class LoadingOptions(Options):
     heading = "Loading"
 
-    dtype: DtypesLike | None = option(None, str, "To compute in. Default: bfloat16. By component: bf16,vae=fp32.")
+    dtype: DtypesLike | None = option(None, str, "To compute in. Default: as stored. By component: bf16,vae=fp32.")
     lora: Loras | None = option(None, list[str], "Merge it first; repeatable.", "FILE[:SCALE][@COMPONENT]")
     device: torch.device | str | None = option(None, str, "cpu, cuda, cuda:1... Default: the best one here.")
     offload: str = option("auto", str, "For a small GPU. auto goes by the free VRAM.", Offload.choices())

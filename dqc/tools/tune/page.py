@@ -88,6 +88,7 @@ def _size_table(tuning: Tuning) -> Table:
         return {
             "Recipe": name,
             **wording.score_cells(point),
+            **wording.over_limit_cell(point.over_limit, point.samples),
             "Weights": size,
             "Layers promoted": str(point.raised_layers),
         }
@@ -104,6 +105,7 @@ def _speed_table(speed: Speed) -> Table:
             "Time": f"{point.seconds:.3f} s" + " (offloaded)" * point.offloaded,
             "Speed": f"{speed.reference.seconds / point.seconds:.2f}×",
             **wording.score_cells(point),
+            **wording.over_limit_cell(point.over_limit, point.samples),
         }
 
     rows = [row("reference, eager", speed.reference)]

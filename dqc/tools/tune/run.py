@@ -81,7 +81,7 @@ def tune(
         task = Task(reference, gates, scorer, ranks, searched, unseen, max_bytes, fused)
 
         if base:
-            base = Recipe.of(base.to_dict() | fixed.to_dict() | {"method": base.method})
+            base = Recipe.of(base.to_dict() | fixed.to_dict() | {"method": base.method, "tuned_for": None})
             base = _sampled_alike(base, searched if prompts else (), sampling)
         choices = SpeedOptions.of(reference, base or fixed, base is None, max_bytes) if aim is Goal.SPEED else None
         if base and _calibrates(base):
@@ -91,11 +91,12 @@ def tune(
         outcome = tune_for_speed(task, choices, compile) if choices else tune_for_size(task, base or fixed)
 
         failures = [*outcome.confirmed.failures, *outcome.failures]
+        usage = ranks.from_first(reference.usage(unseen[outcome.tries - 1][0]) if ranks.is_first else None)
         tuning = Tuning(
             passed=not failures,
             failures=failures,
             model=name_of(model),
-            recipe=outcome.recipe,
+            recipe=outcome.recipe.with_keys(tuned_for=usage),
             gates=gates,
             max_bytes=max_bytes,
             reference_bytes=reference.plan.bytes,
@@ -151,6 +152,9 @@ def _sampled_alike(recipe: Recipe, samples: Sequence[Sample], sampling: Sampling
 
 
 def _notes(task: Task, seeds: int | None, tries: int) -> Iterator[str]:
+    conditions = task.reference.conditions
+    if task.reference.model.describe().each_dtype(None) != (conditions.dtype, conditions.other_dtypes):
+        yield f"The scores and sizes hold for --dtype {conditions.dtypes_text}. Pass that to quantize or load too."
     first, other = task.searched[0], task.unseen[0][0]
     if first.prompt is not None:
         if (first.prompt, first.arguments_key) == (other.prompt, other.arguments_key):

@@ -25,6 +25,8 @@ class Point(Scores):
     samples: int
     # The gates that it missed, and its NaN or blank outputs.
     failures: list[str]
+    # How many samples are past a gate's limit. None without a gate.
+    over_limit: int | None = None
 
 
 class TimedPoint(Point):

@@ -50,9 +50,9 @@ class Task:
         merged = {index: score for found in self.ranks.everyones(scores) for index, score in found.items()}
         pairs = [merged[sample.index] for sample in samples]
         summary = Scores.of_pairs(pairs, [sample.prompt for sample in samples])
-        failures = [*faults(pairs), *self.gates.missed(summary)]
+        failures = [*faults(pairs), *self.gates.missed(pairs)]
         facts: dict[str, Any] = {"weight_bytes": run.plan.bytes, "raised_layers": promoted, "samples": len(samples)}
-        return Point(failures=failures, **facts, **dict(summary)), pairs
+        return Point(failures=failures, over_limit=self.gates.count_over(pairs), **facts, **dict(summary)), pairs
 
     def meets(self, scored: Scored, margin: float) -> bool:
         """Whether the gates are met by `margin` standard errors."""

@@ -15,6 +15,7 @@ from dqc.checkpoint.lora import Loras, describe_loras
 from dqc.checkpoint.manifest import Manifest, Provenance, folder_with_manifest
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import read_metadata
+from dqc.checkpoint.tuning import follow_tuning
 from dqc.errors import DqcError
 from dqc.io.public import public_name
 from dqc.models.components import ALONE, kinds_of, main_component
@@ -79,6 +80,7 @@ def note_provenance(models: Mapping[str, nn.Module], provenance: Provenance) -> 
             if name == ALONE or _is_in(lora, name) or (name == main and _is_in(lora, ALONE))
         ]
         set_record(model, ModelRecord(provenance.base_model, provenance.model_dump()["recipe"], loras))
+        follow_tuning(model, provenance)
 
 
 def note_update(model: nn.Module, is_whole: bool) -> None:

@@ -22,12 +22,14 @@ from dqc.checkpoint.model_files import SHARD_BYTES, ModelWriter
 from dqc.checkpoint.new_checkpoint import new_checkpoint
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.tuning import check_weights
 from dqc.generation.offload import Offload
 from dqc.io.text import StrPath, json_text
 from dqc.loading.dtypes import DtypesLike, dtype_of, parse_dtypes
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_comfyui import write_for_comfyui
 from dqc.loading.to_memory import ready_to_stream
+from dqc.models.components import main_component
 from dqc.plan import Plan
 from dqc.planning.recipe import Recipe
 
@@ -50,6 +52,8 @@ def quantize_files(
     dtype, device = None if dtype is None else parse_dtypes(dtype), parse_device(device or best_device())
     foreign = layout_named(layout, recipe)
     load_plan = LoadPlan.of(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
+    if recipe.tuned_for:
+        check_weights(load_plan.provenance, dtype_of(load_plan.dtype, main_component(load_plan.source.kinds)))
     if out is not None and isinstance(foreign, ComfyUI):
         load_plan = write_for_comfyui(load_plan, out.expanduser(), device, force, Offload.parse(offload))
     elif out is not None:

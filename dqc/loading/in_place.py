@@ -17,6 +17,7 @@ from dqc.calibration import CalibrationData, calibration_sampling
 from dqc.checkpoint.configs import mark_quantized
 from dqc.checkpoint.layout import disk_fields
 from dqc.checkpoint.provenance import ModelRecord, provenance_of_live, record_of, set_record
+from dqc.checkpoint.tuning import follow_tuning
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sampling
 from dqc.io import progress
@@ -53,8 +54,10 @@ def quantize_in_place(
     provenance = provenance_of_live(pipe_or_module).model_copy(update={"recipe": recipe.to_dict()})
     for component in choices.selection:
         mark_quantized(models[component])
+    for component in {*choices.selection, *choices.speedups}:
         record = record_of(models[component]) or ModelRecord(provenance.base_model)
         set_record(models[component], replace(record, recipe=provenance.model_dump()["recipe"]))
+        follow_tuning(models[component], provenance)
     return describe(models, choices.selection)
 
 

@@ -13,6 +13,7 @@ from torch import nn
 
 from dqc.models.pipeline_info import pipeline_bases, schedulers_of
 from dqc.models.request import NoiseLevel, Request, Step, current_request
+from dqc.models.tuned_for import check_call
 
 # Schedulers that draw new noise on every step, by their class names.
 STOCHASTIC = re.compile(r"Ancestral|SDE|Sde|DDPM|LCM|TCD|SCM|SASolver|Stochastic|Consistency|UnCLIP|RePaint|XDPM")
@@ -128,6 +129,7 @@ def _watch(pipeline_class: Any) -> None:
     def call_as_request(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(current_request.get(), _PipelineRequest | None):  # A step that was declared holds.
             return call(pipe, *args, **kwargs)
+        check_call(pipe, args, kwargs)
         with _PipelineRequest(pipe, kwargs) as request, request.running():
             return call(pipe, *args, **kwargs)
 

@@ -65,12 +65,13 @@ class Generator:
             with rehearsal(wide):
                 self.generate(sample, None, **({"num_inference_steps": 2} if shorten else {}))
 
-    def _rates(self, arguments: dict[str, Any]) -> tuple[float | None, int]:
+    def _rates(self, arguments: dict[str, Any]) -> tuple[float | None, int | None]:
         """Of the frames and of the sound, where the pipeline says."""
         given = {name: argument.default for name, argument in self.sampling.pipeline.arguments.items()} | arguments
-        configs = (getattr(model, "config", None) for model in models_of(self.pipe).values())
-        sound_rates = (getattr(config, "output_sampling_rate", 0) for config in configs)
-        return given.get("frame_rate") or given.get("fps"), max(sound_rates, default=0)
+        configs = [getattr(model, "config", None) for model in models_of(self.pipe).values()]
+        keys = ("output_sampling_rate", "sampling_rate", "sample_rate")
+        sound_rates = (getattr(config, key, None) for key in keys for config in configs)
+        return given.get("frame_rate") or given.get("fps"), next(filter(None, sound_rates), None)
 
     def _call(self, **arguments: Any) -> Any:
         name, hint = type(self.pipe).__name__, ""

@@ -10,7 +10,7 @@ from typing import Any
 
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, suggest
-from dqc.generation.pictures import with_pictures
+from dqc.generation.pictures import picture_mode, with_pictures
 from dqc.generation.prompts import Prompt, Prompts, builtin_prompts, prompts_of
 from dqc.generation.schedulers import Scheduler, named_scheduler, scheduler_of_pipeline
 from dqc.io.keys import key_of
@@ -51,6 +51,8 @@ class Sampling:
     # A live pipeline's own, which may have been changed in ways that its config does not show.
     live_scheduler: Any = None
     is_scheduler_named: bool = False
+    # Of input pictures that are read from files.
+    picture_mode: str = "RGB"
 
     @classmethod
     def of(
@@ -70,12 +72,14 @@ class Sampling:
         own = None
         if kind := source.accessories.get("scheduler"):
             own = kind, source.scheduler_config()
-        return cls._of(PipelineInfo.of_index(index), index, own, prompts, seeds, steps, scheduler, arguments)
+        mode = picture_mode(source.models["vae"].config if "vae" in source.models else {})
+        return cls._of(PipelineInfo.of_index(index), index, own, mode, prompts, seeds, steps, scheduler, arguments)
 
     @classmethod
     def of_live(cls, pipe: Any, **options: Any) -> Sampling:
         """Takes what `of` takes."""
-        return cls._of(PipelineInfo.of(pipe), pipe.config, scheduler_of_pipeline(pipe), **options).for_live(pipe)
+        mode = picture_mode(getattr(getattr(pipe, "vae", None), "config", {}))
+        return cls._of(PipelineInfo.of(pipe), pipe.config, scheduler_of_pipeline(pipe), mode, **options).for_live(pipe)
 
     @classmethod
     def _of(
@@ -83,6 +87,7 @@ class Sampling:
         pipeline: PipelineInfo,
         index: Mapping[str, Any],
         own_scheduler: Scheduler | None,
+        mode: str,
         prompts: Prompts | None,
         seeds: int | None,
         steps: int | None,
@@ -100,16 +105,17 @@ class Sampling:
         firsts = []
         for row in rows:
             pipeline.check({**shared, **row.arguments})
-            key = key_of(with_pictures(dict(row.arguments))) if row.arguments else ""
+            key = key_of(with_pictures(row.arguments, mode)) if row.arguments else ""
             firsts.append(Sample(0, row.text if condition else None, row.seed or 0, row.arguments, key))
         samples = (replace(first, seed=first.seed + more) for more in range(seeds) for first in firsts)
         return cls(
             tuple(replace(sample, index=number) for number, sample in enumerate(samples)),
             pipeline,
             _class_ids([row.text for row in rows], index) if condition == "class_labels" else {},
-            with_pictures(shared),
+            with_pictures(shared, mode),
             own_scheduler if scheduler is None else named_scheduler(own_scheduler, scheduler),
             is_scheduler_named=scheduler is not None,
+            picture_mode=mode,
         )
 
     def for_live(self, pipe: Any) -> Sampling:
@@ -128,7 +134,7 @@ class Sampling:
                     )
 
     def call_arguments(self, sample: Sample) -> dict[str, Any]:
-        arguments = {**self.arguments, **with_pictures(dict(sample.arguments))}
+        arguments = {**self.arguments, **with_pictures(sample.arguments, self.picture_mode)}
         if self.pipeline.condition == "class_labels":
             return arguments | {"class_labels": [self.class_ids[str(sample.prompt)]]}
         return arguments | ({"prompt": sample.prompt} if self.pipeline.condition else {})

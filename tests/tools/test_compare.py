@@ -238,7 +238,9 @@ def test_every_kind_of_pipeline(kind, tmp_path):
     assert mxfp4.trajectory.forced[-1].relative_l2 > 0
     assert mxfp4.layers
     assert len(mxfp4.samples[0].frames) == (5 if "video" in kind else 0)
-    assert any("sound" in note for note in report.notes) == ("sound" in kind)
+    if "sound" in kind:
+        assert none.sound_db.max == 0 < mxfp4.sound_db.min
+        assert report.reference.against_itself.sound_db.max == 0 < report.reference.against_other_seed.sound_db.min
     if "video" in kind:
         assert none.flicker.max == 0 < mxfp4.flicker.min
 

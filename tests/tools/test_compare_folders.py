@@ -26,7 +26,7 @@ def video(path, frames=ONE, rate=8, tone=None):
     with av.open(str(path), "w") as container:
         stream = container.add_stream("png", rate, width=16, height=16, pix_fmt="rgb24")
         if tone:
-            sound = av.AudioFrame.from_ndarray(np.full((1, 800), tone, np.int16), "s16", "mono")
+            sound = av.AudioFrame.from_ndarray((tone * np.sin(np.arange(800)[None])).astype(np.int16), "s16", "mono")
             sound.sample_rate, track = 8000, container.add_stream("pcm_s16le", 8000, layout="mono")
             container.mux(track.encode(sound))
         for frame in (*(av.VideoFrame.from_ndarray(frame) for frame in frames), None):
@@ -54,7 +54,7 @@ DIFFERENCES = {
     "transparency": (lambda to, alpha: picture(to / "x.png", alpha=alpha), 255, 128, "PSNR"),
     "durations": (lambda to, duration: picture(to / "x.png", duration=duration), 100, 200, "durations differ"),
     "frame rate": (lambda to, rate: video(to / "x.mov", rate=rate), 24, 25, "durations differ"),
-    "sound": (lambda to, tone: video(to / "x.mov", tone=tone), 1000, 2000, "sound differs"),
+    "sound": (lambda to, tone: video(to / "x.mov", tone=tone), 1000, 2000, "Sound distance"),
     "unknown kind": (
         lambda to, content: (to / "x.heic").write_bytes(content),
         b"1",

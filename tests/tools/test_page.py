@@ -4,14 +4,18 @@ import base64
 import os
 import shutil
 
+import numpy as np
 import pytest
+from PIL import Image
 from playwright.sync_api import sync_playwright
 
 import dqc
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.report.markdown import render_markdown
 from dqc.tools.report.page import write_page
+from tests.support import pipelines
 from tests.support.models import QUICK
+from tests.support.sounds import music, write_clip
 
 pytestmark = pytest.mark.slow
 
@@ -32,20 +36,29 @@ def report(folder, alexnet):
 
 
 @pytest.fixture(scope="module")
-def page(report, folder):
+def browser():
     if BROWSER is None and not os.environ.get("CI"):
         pytest.skip("there is no Chromium")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=BROWSER, args=QUIET)
+
+
+def opened(browser, path):
+    page = browser.new_page(offline=True)
+    page.complaints, allowed = [], (path.as_uri(), "data:")
+    page.on("pageerror", lambda error: page.complaints.append(error))
+    page.on("request", lambda request: request.url.startswith(allowed) or page.complaints.append(request.url))
+    page.goto(path.as_uri())
+    return page
+
+
+@pytest.fixture(scope="module")
+def page(browser, report, folder):
     large = report.model_copy(deep=True)
     for candidate in large.candidates:
         candidate.samples *= 125
     write_page(large, folder / "report", folder / "alone.html")  # Away from the images folder.
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=BROWSER, args=QUIET).new_page(offline=True)
-        page.complaints = []
-        page.on("pageerror", lambda error: page.complaints.append(error))
-        page.on("request", lambda request: request.url.endswith("alone.html") or page.complaints.append(request.url))
-        page.goto((folder / "alone.html").as_uri())
-        yield page
+    return opened(browser, folder / "alone.html")
 
 
 def test_it_stands_alone_and_text_stays_text(page):
@@ -91,3 +104,46 @@ def test_names_and_prompts_stay_out_of_markdown_and_file_names(report, folder):
     assert "&lt;script&gt;" in html
     assert not any(tag in html for tag in ("<script", "<img", "<a "))
     assert all(path.stem.replace("-", "").isalnum() for path in (folder / "report").rglob("*"))
+
+
+@pytest.mark.usefixtures("without_lpips")
+def test_clips_play_in_step_with_one_sound_and_have_spectrograms(browser, tmp_path):
+    ramp = np.tile(np.arange(64, dtype=np.uint8)[:, None] * 4, (48, 1, 3))
+    for side, gain in (("a", 1), ("b", 0.5)):
+        (tmp_path / side).mkdir()
+        write_clip(tmp_path / side / "x.mov", music(3) * gain, [np.roll(ramp, n, 1) for n in range(36)], 12)
+    dqc.compare_folders(tmp_path / "a", tmp_path / "b", out=tmp_path / "report")
+    page = opened(browser, shutil.copy(tmp_path / "report" / "report.html", tmp_path / "alone.html"))
+
+    def each(expression):
+        return page.locator("video").evaluate_all(f"all => all.map(clip => {expression})")
+
+    page.wait_for_function("() => [...document.querySelectorAll('video')].every(clip => clip.readyState > 2)")
+    assert each("clip.duration") == pytest.approx([3, 3], abs=0.05)
+    left, right = (clip.bounding_box() for clip in page.locator("video").all())
+    assert left["y"] == right["y"]
+    assert left["x"] + left["width"] <= right["x"]
+    page.click(".transport button")
+    page.wait_for_function("() => [...document.querySelectorAll('video')].every(clip => clip.currentTime > 0.3)")
+    assert each("clip.webkitAudioDecodedByteCount > 0") == [True, True]
+    assert each("clip.muted") == [True, False]
+    page.select_option(".transport select", label="reference")
+    assert each("clip.muted") == [False, True]
+    page.locator(".transport input").fill("0.5")
+    page.wait_for_function("() => [...document.querySelectorAll('video')].every(clip => clip.currentTime >= 1.5)")
+    page.wait_for_function("() => [...document.querySelectorAll('video')].every(clip => clip.paused)")
+    page.locator(".transport input").fill("0.25")
+    assert each("clip.currentTime") == pytest.approx([0.75, 0.75], abs=0.02)
+    assert page.locator(".spectrograms img").evaluate_all("all => all.map(i => i.naturalWidth)") == [512] * 3
+    assert page.complaints == []
+
+
+@pytest.mark.usefixtures("without_lpips")
+def test_an_edit_shows_its_input(browser, tmp_path):
+    arguments = QUICK["arguments"] | {"image": Image.new("RGB", (64, 64), "red"), "strength": 1}
+    options = {"steps": 1, "probes": 0, "arguments": arguments, "out": tmp_path}
+    report = dqc.compare(pipelines.image_to_image(), "none", TOY_PROMPTS[:1], **options)
+    (path,) = report.candidates[0].samples[0].inputs
+    assert Image.open(tmp_path / path).getpixel((0, 0)) == (255, 0, 0)
+    page = opened(browser, tmp_path / "report.html")
+    assert page.locator(".inputs img").evaluate_all("all => all.map(i => i.naturalWidth)") == [64]

@@ -1,4 +1,4 @@
-"""Score folders of pictures and videos that were made elsewhere."""
+"""Score folders of pictures, videos and sounds that were made elsewhere."""
 
 from __future__ import annotations
 
@@ -7,13 +7,14 @@ import math
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dqc.backends.hardware import best_device
 from dqc.checkpoint.location import MODEL_CONFIG, PIPELINE_INDEX
 from dqc.errors import DqcError
-from dqc.generation.media import PICTURES, VIDEOS, Media
+from dqc.generation.media import Media
+from dqc.generation.media_files import PICTURES, SOUNDS, VIDEOS
 from dqc.io import progress
 from dqc.io.text import StrPath
 from dqc.tools.compare import results
@@ -22,8 +23,9 @@ from dqc.tools.keywords import with_flat_keywords
 from dqc.tools.metrics.base import MetricOptions
 from dqc.tools.metrics.scores import Gates, faults
 from dqc.tools.metrics.scoring import Scorer
+from dqc.tools.report.exhibits import exhibit
 from dqc.tools.report.output import report_folder
-from dqc.tools.report.pictures import encode, picture_path
+from dqc.tools.report.pictures import stem_of
 from dqc.tools.report.schema import ReferenceReport, Report, SampleReport
 from dqc.tools.runs.command import distinct, python_call, without_local_path
 
@@ -66,31 +68,33 @@ def compare_folders(
     stems = folders[0].scored
     with report_folder(out, tuple(f.path for f in folders)) as target, progress.task("Scoring", len(stems)) as advance:
         for index, stem in enumerate(stems):
-            expected = Media.read(stems[stem]).over_checkerboard()
+            expected = _read(stems[stem])
             for number, folder in enumerate(folders):
-                media = Media.read(folder.scored[stem]).over_checkerboard() if number else expected
+                media = _read(folder.scored[stem]) if number else expected
                 score = scorer.score(str(folder.scored[stem]), expected, media)
                 score.fault = score.fault or _unscored_difference(expected, media)
-                image, first = (picture_path(place, folders[place].path.name, index) for place in (number, 0))
-                samples[number].append(
-                    SampleReport(prompt=stem, seed=None, image=image, reference_image=first, **dict(score))
-                )
-                target.add_picture(image, encode(media.frames))
+                first, second = (stem_of(place, folders[place].path.name, index) for place in (0, number))
+                sample, files = exhibit(score, (first, second), (expected, media), stem, None)
+                samples[number].append(sample)
+                for path, content in files.items():
+                    target.add_picture(path, content)
             advance(1)
         baseline = ReferenceReport(failures=faults(samples[0], "the reference's "))
+        applied = results.applied_gates(gates, samples[0])
         entries = [
-            results.judge(folder.name, own, gates, [*baseline.failures, *folder.unlike(folders[0])])
+            results.judge(folder.name, own, applied, [*baseline.failures, *folder.unlike(folders[0])])
             for folder, own in zip(folders[1:], samples[1:], strict=True)
         ]
         report = results.report_of(
             entries,
             scorer,
             model=folders[0].name,
-            gates=gates,
+            gates=applied,
             reference=baseline,
             environment=describe_environment(best_device()),
             command=command,
         )
+        report.notes += applied.notes_on_defaults(gates)
         report.notes += [f"Not scored, in {folder.name}: {_some(folder.rest)}." for folder in folders if folder.rest]
         target.write(report)
     return report
@@ -110,7 +114,7 @@ class _Folder:
         for inside, file in _files_by_name(path).items():
             if not _is_media(file) or _is_hidden(inside):
                 folder.rest[inside] = file
-            elif (other := folder.scored.setdefault(inside.rpartition(".")[0], file)) != file:
+            elif (other := folder.scored.setdefault(_pairing_name(inside), file)) != file:
                 raise DqcError(f"{other} and {file} differ only in their extension. Remove one.")
         if not folder.scored:
             raise DqcError(f"{path} is not a folder with pictures in it. Pictures are compared with pictures only.")
@@ -129,6 +133,19 @@ class _Folder:
             yield f"files that dqc cannot score differ: {_some(different)}"
 
 
+def _pairing_name(name: str) -> str:
+    """A video's sound may lie beside it under the same name."""
+    stem = name.rpartition(".")[0]
+    return f"{stem} (sound)" if name.lower().endswith(SOUNDS) else stem
+
+
+def _read(path: Path) -> Media:
+    """Many programs give a mute video an empty track."""
+    media = Media.read(path)
+    audible = tuple(track for track in media.sound if not track.is_silent)
+    return replace(media, sound=audible) if len(media.frames) else media
+
+
 def _is_hidden(name: str) -> bool:
     return "/." in f"/{name}"
 
@@ -139,7 +156,7 @@ def _some(names: Iterable[str]) -> str:
 
 
 def _is_media(path: Path) -> bool:
-    return path.suffix.lower() in (*PICTURES, *VIDEOS)
+    return path.suffix.lower() in (*PICTURES, *VIDEOS, *SOUNDS)
 
 
 def _files_by_name(folder: Path) -> dict[str, Path]:
@@ -164,4 +181,4 @@ def _unscored_difference(expected: Media, actual: Media) -> str | None:
     # A video file may not say how long its last frame lasts, and some round each time to a millisecond.
     if not all(math.isclose(a, b, abs_tol=1.01) for a, b in zip(expected.durations, actual.durations, strict=False)):
         return "frame durations differ"
-    return "the sound differs" if expected.sound != actual.sound else None
+    return None

@@ -79,8 +79,6 @@ def notes(runs: list[ModelRun], report: Report) -> Iterator[str]:
         )
     if any(row.spec for row in runs[0].plan):
         yield "The reference is itself quantized, so these scores leave out its error."
-    if runs[0].facts().has_sound:
-        yield "The pipeline also makes sound, which is not scored."
     for run, entry in zip(runs, [report.reference, *report.candidates], strict=True):
         name = run.model.name
         yield from (f"{name}: {note}" for note in run.model.describe().notes)

@@ -15,7 +15,8 @@ from dqc.tools.metrics.scores import Gates, PairScore, Scores, faults
 from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.metrics.statistics import sign_of, summarize
 from dqc.tools.metrics.tensors import TensorError
-from dqc.tools.report.pictures import encode, picture_path
+from dqc.tools.report.exhibits import exhibit, files_of, input_files
+from dqc.tools.report.pictures import stem_of
 from dqc.tools.report.schema import (
     CandidateReport,
     PairedComparison,
@@ -38,14 +39,19 @@ class Scored:
     facts: dict[Job, Facts]
     # Each job's output against the run's own eager output. For a candidate, EAGER is against the reference's.
     scores: dict[Job, PairScore]
-    # Path -> PNG.
+    # Path -> PNG or MP4.
     pictures: dict[str, bytes] = field(default_factory=dict)
 
 
 def score_sample(runs: Sequence[ModelRun], sample: Sample, scorer: Scorer) -> list[Scored]:
     """The first run is the reference."""
     baseline = runs[0].record(Job.EAGER, sample).output()
-    return [_score_run(number, run, sample, baseline, scorer) for number, run in enumerate(runs)]
+    row = [_score_run(number, run, sample, baseline, scorer) for number, run in enumerate(runs)]
+    inputs = input_files(sample.index, runs[0].input_pictures(sample))
+    row[0].pictures |= inputs
+    for scored in row:
+        scored.report.inputs = list(inputs)
+    return row
 
 
 def _score_run(number: int, run: ModelRun, sample: Sample, baseline: Media, scorer: Scorer) -> Scored:
@@ -59,16 +65,13 @@ def _score_run(number: int, run: ModelRun, sample: Sample, baseline: Media, scor
     # A candidate is judged as it would be served.
     served = shown[-1] if run.reference else Job.EAGER
     total = scores[served] if served == Job.EAGER else scorer.score(name, baseline, outputs[served])
-    report = SampleReport(
-        prompt=sample.prompt,
-        seed=sample.seed,
-        image=picture_path(number, name, sample.index, served),
-        reference_image=picture_path(0, REFERENCE, sample.index),
-        **dict(total),
-    )
+    stems = stem_of(0, REFERENCE, sample.index), stem_of(number, name, sample.index, served)
+    report, pictures = exhibit(total, stems, (baseline, outputs[served]), sample.prompt, sample.seed)
     report.fault = next(filter(None, [total.fault, *(scores[job].fault for job in shown)]), None)
     facts = {job: run.record(job, sample).facts() for job in run.jobs(sample)}
-    pictures = {picture_path(number, name, sample.index, job): encode(outputs[job].frames) for job in shown}
+    for job in shown:
+        if job != served:
+            pictures |= files_of(stem_of(number, name, sample.index, job), outputs[job], total.worst_frame)
     return Scored(report, facts, scores, pictures)
 
 
@@ -141,6 +144,10 @@ def judge(name: str, samples: list[SampleReport], gates: Gates, other_failures: 
     return CandidateReport(name=name, samples=samples, **verdict, **dict(scores))
 
 
+def applied_gates(asked: Gates, reference: Sequence[SampleReport]) -> Gates:
+    return asked.with_defaults(Scores.of_pairs(reference, [sample.prompt for sample in reference]))
+
+
 def report_of(candidates: list[CandidateReport], scorer: Scorer, **fields: Any) -> Report:
     passed, duels = all(candidate.passed for candidate in candidates), list(_paired_comparisons(candidates))
     return Report(passed=passed, candidates=candidates, duels=duels, notes=scorer.notes, **scorer.setups, **fields)
@@ -151,8 +158,9 @@ def _paired_comparisons(candidates: Sequence[CandidateReport]) -> Iterator[Paire
     faultless = [candidate for candidate in candidates if not faults(candidate.samples)]
     for first, second in combinations(faultless, 2):
         metric = first.headline
-        gaps = [a.of(metric) - b.of(metric) for a, b in zip(first.samples, second.samples, strict=True)]
-        difference = summarize(gaps, [sample.prompt for sample in first.samples])
+        pairs = [(a, b) for a, b in zip(first.samples, second.samples, strict=True) if a.of(metric) is not None]
+        gaps = [a.of(metric) - b.of(metric) for a, b in pairs]
+        difference = summarize(gaps, [a.prompt for a, _ in pairs])
         better = -1 if metric.is_distance else 1
         winner = {better: first.name, -better: second.name}.get(sign_of(difference, len(gaps)))
         yield PairedComparison(

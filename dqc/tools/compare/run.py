@@ -78,20 +78,21 @@ def compare(
         report = None
         if ranks.is_first:
             baseline = results.reference_report(runs[0], scored[0])
+            applied = results.applied_gates(gates, [first.report for first in scored[0]])
             entries = [
-                results.candidate_report(*pair, baseline, gates) for pair in zip(runs[1:], scored[1:], strict=True)
+                results.candidate_report(*pair, baseline, applied) for pair in zip(runs[1:], scored[1:], strict=True)
             ]
             report = results.report_of(
                 entries,
                 scorer,
                 model=name_of(model),
                 dtype=conditions.dtypes_text,
-                gates=gates,
+                gates=applied,
                 reference=baseline,
                 environment=describe_environment(conditions.device) | {"ranks": str(ranks.size)},
                 command=command,
             )
-            report.notes = [*notes, *report.notes, *remarks.notes(runs, report)]
+            report.notes = [*notes, *report.notes, *applied.notes_on_defaults(gates), *remarks.notes(runs, report)]
             report.warnings = list(remarks.warnings(runs, report))
             folder.write(report)
         report = ranks.from_first(report)

@@ -2,7 +2,8 @@
 
 from dqc.tools.metrics.base import Metric
 from dqc.tools.metrics.lpips import LpipsMetric
-from dqc.tools.metrics.pixels import Flicker, Psnr, Ssim
+from dqc.tools.metrics.pixels import Alpha, Flicker, Psnr, Ssim
+from dqc.tools.metrics.sound import Loudness, SoundDistance
 
 # The first that an output has is its headline.
 METRICS: list[Metric] = [
@@ -10,4 +11,7 @@ METRICS: list[Metric] = [
     Ssim(),
     Psnr(),
     Flicker(),
+    Alpha(),
+    SoundDistance(),
+    Loudness(),
 ]

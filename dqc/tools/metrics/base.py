@@ -47,6 +47,10 @@ class Metric(ABC):
     decimals: ClassVar[int] = 4
     is_by_frame: ClassVar[bool] = False
     has_gate: ClassVar[bool] = True
+    # Otherwise it is of the pictures. It is measured only where the reference has that output.
+    is_of_sound: ClassVar[bool] = False
+    # It applies where another output has a gate, and its own has none.
+    default_limit: ClassVar[float | None] = None
     # What a reader must know of how it was measured.
     setup: Any = None
 

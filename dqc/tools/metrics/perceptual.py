@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.errors import DqcError, first_line
-from dqc.generation.media import Frames
+from dqc.generation.frames import Frame, Frames
 from dqc.generation.offload import free_bytes
 from dqc.models.inventory import weight_bytes
 from dqc.tools.metrics.backbone import HOW_TO_SUPPLY
@@ -69,7 +69,7 @@ class Lpips:
         pairs = zip(reference, candidate, strict=True)
         return [self._model(self._prepare(a), self._prepare(b)).item() for a, b in pairs]
 
-    def _prepare(self, frame: Frames) -> Tensor:
+    def _prepare(self, frame: Frame) -> Tensor:
         picture = torch.tensor(frame, device=self._device).permute(2, 0, 1)[None].float() / 127.5 - 1
         growth = max(SMALLEST_SIDE / min(frame.shape[:2]), 1)
         size = (self.size, self.size) if self.size else tuple(round(side * growth) for side in frame.shape[:2])

@@ -63,3 +63,17 @@ class Flicker(Metric):
             return []
         errors = (b.astype("int16") - a for a, b in zip(reference.frames, candidate.frames, strict=True))
         return [abs(after - before).mean() / 255 for before, after in pairwise(errors)]
+
+
+class Alpha(Metric):
+    """The mean change of opacity. The gates hold it through the other scores, which are over a checkerboard."""
+
+    name, title = "alpha", "Alpha"
+    ideal, worst = 0, 1
+    has_gate = False
+
+    def measure(self, reference: Media, candidate: Media) -> list[float]:
+        if reference.alpha is None and candidate.alpha is None:
+            return []
+        pairs = zip(reference.alpha_frames(), candidate.alpha_frames(), strict=True)
+        return [abs(b.astype("int16") - a).mean() / 255 for a, b in pairs]

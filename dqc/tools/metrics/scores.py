@@ -56,11 +56,6 @@ class PairScore(FrameScore):
     fault: str | None = None
 
     @property
-    def severity(self) -> tuple[bool, float]:
-        """A fault is worse than any score."""
-        return self.fault is not None, self.badness
-
-    @property
     def worst_frame(self) -> int:
         return max(range(len(self.frames)), key=lambda index: self.frames[index].badness, default=0)
 
@@ -118,6 +113,21 @@ class Gates(_Open, Options):  # type: ignore[misc]
     def limits(self) -> dict[Metric, float]:
         return {metric: limit for metric in METRICS if (limit := getattr(self, metric.gate, None)) is not None}
 
+    def with_defaults(self, scores: Scores) -> Gates:
+        """A gate on one output must not let another go unchecked."""
+        gated = {metric.is_of_sound for metric in self.limits}
+        defaults = {
+            metric.gate: metric.default_limit
+            for metric in METRICS
+            if gated and metric.default_limit and metric.is_of_sound not in gated and scores.of(metric)
+        }
+        return Gates.model_validate(dict(self) | defaults)
+
+    def notes_on_defaults(self, asked: Gates) -> Iterator[str]:
+        for metric, limit in self.limits.items():
+            if metric not in asked.limits:
+                yield f"{metric.title} has the default limit of {limit:g}{metric.unit}. {metric.flag} sets another."
+
     def missed(self, pairs: Sequence[PairScore]) -> Iterator[str]:
         for metric, limit in self.limits.items():
             if not (scores := _scores_of(metric, pairs)):
@@ -128,6 +138,10 @@ class Gates(_Open, Options):  # type: ignore[misc]
                 among = f" of the {len(held)} outputs that differ" if len(held) < len(scores) else ""
                 side = "above" if metric.is_distance else "below"
                 yield f"{self.gate} {metric.title} {statistic:.4g}{among} is {side} {limit:g}"
+
+    def severity(self, pair: PairScore) -> tuple[Any, ...]:
+        """A pair whose sound is past its limit is among the worst, however close its pictures."""
+        return pair.fault is not None, self.count_over([pair]) or 0, pair.badness
 
     def count_over(self, pairs: Sequence[PairScore]) -> int | None:
         """How many pairs are past any limit, or have a fault."""

@@ -19,6 +19,7 @@ from dqc.tools.metrics.scores import FrameScore, Gates, PairScore
 logger = logging.getLogger(__name__)
 # A frame whose every channel varies by no more than this many levels shows nothing.
 BLANK_RANGE = 2
+CODEC_PADDING_SECONDS = 0.15
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,10 @@ class Scorer:
             sizes = [f"{len(f)} × {f.shape[2]}×{f.shape[1]} px" for f in (output.frames, baseline.frames)]
             raise DqcError(f"{name} is {sizes[0]}, but the reference is {sizes[1]}. Make both at one size.")
         scores: dict[str, list[float]] = {metric.name: [] for metric in METRICS}
-        scores |= {metric.name: list(map(float, metric.measure(baseline, output))) for metric in self.metrics}
+        pair = baseline.over_checkerboard(), output.over_checkerboard()
+        for metric in self.metrics:
+            if len(baseline.sound if metric.is_of_sound else baseline.frames):
+                scores[metric.name] = list(map(float, metric.measure(*pair)))
         by_frame = {metric.name: scores[metric.name] for metric in METRICS if metric.is_by_frame}
         frames = [
             FrameScore(**{name: values[index] if values else None for name, values in by_frame.items()})
@@ -65,8 +69,30 @@ def fault_of(output: Media, baseline: Media) -> str | None:
     if not output.finite:
         return "NaN or Inf"
     blank = _blank_frames(output)
-    return "blank" if blank.all() or (blank & ~_blank_frames(baseline)).any() else None
+    if blank.any() and (blank.all() or (blank & ~_blank_frames(baseline)).any()):
+        return "blank"
+    return _sound_fault(output, baseline)
+
+
+def _sound_fault(output: Media, baseline: Media) -> str | None:
+    if len(output.sound) != len(baseline.sound):
+        is_missing = len(output.sound) < len(baseline.sound)
+        return "the sound is missing or silent" if is_missing else "sound that the reference lacks"
+    for actual, expected in zip(output.sound, baseline.sound, strict=True):
+        if actual.is_silent:
+            return "silent"
+        if len(actual.samples) != len(expected.samples):
+            return "the sound has other channels"
+        if abs(actual.seconds - expected.seconds) > CODEC_PADDING_SECONDS:
+            return "the sound has another length"
+    return None
 
 
 def _blank_frames(media: Media) -> NDArray[np.bool_]:
-    return np.asarray(np.ptp(media.frames, axis=(1, 2)).max(axis=-1) <= BLANK_RANGE)
+    """One colour may still show a shape through its alpha."""
+
+    def is_blank(colours: np.ndarray, alpha: np.ndarray) -> bool:
+        is_flat = max(np.ptp(colours, axis=(0, 1)).max(), np.ptp(alpha)) <= BLANK_RANGE
+        return bool(is_flat or alpha.max() <= BLANK_RANGE)
+
+    return np.fromiter(map(is_blank, media.frames, media.alpha_frames()), bool)

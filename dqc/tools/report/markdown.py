@@ -37,12 +37,12 @@ def _worst_pairs(report: Report) -> wording.Table:
             candidate.name,
             (sample.prompt or wording.ABSENT)[:PROMPT_EXCERPT],
             wording.ABSENT if sample.seed is None else str(sample.seed),
-            sample.fault or f"{sample.of(report.headline):.4f}",
+            sample.fault or wording.pair_text(sample),
         ]
         for candidate in report.candidates
-        for sample in sorted(candidate.samples, key=lambda sample: sample.severity, reverse=True)[:WORST_PAIRS]
+        for sample in sorted(candidate.samples, key=report.gates.severity, reverse=True)[:WORST_PAIRS]
     ]
-    return wording.Table("Worst pairs", ["Candidate", "Prompt", "Seed", report.headline.title], rows)
+    return wording.Table("Worst pairs", ["Candidate", "Prompt", "Seed", "Scores"], rows)
 
 
 def _folded(title: str, *blocks: str) -> Iterator[str]:

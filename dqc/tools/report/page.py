@@ -3,36 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from dqc.tools.report import pictures, wording
+from dqc.tools.report.exhibits import Card
 from dqc.tools.report.plots import plots
 from dqc.tools.report.schema import Report, SampleReport
 
 # The worst pairs get large copies and the rest small ones, which keeps 500 pairs to some tens of MB.
 LARGE_PAIRS, LARGE_SIDE, SMALL_SIDE = 24, 768, 256
 MAX_PAIRS = 1500
+# For the clips of those worst pairs, together.
+CLIP_BYTES = 30e6
 TEMPLATES = Environment(loader=PackageLoader("dqc.tools.report"), autoescape=True, undefined=StrictUndefined)
 TEMPLATES.filters["scores"] = wording.pair_text
-
-
-@dataclass(frozen=True)
-class Card:
-    candidate: int
-    sample: SampleReport
-    size: tuple[int, int]
-    reference: str
-    picture: str
-    difference: str
+TEMPLATES.globals.update(difference_range=pictures.DIFFERENCE_RANGE, spectrogram_db=pictures.SPECTROGRAM_DB)
 
 
 def write_page(report: Report, folder: Path, path: Path) -> None:
     """`folder` holds the pictures. They are read one pair at a time while the page is written."""
     pairs = [(number, sample) for number, candidate in enumerate(report.candidates) for sample in candidate.samples]
-    pairs.sort(key=lambda pair: pair[1].severity, reverse=True)
+    pairs.sort(key=lambda pair: report.gates.severity(pair[1]), reverse=True)
     page = TEMPLATES.get_template("report.html").stream(
         report=report,
         verdict=wording.verdict(report),
@@ -42,13 +35,15 @@ def write_page(report: Report, folder: Path, path: Path) -> None:
         plots=plots(report),
         cards=_cards(pairs[:MAX_PAIRS], folder),
         left_out=max(len(pairs) - MAX_PAIRS, 0),
-        difference_range=pictures.DIFFERENCE_RANGE,
+        samples=[sample for _, sample in pairs],
     )
     page.dump(str(path), encoding="utf-8")
 
 
-def _cards(pairs: list[tuple[int, SampleReport]], folder: Path) -> Iterator[Card]:
+def _cards(pairs: list[tuple[int, SampleReport]], folder: Path) -> Iterator[tuple[int, Card]]:
+    room = CLIP_BYTES
     for rank, (candidate, sample) in enumerate(pairs):
-        frame = sample.worst_frame
-        a, b = (pictures.read_frame(folder / path, frame) for path in (sample.reference_image, sample.image))
-        yield Card(candidate, sample, a.size, *pictures.views(a, b, LARGE_SIDE if rank < LARGE_PAIRS else SMALL_SIDE))
+        side, clip_bytes = (LARGE_SIDE, room) if rank < LARGE_PAIRS else (SMALL_SIDE, 0)
+        card = Card.of(sample, lambda path: (folder / path).read_bytes(), side, clip_bytes)
+        room -= sum(map(len, card.clips))
+        yield candidate, card

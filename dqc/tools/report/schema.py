@@ -28,9 +28,15 @@ class LpipsSetup(BaseModel):
 class SampleReport(PairScore):
     prompt: str | None
     seed: int | None
-    # Relative to the report's folder.
+    # Relative to the report's folder. Of a video, the worst frame; of sound alone, the spectrogram.
     image: str
     reference_image: str
+    clip: str | None = None
+    reference_clip: str | None = None
+    spectrogram: str | None = None
+    reference_spectrogram: str | None = None
+    # Small copies of the pictures that the pipeline was given.
+    inputs: list[str] = Field(default_factory=list)
 
 
 class Run(BaseModel):

@@ -89,9 +89,11 @@ def method(report: Report) -> str:
     text = f"{count} pair{'s' * (count != 1)} for each candidate"
     if report.dtype:
         text += f"{', compiled' * bool(report.reference.compiled)}, against {report.dtype} eager"
-    if report.lpips:
+    if report.lpips and report.candidates[0].lpips:
         text += f". LPIPS ({report.lpips.network}) at {f'{report.lpips.size} px' if report.lpips.size else 'full size'}"
         text += "; lower is closer"
+    if any(metric.is_of_sound and report.candidates[0].of(metric) for metric in METRICS):
+        text += ". Sound is in dB; lower is closer"
     return f"{text}. Brackets hold the 95% interval of the mean."
 
 
@@ -149,7 +151,7 @@ def _sources_table(report: Report) -> Table:
                 yield f"{candidate.name}: total", candidate
 
     rows = [{"Cause": label, **score_cells(scores)} for label, scores in entries() if scores]
-    caption = "The baselines show the scale: no change at all, and a different picture of the same prompt."
+    caption = "The baselines show the scale: no change at all, and a different output for the same prompt."
     return Table.of("Where the difference comes from", rows, caption)
 
 

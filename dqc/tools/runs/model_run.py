@@ -12,13 +12,16 @@ from functools import cached_property, partial
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from dqc import api
 from dqc.compile.compiler import CompileStats
 from dqc.errors import DqcError
+from dqc.generation.calls import Call, Recording
 from dqc.generation.generator import Generator
 from dqc.generation.offload import Offload, run_with_offload
+from dqc.generation.pictures import pictures_among
 from dqc.generation.sampling import Sample
 from dqc.io import progress
 from dqc.io.cache import Cache
@@ -109,6 +112,9 @@ class ModelRun:
         )
         return Record(self.store, (self.key, job, sample.key, extras))
 
+    def input_pictures(self, sample: Sample) -> list[Image.Image]:
+        return pictures_among(self.conditions.sampling.call_arguments(sample))
+
     def facts(self) -> Facts:
         """What was measured on the first sample. Only the first rank has it."""
         return self.record(Job.EAGER, self.conditions.sampling.samples[0]).facts()
@@ -150,7 +156,8 @@ class ModelRun:
                 generator.warm_up(phase[0][1])
                 rows = [row for row in api.plan_of(pipe) if row.method != "none"]
                 for job, sample in phase:
-                    self._run_job(job, sample, generator, stats, rows, offload)
+                    with Recording() as recording:
+                        self._run_job(job, sample, generator, stats, rows, offload, recording)
                     if (job, sample) == pending[0]:  # Twice the pixels: the report holds them again.
                         size = 2 * self.record(job, sample).output().frames.nbytes * len(pending)
                         require_room(self.store.folder, size, self.store.folder)
@@ -164,13 +171,14 @@ class ModelRun:
         stats: CompileStats,
         rows: list[LayerPlan],
         offload: Offload,
+        recording: Recording,
     ) -> None:
-        latents: list[Tensor] = []
+        kept: list[Call] = []
         trajectory: list[TensorError | None] = []
         guide = self.reference.record(Job.EAGER, sample) if self.reference else None
 
         def keep(values: Tensor) -> Tensor:
-            latents.append(values.to("cpu", copy=True))
+            kept.append(recording.add((values.cpu(),), {}))
             return values
 
         def force(values: Tensor) -> Tensor:
@@ -184,6 +192,7 @@ class ModelRun:
         compile_seconds = stats.seconds
         with PeakMemory(self.conditions.device) as peak, probe.listening() if probe else nullcontext():
             result = generator.generate(seeded, force if job == Job.FORCED else keep if is_traced else None)
+        latents = (call.arguments()[0][0] for call in kept)
         if guide and is_traced:  # Compared afterwards, to stay out of the timing.
             trajectory = [tensor_error(self._matching(guide, step, own), own) for step, own in enumerate(latents)]
         facts = Facts(
@@ -195,7 +204,6 @@ class ModelRun:
             kernels=Counter(row.kernel for row in rows),
             speed_notes=list(speed_notes(rows, self.conditions.device)),
             offload=offload,
-            has_sound=bool(result.media.sound),
             trajectory=trajectory,
             layers=probe.errors(self.reference.model) if probe and self.reference else [],
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,11 +28,10 @@ class Facts(BaseModel):
     kernels: dict[str, int]
     speed_notes: list[str]
     offload: str
-    has_sound: bool
     trajectory: list[TensorError | None] = []
     layers: list[LayerError] = []
-    # How many steps' latents the record holds.
-    kept_steps: int = 0
+    # The names of the record's other entries.
+    parts: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -44,28 +44,31 @@ class Record:
     def is_whole(self) -> bool:
         """A damaged record is simply made again."""
         stored = self._entry("facts").read()
-        parts = ["output", *range(Facts.model_validate_json(stored).kept_steps)] if stored else []
+        parts = Facts.model_validate_json(stored).parts if stored else []
         return bool(parts) and all(self._entry(part).read() is not None for part in parts)
 
-    def write(self, output: Media, facts: Facts, latents: list[Tensor]) -> None:
-        self._entry("output").write(output.to_bytes())
-        for step, values in enumerate(latents):
-            self._entry(step).write(save({"values": values.contiguous()}))
-        self._entry("facts").write(facts.model_copy(update={"kept_steps": len(latents)}).model_dump_json().encode())
+    def write(self, output: Media, facts: Facts, latents: Iterable[Tensor]) -> None:
+        steps = (save({"values": values.contiguous()}) for values in latents)
+        parts = []
+        for kind, contents in (("output", output.parts()), ("step", steps)):
+            for place, content in enumerate(contents):
+                parts.append(f"{kind} {place}")
+                self._entry(parts[-1]).write(content)
+        self._entry("facts").write(facts.model_copy(update={"parts": parts}).model_dump_json().encode())
 
     def facts(self) -> Facts:
         return Facts.model_validate_json(self._read("facts"))
 
     def output(self) -> Media:
-        return Media.from_bytes(self._read("output"))
+        return Media.from_parts(lambda place: self._read(f"output {place}"))
 
     def latents(self, step: int) -> Tensor:
-        return load(self._read(step))["values"]
+        return load(self._read(f"step {step}"))["values"]
 
-    def _entry(self, part: str | int) -> Entry:
+    def _entry(self, part: str) -> Entry:
         return self.cache.entry(self.key, part)
 
-    def _read(self, part: str | int) -> bytes:
+    def _read(self, part: str) -> bytes:
         if (content := self._entry(part).read()) is None:
             raise RunError(f"A sample vanished from {self.cache.folder}. Run again, and it is made anew.")
         return content

@@ -38,7 +38,7 @@ def work_folder(out: StrPath | None, force: bool, sources: tuple[Path, ...], is_
         yield staging.work
 
 
-def publish(tuning: Tuning, pairs: Sequence[page.Pair], out: StrPath) -> None:
+def publish(tuning: Tuning, pairs: Sequence[page.Card], out: StrPath) -> None:
     path = Path(out).expanduser()
     staged = Staging.beside(path).folder / path.name
     verdict = page.verdict(tuning)

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
-
-from PIL import Image
 
 from dqc.generation.sampling import Sample
 from dqc.io.sizes import format_bytes
 from dqc.speedups import SPEEDUPS
-from dqc.tools.metrics.scores import PairScore
-from dqc.tools.report import pictures, wording
-from dqc.tools.report.page import TEMPLATES
+from dqc.tools.report import wording
+from dqc.tools.report.exhibits import Card, exhibit, files_of, input_files
+from dqc.tools.report.page import CLIP_BYTES, TEMPLATES
 from dqc.tools.report.plots import Plot, finish, new_axes
 from dqc.tools.report.wording import Table
 from dqc.tools.runs.model_run import ModelRun
@@ -23,30 +20,26 @@ from dqc.tools.tune.task import Task
 MOST_PAIRS, SIDE = 6, 512
 
 
-@dataclass(frozen=True)
-class Pair:
-    sample: Sample
-    score: PairScore
-    size: tuple[int, int]
-    # The reference, the recipe's picture and their difference, as data URIs. For video, those of the worst frame.
-    views: list[str]
+def worst_pairs(task: Task, run: ModelRun, samples: Sequence[Sample]) -> list[Card]:
+    """Every rank must call it, since each holds the outputs of its own samples."""
+    point, pairs = task.score(run, samples)
+    scores, gates = dict(zip(samples, pairs, strict=True)), task.gates.with_defaults(point)
+    worst = sorted(samples, key=lambda sample: gates.severity(scores[sample]), reverse=True)[:MOST_PAIRS]
+
+    def card(sample: Sample) -> Card:
+        expected, actual = (side.served(sample).output() for side in (task.reference, run))
+        shown, files = exhibit(scores[sample], ("reference", "tuned"), (expected, actual), sample.prompt, sample.seed)
+        inputs = input_files(sample.index, run.input_pictures(sample))
+        shown.inputs = list(inputs)
+        files |= files_of("reference", expected) | inputs
+        return Card.of(shown, files.__getitem__, SIDE, CLIP_BYTES / MOST_PAIRS)
+
+    shares = task.ranks.collect({s.index: card(s) for s in task.ranks.share(samples) if s in worst})
+    cards = {index: found for share in shares for index, found in share.items()}
+    return [cards[sample.index] for sample in worst if sample.index in cards]
 
 
-def worst_pairs(task: Task, run: ModelRun, samples: Sequence[Sample]) -> list[Pair]:
-    """Every rank must call it, since each holds the pictures of its own samples."""
-    scores = dict(zip(samples, task.score(run, samples)[1], strict=True))
-    worst = sorted(samples, key=lambda sample: scores[sample].severity, reverse=True)[:MOST_PAIRS]
-
-    def pair(sample: Sample) -> Pair:
-        outputs = (side.served(sample).output() for side in (task.reference, run))
-        a, b = (Image.fromarray(output.frames[scores[sample].worst_frame]) for output in outputs)
-        return Pair(sample, scores[sample], a.size, pictures.views(a, b, SIDE))
-
-    shares = task.ranks.collect([pair(sample) for sample in task.ranks.share(samples) if sample in worst])
-    return sorted((found for share in shares for found in share), key=lambda found: worst.index(found.sample))
-
-
-def render(tuning: Tuning, recipe: str, pairs: Sequence[Pair]) -> str:
+def render(tuning: Tuning, recipe: str, pairs: Sequence[Card]) -> str:
     summary, *details = tables(tuning, None)
     return TEMPLATES.get_template("tuning.html").render(
         tuning=tuning,
@@ -56,7 +49,6 @@ def render(tuning: Tuning, recipe: str, pairs: Sequence[Pair]) -> str:
         plot=_quality_against_speed(tuning, tuning.speed) if tuning.speed else _quality_against_size(tuning),
         recipe=recipe,
         pairs=pairs,
-        difference_range=pictures.DIFFERENCE_RANGE,
     )
 
 

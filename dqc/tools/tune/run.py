@@ -92,19 +92,21 @@ def tune(
 
         failures = [*outcome.confirmed.failures, *outcome.failures]
         usage = ranks.from_first(reference.usage(unseen[outcome.tries - 1][0]) if ranks.is_first else None)
+        applied = gates.with_defaults(outcome.confirmed)
+        notes = [*scorer.notes, *applied.notes_on_defaults(gates), *outcome.notes]
         tuning = Tuning(
             passed=not failures,
             failures=failures,
             model=name_of(model),
             recipe=outcome.recipe.with_keys(tuned_for=usage),
-            gates=gates,
+            gates=applied,
             max_bytes=max_bytes,
             reference_bytes=reference.plan.bytes,
             confirmed=outcome.confirmed,
             base=outcome.base,
             frontier=outcome.frontier,
             raised=outcome.raised,
-            notes=[*scorer.notes, *outcome.notes, *_notes(task, sampling.seeds, outcome.tries)],
+            notes=[*notes, *_notes(task, sampling.seeds, outcome.tries)],
             seconds=time.perf_counter() - start,
             environment=describe_environment(conditions.device) | {"ranks": str(ranks.size)},
             command=command,

@@ -1,8 +1,8 @@
-"""How much each layer's quantization moves the denoiser's output. One backward pass measures all layers at once.
+"""How much each layer's quantization moves the denoiser's outputs. One backward pass measures all layers at once.
 
 Each unquantized layer's output y becomes y + ε·(quantized − y), with ε = 0. For a random vector v, the gradient of
 v·output with respect to a layer's ε is v·(the change that the layer causes), whose mean square is that change's
-squared norm.
+squared norm. Each output, such as video and sound, is divided by its own norm, so that the smaller counts as much.
 """
 
 from __future__ import annotations
@@ -107,24 +107,24 @@ class LayerProbe(Probe):
 class TextEncoderProbe(Probe):
     """Each candidate quantizes one text encoder and nothing else. Its figure goes under that component's name.
 
-    It is judged by the denoiser's first output, the only one for which the latents are still the reference's.
+    It is judged by the denoiser's first call, the only one for which the latents are still the reference's.
     """
 
     def _measure(self, samples: Sequence[Sample], total: int, offload: Offload) -> None:
         with progress.task("Ranking text encoders", len(samples) * (1 + len(self.candidates))) as advance:
 
-            def first_outputs(run: ModelRun) -> Iterator[Tensor]:
+            def first_outputs(run: ModelRun) -> Iterator[list[Tensor]]:
                 generator = self._generator(run, offload)
                 for sample in samples:
-                    yield _first_output(generator, sample)
+                    yield _first_outputs(generator, sample)
                     advance(1)
 
             references = list(first_outputs(self.reference))
             for run in self.candidates:
                 (component,) = {row.component for row in run.plan if row.spec}
                 for sample, expected, actual in zip(samples, references, first_outputs(run), strict=True):
-                    error = ((actual - expected).square().sum() / expected.square().sum()).nan_to_num(BROKEN, BROKEN)
-                    found: Sensitivities = {component: float(error)}
+                    errors = [(b - a).square().sum() / a.square().sum() for a, b in zip(expected, actual, strict=True)]
+                    found: Sensitivities = {component: float(torch.stack(errors).sum().nan_to_num(BROKEN, BROKEN))}
                     self._entry(run, sample).write_json(found)
 
 
@@ -132,11 +132,11 @@ class _Enough(BaseException):
     """Ends a generation early. It is no `Exception`, which the generator would report as the pipeline's failure."""
 
 
-def _first_output(generator: Generator, sample: Sample) -> Tensor:
-    seen: list[tuple[nn.Module, Tensor]] = []
+def _first_outputs(generator: Generator, sample: Sample) -> list[Tensor]:
+    seen: list[tuple[nn.Module, list[Tensor]]] = []
 
     def stop(denoiser: nn.Module, inputs: Any, output: Any) -> None:
-        seen.append((denoiser, first_tensor(output).float().cpu()))
+        seen.append((denoiser, [tensor.cpu() for tensor in _predictions(output)]))
         raise _Enough
 
     with ExitStack() as hooks, suppress(_Enough):
@@ -148,8 +148,10 @@ def _first_output(generator: Generator, sample: Sample) -> Tensor:
     return output
 
 
-def first_tensor(output: Any) -> Tensor:
-    return next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+def _predictions(output: Any) -> list[Tensor]:
+    """NaN counts as something."""
+    tensors = (leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor) and leaf.is_floating_point())
+    return [tensor.float() for tensor in tensors if tensor.any()]
 
 
 def measure(component: str, dense: Any, twin: nn.Module, calls: Sequence[Call], seed: int) -> Sensitivities:
@@ -179,14 +181,21 @@ def _projected_changes(dense: Any, layers: Mapping[str, nn.Module], call: Call, 
         for place, (name, twin) in enumerate(layers.items()):
             stack.enter_context(dense.get_submodule(name).register_forward_hook(partial(blend, place, twin)))
         try:
-            output = first_tensor(call.repeat(dense)).float()
-            if not output.isfinite().all():
+            outputs = [output for output in _predictions(call.repeat(dense)) if output.requires_grad]
+            if not all(output.isfinite().all() for output in outputs):
                 raise DqcError("The unquantized denoiser's output holds NaN or Inf. Try --dtype bfloat16.")
-            direction = torch.randn(output.shape, generator=random).to(output.device)
-            (gradient,) = torch.autograd.grad(output, epsilons, direction)
+            if not outputs:
+                return torch.zeros(len(layers))
+            # Relative to the first output's norm, since smaller gradients would underflow in FP16.
+            norms = [output.detach().norm() for output in outputs]
+            directions = [
+                torch.randn(output.shape, generator=random).to(output.device) * (norms[0] / norm)
+                for output, norm in zip(outputs, norms, strict=True)
+            ]
+            (gradient,) = torch.autograd.grad(outputs, epsilons, directions)
         except RuntimeError as error:
             raise RunError(
                 f"Ranking needs a backward pass through {type(dense).__name__}, which failed: {first_line(error)}. "
                 "Try a smaller --height and --width, or diffusers' native attention."
             ) from error
-    return (gradient / output.detach().norm()).cpu()
+    return (gradient / norms[0]).cpu()

@@ -50,14 +50,18 @@ class Task:
         merged = {index: score for found in self.ranks.everyones(scores) for index, score in found.items()}
         pairs = [merged[sample.index] for sample in samples]
         summary = Scores.of_pairs(pairs, [sample.prompt for sample in samples])
-        failures = [*faults(pairs), *self.gates.missed(pairs)]
+        for metric in self.gates.limits:
+            if summary.of(metric) is None:
+                raise DqcError(f"{metric.title} applies to none of this model's outputs. Leave {metric.flag} out.")
+        gates = self.gates.with_defaults(summary)
+        failures = [*faults(pairs), *gates.missed(pairs)]
         facts: dict[str, Any] = {"weight_bytes": run.plan.bytes, "raised_layers": promoted, "samples": len(samples)}
-        return Point(failures=failures, over_limit=self.gates.count_over(pairs), **facts, **dict(summary)), pairs
+        return Point(failures=failures, over_limit=gates.count_over(pairs), **facts, **dict(summary)), pairs
 
     def meets(self, scored: Scored, margin: float) -> bool:
         """Whether the gates are met by `margin` standard errors."""
         point, pairs = scored
-        return not point.failures and not self.gates.is_close_call(pairs, margin)
+        return not point.failures and not self.gates.with_defaults(point).is_close_call(pairs, margin)
 
     def timings(self, run: ModelRun, samples: Sequence[Sample]) -> list[Facts]:
         run.run(share := self.ranks.share(samples))

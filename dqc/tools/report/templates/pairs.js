@@ -19,5 +19,5 @@ function show(newLimit) {
 candidate.oninput = search.oninput = () => show(FIRST);
 more.onclick = () => show(limit + MORE);
 apart.oninput = () => pairs.classList.toggle("apart", apart.checked);
-pairs.oninput = ({ target }) => target.parentElement.style.setProperty("--at", `${target.value}%`);
+pairs.oninput = ({ target }) => target.closest(".slider")?.style.setProperty("--at", `${target.value}%`);
 show(FIRST);

@@ -20,7 +20,9 @@ DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8
 MAX_SAMPLES = 1_000_000
 # By their class names, the pipelines that cannot do without `image`, whatever its default says.
-NEEDS_PICTURE = re.compile(r"Edit|Img2Img|Image(To|2)|I2V|Inpaint|Fill|Pix2Pix|Upscale|SuperResolution|Layered")
+NEEDS_PICTURE = re.compile(
+    r"Edit|Img2Img|Image(To|2)[A-Z]|(?<!T)I2V|Inpaint|Fill|Pix2Pix|Upscale|SuperResolution|Layered"
+)
 
 
 @dataclass(frozen=True)

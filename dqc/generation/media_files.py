@@ -33,10 +33,10 @@ def rgba_frames(path: Path, durations: dict[int, float]) -> Iterator[Frame]:
 
 def sound_tracks(path: Path) -> Iterator[tuple[np.ndarray, int]]:
     """The samples and the rate of each."""
-    import av
-
     if path.suffix.lower() not in (*VIDEOS, *SOUNDS):
         return
+    import av
+
     with _container(path) as container:
         count = len(container.streams.audio)
     for number in range(count):

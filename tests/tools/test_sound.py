@@ -81,9 +81,9 @@ def test_the_scores_follow_their_definitions_and_ignore_phase(scorer):
     assert loudness(Track(sine, 48_000)) == pytest.approx(-3.01, abs=0.1)
 
 
-def test_an_equal_channel_or_a_long_equal_stretch_hides_nothing(scorer):
+def test_a_good_channel_or_a_long_good_stretch_hides_nothing(scorer):
     wave = np.tile(music(5), (2, 4))
-    harmed = wave.copy()
+    harmed = wave * 1.01
     harmed[1, : 5 * RATE] /= 2
     assert scorer.score("", heard(wave), heard(harmed)).sound_db > 5
 

@@ -136,7 +136,8 @@ def test_a_scheduler_that_adds_noise_gets_no_step_cache(model):
 )
 def test_mistakes_are_refused_before_generating(model, flags, message, tmp_path, monkeypatch):
     monkeypatch.delattr(Generator, "generate")
-    result = dqc_command("tune", model, *FLAGS, *flags, "-o", tmp_path / "r.yaml")
+    goal = () if "--goal" in flags else ("--goal", "speed")
+    result = dqc_command("tune", model, *goal, *flags, "-o", tmp_path / "r.yaml")
     assert (result.exit_code, message in result.stderr) == (2, True), result.stderr
 
 

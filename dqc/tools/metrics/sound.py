@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class SoundDistance(Metric):
-    """The root mean square difference of the log-mel spectrograms, for each channel and each few seconds."""
+    """The root mean square difference of the log-mel spectrograms, in the worst channel and few seconds."""
 
     name, title, unit = "sound_db", "Sound distance", " dB"
     ideal, worst = 0, 100
@@ -24,7 +24,7 @@ class SoundDistance(Metric):
     def measure(self, reference: Media, candidate: Media) -> list[float]:
         from dqc.tools.metrics.acoustics import log_mel_distances, paired_tracks
 
-        return [distance for pair in paired_tracks(reference, candidate) for distance in log_mel_distances(*pair)]
+        return [max(distance for pair in paired_tracks(reference, candidate) for distance in log_mel_distances(*pair))]
 
 
 class Loudness(Metric):

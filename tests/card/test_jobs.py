@@ -12,7 +12,7 @@ import torch
 import dqc
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.tune import sensitivity
-from tests.support.cli import TOY_FLAGS, dqc_command
+from tests.support.cli import ONE_STEP_FLAGS, TOY_FLAGS, dqc_command
 from tests.support.loras import write_lora
 from tests.support.models import CALIBRATION, EVERY_TECHNIQUE, QUICK, flux, paint, quantized, relative_error, toy
 from tests.support.simulated_card import simulated_card
@@ -115,7 +115,7 @@ def test_tune_ranks_the_layers_on_the_card_as_on_a_cpu(monkeypatch):
 def main_job(device, folder):
     """The report, and all that was printed."""
     made = dqc_command("quantize", TOY_FLUX, "-m", "fp8", "--device", device, "-o", folder / "fp8")
-    flags = "--device", device, *TOY_FLAGS, "--steps", 1, "--prompt", TOY_PROMPTS[0], "--seeds", 1, "--json"
+    flags = "--device", device, *ONE_STEP_FLAGS, "--prompt", TOY_PROMPTS[0], "--seeds", 1, "--json"
     compared = dqc_command("compare", TOY_FLUX, folder / "fp8", "int8", *flags, "-o", folder / "report")
     assert (made.exit_code, compared.exit_code) == (0, 0), made.output + compared.output
     return json.loads(compared.stdout), made.output + compared.output

@@ -15,7 +15,7 @@ from dqc.plan import ComponentSize, Plan
 from dqc.planning import convert
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from dqc.tools.tune import sensitivity
-from tests.support.cli import TOY_FLAGS, dqc_command
+from tests.support.cli import ONE_STEP_FLAGS, TOY_FLAGS, dqc_command
 from tests.support.models import EVERY_TECHNIQUE, flux, run_flux, toy
 from tests.support.simulated_card import simulated_card
 
@@ -41,7 +41,7 @@ def on_both_cards(half, job):
 def test_compare_scores_the_same_and_marks_the_speeds(half, with_lpips, tmp_path, monkeypatch):
     def compare(memory):
         monkeypatch.setenv("DQC_CACHE", str(tmp_path / f"cache-{memory}"))
-        flags = "--device", "cuda", *TOY_FLAGS, "--steps", 1, "--prompt", TOY_PROMPTS[0], "-o", tmp_path / str(memory)
+        flags = "--device", "cuda", *ONE_STEP_FLAGS, "--prompt", TOY_PROMPTS[0], "-o", tmp_path / str(memory)
         result = dqc_command("compare", TOY_FLUX, "int8", *flags)
         assert result.exit_code == 0, result.output
         return result.stdout, json.loads((tmp_path / str(memory) / "report.json").read_text())["candidates"][0]

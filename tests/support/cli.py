@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 from dqc.cli.main import app
 
 TOY_FLAGS = ("--height", 64, "--width", 64, "--arg", "max_sequence_length=16", "--steps", 2)
+ONE_STEP_FLAGS = (*TOY_FLAGS[:-1], 1)
 
 
 def dqc_command(*arguments):

@@ -10,9 +10,8 @@ from typing import Any
 from torch import nn
 
 from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX, Location
-from dqc.checkpoint.stored_text import read_settings
 from dqc.errors import DqcError
-from dqc.io.text import json_text
+from dqc.io.text import json_text, read_json_object
 from dqc.models import classes
 from dqc.models.components import ALONE
 from dqc.models.groups import MEMBER_CLASSES, member_names
@@ -44,7 +43,7 @@ class Component:
             raise DqcError(
                 f"{self.location.folder / self.subfolder / name} is missing. Copy or download the model again."
             )
-        return read_settings(self.folder / name)
+        return read_json_object(self.folder / name)
 
 
 def lone_component(location: Location, model_class: Any) -> dict[str, Component]:
@@ -57,7 +56,7 @@ def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str
     paths = location.folder / PIPELINE_INDEX, location.folder / MODULAR_INDEX
     for path in reversed(paths) if location.options.workflow else paths:
         if path.is_file():
-            index = with_workflow(read_settings(path), location.options.workflow)
+            index = with_workflow(read_json_object(path), location.options.workflow)
             classes.find_class("diffusers", index.get("_class_name"))
             components = _modular(index, location) if path.name == MODULAR_INDEX else _standard(index, location)
             if not any(component.is_model for component in components.values()):
@@ -68,7 +67,7 @@ def list_components(location: Location) -> tuple[dict[str, Any] | None, dict[str
             f"{location.name} has neither {PIPELINE_INDEX} nor {MODEL_CONFIG}, so it is not a diffusers model. "
             "Name the folder that holds one of them."
         )
-    config = read_settings(location.folder / MODEL_CONFIG)
+    config = read_json_object(location.folder / MODEL_CONFIG)
     architectures = config.get("architectures")
     if "_class_name" not in config and isinstance(architectures, list) and architectures:
         return None, lone_component(location, classes.find_class("transformers", architectures[0]))

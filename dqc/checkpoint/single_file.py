@@ -19,10 +19,9 @@ from dqc.checkpoint.foreign.weights import Tensors
 from dqc.checkpoint.location import MODEL_CONFIG, HubOptions, Location
 from dqc.checkpoint.source import ModelFolder, Source
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
-from dqc.checkpoint.stored_text import read_settings
 from dqc.checkpoint.tensor_files import ReadableTensor, read_header, some_names
 from dqc.errors import DqcError
-from dqc.io.text import StrPath
+from dqc.io.text import StrPath, read_json_object
 from dqc.models.classes import CONFIG_KEY
 from dqc.models.components import ALONE, is_denoiser
 
@@ -61,7 +60,7 @@ def open_source(
         )
     beside = path.with_name(MODEL_CONFIG)
     is_component = path.stem.startswith(("diffusion_pytorch_model", "model")) and beside.is_file()
-    if is_component and is_quantized_by_dqc(read_settings(beside)):
+    if is_component and is_quantized_by_dqc(read_json_object(beside)):
         raise DqcError(f"{model} is part of a dqc checkpoint, and needs its config.json. Name {path.parent}.")
     source = _open_file(path, options, model_class)
     for note in source.notes:

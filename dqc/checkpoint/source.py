@@ -17,10 +17,9 @@ from dqc.checkpoint.foreign.model import read_model
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
 from dqc.checkpoint.location import MODEL_CONFIG, HubOptions, Location
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
-from dqc.checkpoint.stored_text import read_settings
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.errors import DqcError
-from dqc.io.text import StrPath
+from dqc.io.text import StrPath, read_json_object
 from dqc.models import classes
 from dqc.models.classes import CONFIG_KEY
 from dqc.models.components import Kind, kinds_of, main_component, named
@@ -172,7 +171,7 @@ class ModelFolder:
 
 
 def _shards(index_path: Path) -> list[Path]:
-    weight_map = read_settings(index_path).get("weight_map")
+    weight_map = read_json_object(index_path).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
         raise DqcError(f"{index_path} lists no tensors. Copy or download the model again.")
     for name in weight_map.values():

@@ -22,8 +22,8 @@ import torch
 from pydantic import Field, TypeAdapter
 from torch import Tensor
 
-from dqc.checkpoint.stored_text import MAX_JSON_BYTES, parse_json
 from dqc.errors import DqcError, first_line
+from dqc.io.text import MAX_JSON_BYTES, parse_json
 
 DTYPES = {
     "F64": torch.float64,

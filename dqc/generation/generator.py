@@ -19,7 +19,7 @@ from dqc.generation.media import Media
 from dqc.generation.sampling import Sample, Sampling
 from dqc.layers import step_policy
 from dqc.models.components import Kind, kind_of, models_of
-from dqc.models.pipeline_info import hide_progress_bars
+from dqc.models.pipeline_info import hide_progress_bars, rehearsal_steps
 from dqc.models.request import rehearsal
 
 # Sees the latents after each denoising step, and returns those that the pipeline should go on with.
@@ -54,31 +54,27 @@ class Generator:
             stack.enter_context(fast_bf16(self.device, self.dtype))
             seconds = seconds_a_call(lambda: results.append(self._call(generator=generator, **arguments)), self.device)
         pipeline = self.sampling.pipeline
-        media = Media.of_outputs(pipeline.outputs(results[0]), pipeline.name, *self._rates(arguments))
+        media = Media.of_outputs(pipeline.outputs(results[0]), pipeline.name, *pipeline.rates(self.pipe, arguments))
         return Generation(replace(media, finite=media.finite and all(map(bool, checks))), seconds)
 
     def warm_up(self, sample: Sample) -> None:
-        """Two steps meet every shape, unless the arguments tie the pipeline to its own number of steps."""
+        """A few steps meet every shape, unless the arguments tie the pipeline to its own number of steps."""
+        steps = rehearsal_steps(self.pipe)
         tied = {"sigmas", "timesteps", "strength", "image"} & {*self.sampling.arguments, *sample.arguments}
-        shorten = not tied and self.sampling.arguments.get("num_inference_steps", 0) > 2
+        shorten = not tied and self.sampling.arguments.get("num_inference_steps", 0) > steps
         for wide in step_policy.kinds_in(self.pipe.components.values()):
             with rehearsal(wide):
-                self.generate(sample, None, **({"num_inference_steps": 2} if shorten else {}))
-
-    def _rates(self, arguments: dict[str, Any]) -> tuple[float | None, int | None]:
-        """Of the frames and of the sound, where the pipeline says."""
-        given = {name: argument.default for name, argument in self.sampling.pipeline.arguments.items()} | arguments
-        configs = [getattr(model, "config", None) for model in models_of(self.pipe).values()]
-        keys = ("output_sampling_rate", "sampling_rate", "sample_rate")
-        sound_rates = (getattr(config, key, None) for key in keys for config in configs)
-        return given.get("frame_rate") or given.get("fps"), next(filter(None, sound_rates), None)
+                self.generate(sample, None, **({"num_inference_steps": steps} if shorten else {}))
 
     def _call(self, **arguments: Any) -> Any:
         name, hint = type(self.pipe).__name__, ""
         if "image" in self.sampling.pipeline.arguments.keys() - arguments.keys():
             hint = " If it needs a picture, pass --image FILE, or in a recipe's calibration the argument image."
+        # A modular pipeline takes it whether or not its blocks list it.
+        if "output_type" in self.sampling.pipeline.arguments or self.sampling.pipeline.blocks is not None:
+            arguments["output_type"] = "np"
         try:
-            return self.pipe(output_type="np", **arguments)
+            return self.pipe(**arguments)
         except DqcError:
             raise
         except (ValueError, TypeError) as error:

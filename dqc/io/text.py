@@ -15,7 +15,9 @@ from dqc.io.sizes import format_bytes
 logger = logging.getLogger(__name__)
 
 StrPath = str | os.PathLike[str]
-MAX_JSON_BYTES = 64 << 20
+MAX_JSON_BYTES, MAX_REPORT_BYTES = 25_000_000, 64 << 20
+# Each becomes an object of up to 70 bytes. A tensor's entry in a header has ten.
+MAX_JSON_ITEMS = 1_000_000
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 # No Western word has this many accents in a row, and nearly every word of another script seems to.
 FOREIGN_WORD = re.compile(r"[^\x00-\x7f\s]{4}")
@@ -50,9 +52,25 @@ def _without_fence(text: str) -> str:
     return "\n" * opening[0].count("\n") + body if FENCE.fullmatch(last) else text
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def parse_json(text: str | bytes) -> Any:
+    """Raises `ValueError`."""
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    if sum(map(raw.count, b",[{")) > MAX_JSON_ITEMS:
+        raise ValueError(f"it lists more than {MAX_JSON_ITEMS:,} items, which is dqc's limit")
     try:
-        value = json.loads(_read_bytes(path, MAX_JSON_BYTES))
+        return json.loads(text)
+    except RecursionError as error:
+        raise ValueError("it is nested too deeply") from error
+
+
+def read_json_object(path: Path, is_bounded: bool = True) -> dict[str, Any]:
+    """Only a report, which grows with its samples, may be read without the bounds."""
+    try:
+        value = (
+            parse_json(_read_bytes(path, MAX_JSON_BYTES))
+            if is_bounded
+            else json.loads(_read_bytes(path, MAX_REPORT_BYTES))
+        )
     except (ValueError, RecursionError) as error:
         raise DqcError(f"{path} is not valid JSON ({error}). Restore it, or download it again.") from error
     if not isinstance(value, dict):

@@ -13,6 +13,7 @@ from torch import nn
 
 from dqc.errors import DqcError, first_line, suggest
 from dqc.models.classes import find_class
+from dqc.models.components import denoisers_of
 
 # dqc sets these itself, so that both sides get the same and their outputs can be read.
 RESERVED = ("prompt", "class_labels", "generator", "output_type", "return_dict")
@@ -177,6 +178,13 @@ class PipelineInfo:
             raise DqcError(f"{self.name} refused its arguments: {first_line(error)}") from error
         required = (entry.name for entry in chosen.inputs if entry.name and entry.required and entry.default is None)
         return [name for name in required if values.get(name) is None]
+
+
+def rehearsal_steps(pipe: Any) -> int:
+    """The fewest steps that meet every shape."""
+    # Video and sound share their first timestep, so only the second step has two. MiniMax-H3 runs one fewer than asked.
+    has_two_clocks = any(len(schedulers_of(pipe, model)) > 1 for model in denoisers_of(pipe).values())
+    return 3 if has_two_clocks else 2
 
 
 def workflow_of(index: Mapping[str, Any] | None) -> str | None:

@@ -15,17 +15,13 @@ from dqc.backends import choose
 from dqc.errors import DqcError, first_line, warn_once
 from dqc.layers import MatmulLayer, step_policy
 from dqc.layers.product import multiply
-from dqc.models.components import denoisers_of
-from dqc.models.pipeline_info import PipelineInfo, schedulers_of
+from dqc.models.pipeline_info import PipelineInfo, rehearsal_steps
 from dqc.models.request import rehearsal
 from dqc.quant_methods.weight import empty_fields
 
 # Dynamo treats a size of 1 as a case of its own, and every larger size alike.
 BATCH = 2
 PROMPT = "warm-up"
-STEPS = 2
-# Video and sound share their first timestep, so only the second step has two. MiniMax-H3 runs one fewer than asked.
-STEPS_ON_TWO_CLOCKS = 3
 
 
 def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments: Any) -> None:
@@ -38,8 +34,7 @@ def warm_up(pipe: Any, shapes: Sequence[Mapping[str, Any]] = ({},), **arguments:
         raise DqcError("warm_up needs a pipeline. For a lone model, call it once with a batch of 1 and once with 2.")
     tune_kernels(pipe)
     parameters = PipelineInfo.of(pipe).arguments
-    has_two_clocks = any(len(schedulers_of(pipe, model)) > 1 for model in denoisers_of(pipe).values())
-    steps = STEPS_ON_TWO_CLOCKS if has_two_clocks else STEPS
+    steps = rehearsal_steps(pipe)
 
     def generate(shape: Mapping[str, Any], prompt: str | list[str], batch: int) -> None:
         defaults: dict[str, Any] = {"prompt": prompt, "class_labels": [0] * batch, "batch_size": batch}

@@ -15,7 +15,7 @@ import dqc
 from dqc.checkpoint.foreign.gguf import read_gguf
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
-from dqc.checkpoint.stored_text import matches
+from dqc.checkpoint.stored_patterns import matches
 from dqc.checkpoint.tensor_files import read_header
 from dqc.loading.file_to_file import quantize_files
 from dqc.loading.load_plan import LoadPlan
@@ -93,7 +93,7 @@ def test_a_config_is_charged_before_it_is_expanded(name, tmp_path):
 
 
 def test_a_pattern_that_never_ends_is_refused(monkeypatch):
-    monkeypatch.setattr("dqc.checkpoint.stored_text.MATCH_SECONDS", 0.01)
+    monkeypatch.setattr("dqc.checkpoint.stored_patterns.MATCH_SECONDS", 0.01)
     with pytest.raises(dqc.DqcError, match="too long to match"):
         matches(r"(\w|\w\w|.)+\d{9}$", "single_transformer_blocks.0.attn.to_q" * 3)
 

@@ -1,6 +1,6 @@
 """All of diffusers' pipelines against what dqc reads of them.
 
-The answers come from tables that were written by hand, from the pipelines' source, and from diffusers' own checks.
+The answers come from tables that are kept here, from the pipelines' source, and from diffusers' own checks.
 A new name in diffusers fails here until it has been put in a table.
 """
 

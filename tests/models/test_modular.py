@@ -134,6 +134,7 @@ def test_a_live_one_is_calibrated_and_compared(folder, without_lpips):
     recipe = {"method": "int8", "smoothing": True, "calibration": sampling}
     report = dqc.compare(dqc.load(folder), [recipe], probes=0, **sampling | {"prompts": ["c"]})
     assert 30 < report.candidates[0].psnr.mean < 100
+    assert 0 < report.candidates[0].sound_db.mean < 3
 
 
 @pytest.mark.slow
@@ -144,3 +145,11 @@ def test_fit_counts_one_workflow_and_says_how_to_load_it(folder):
     assert "transformer_ref" not in best["components"]
     assert 'workflow="t2va"' in best["load"]
     assert "pass --workflow: t2va, fl2va, ref2va" in dqc_command("fit", folder, "--vram", "1GB", *size, "--json").stdout
+
+
+@pytest.mark.slow
+def test_a_report_names_a_quantized_denoiser_that_never_ran(folder, without_lpips):
+    report = dqc.compare(folder, "int8", ["a"], steps=2, arguments=H3_ARGUMENTS, probes=0)
+    assert [warning.partition(" is quantized but never ran")[0] for warning in report.warnings] == [
+        "int8: transformer_ref"
+    ]

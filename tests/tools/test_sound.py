@@ -81,6 +81,20 @@ def test_the_scores_follow_their_definitions_and_ignore_phase(scorer):
     assert loudness(Track(sine, 48_000)) == pytest.approx(-3.01, abs=0.1)
 
 
+def test_a_long_tracks_loudness_takes_no_more_memory_than_a_short_ones():
+    def measured(seconds):
+        track = Track(np.tile(music(5), (2, seconds // 5)).astype(np.float32), RATE)
+        tracemalloc.start()
+        try:
+            return loudness(track), tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    (short, short_peak), (long, long_peak) = measured(10), measured(100)
+    assert long == pytest.approx(short, abs=0.01)
+    assert long_peak < 1.1 * short_peak
+
+
 def test_a_good_channel_or_a_long_good_stretch_hides_nothing(scorer):
     wave = np.tile(music(5), (2, 4))
     harmed = wave * 1.01

@@ -18,9 +18,9 @@ from dqc.checkpoint.foreign.layers import FP8_LABELS, Usage, plain_cast, require
 from dqc.checkpoint.foreign.swizzle import swap_nibbles
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.lazy_tensors import Computed, mapped
-from dqc.checkpoint.stored_text import parse_json
 from dqc.checkpoint.tensor_files import HeldTensor, ReadableTensor, read_metadata
 from dqc.errors import DqcError
+from dqc.io.text import parse_json
 from dqc.quant_methods.rotation import GROUPS, rotate
 
 MARKER, DESCRIPTOR, METADATA_KEY = "scaled_fp8", "comfy_quant", "_quantization_metadata"

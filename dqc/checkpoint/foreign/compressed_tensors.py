@@ -11,7 +11,7 @@ from torch import nn
 from dqc.checkpoint.foreign.export import FolderLayout, Inputs, LayerKind
 from dqc.checkpoint.foreign.layers import Usage
 from dqc.checkpoint.foreign.omni import renamed, unquantized_names
-from dqc.checkpoint.stored_text import matches
+from dqc.checkpoint.stored_patterns import matches
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
 from dqc.layers import quant_layers

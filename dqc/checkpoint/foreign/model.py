@@ -18,9 +18,9 @@ from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig, tied_names
 from dqc.checkpoint.lazy_tensors import reshaped, runs_of
 from dqc.checkpoint.stored_model import StoredModel
-from dqc.checkpoint.stored_text import parse_json
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype, read_metadata, some_names
 from dqc.errors import DqcError
+from dqc.io.text import parse_json
 from dqc.layers import REPLACEMENTS
 from dqc.models import classes, structure
 from dqc.models.classes import CONFIG_KEY

@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from dqc.checkpoint.lora.keys import Kind, Layer
 from dqc.checkpoint.lora.matrices import MisfitError
 from dqc.checkpoint.lora.request import PEFT_CONFIG, RANK, Lora
-from dqc.checkpoint.stored_text import matches, parse_json
+from dqc.checkpoint.stored_patterns import matches
 from dqc.errors import DqcError
+from dqc.io.text import parse_json
 from dqc.models import components
 
 # Header entries that hold a peft config as JSON. The first is diffusers'.

@@ -10,9 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dqc.checkpoint.stored_text import read_settings
 from dqc.errors import DqcError
-from dqc.io.text import StrPath
+from dqc.io.text import StrPath, read_json_object
 
 # One of them, several, or "FILE[@COMPONENT]" -> scale.
 Loras = StrPath | Sequence[StrPath] | Mapping[StrPath, float]
@@ -35,7 +34,7 @@ class Lora:
     def adapter_config(self) -> dict[str, Any]:
         """peft's `save_pretrained` keeps alpha in a file beside the weights."""
         beside = self.path.with_name(PEFT_CONFIG)
-        return read_settings(beside) if self.path.name == _PEFT_WEIGHTS and beside.is_file() else {}
+        return read_json_object(beside) if self.path.name == _PEFT_WEIGHTS and beside.is_file() else {}
 
     @property
     def settings(self) -> tuple[float, str | None, float | str | None, dict[str, Any]]:

@@ -28,6 +28,11 @@ def warnings(runs: list[ModelRun], report: Report) -> Iterator[str]:
     reference = runs[0].model
     for run in runs[1:]:
         yield from _outside_its_tuning(run)
+        for component in run.facts().unscored:
+            yield (
+                f"{run.model.name}: {component} is quantized but never ran, so these scores say nothing of it. "
+                "Compare again with the --workflow, the inputs or the steps that use it."
+            )
         if run.model.recipe is None:
             yield from _not_as_served(run, reference)
     other_seed = report.reference.against_other_seed

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import statistics
 import warnings
 from collections.abc import Iterator
 from functools import cache
@@ -23,6 +24,7 @@ RANGE_DB = 60
 LOWEST_DB = -140
 # BS.1770's own block, and the level below which it measures nothing.
 BLOCK_SECONDS, LOWEST_LUFS = 0.4, -70.0
+METERED_SECONDS = 10
 
 
 def paired_tracks(reference: Media, candidate: Media) -> Iterator[tuple[Track, Track]]:
@@ -62,7 +64,14 @@ def log_mel_pieces(channel: np.ndarray, rate: int) -> Iterator[np.ndarray]:
 
 
 def loudness(track: Track) -> float:
-    """In LUFS. A track shorter than one block is repeated, and a batch of tracks is mixed down to five channels."""
+    """In LUFS. The meter holds several FP64 copies, so a long track's is the mean power of its stretches."""
+    stretches = np.array_split(track.samples, math.ceil(track.seconds / METERED_SECONDS), axis=1)
+    powers = [10 ** (_metered(Track(stretch, track.rate)) / 10) for stretch in stretches]
+    return 10 * math.log10(statistics.fmean(powers))
+
+
+def _metered(track: Track) -> float:
+    """A track shorter than one block is repeated, and a batch of tracks is mixed down to five channels."""
     samples = track.samples
     if len(samples) > 5:
         samples = np.stack([samples[place::5].sum(axis=0) for place in range(5)])

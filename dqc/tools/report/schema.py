@@ -142,7 +142,7 @@ class Report(BaseModel):
 
 
 def read_report(kind: type[Document], file: Path) -> Document:
-    document = read_json_object(file)
+    document = read_json_object(file, is_bounded=False)
     if document.get("schema") != SCHEMA:
         raise DqcError(f"{file} has schema {document.get('schema')}; this dqc reads {SCHEMA}. Upgrade dqc.")
     try:

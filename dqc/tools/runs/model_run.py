@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property, partial
@@ -27,6 +27,7 @@ from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.disk import require_room
 from dqc.io.keys import key_of
+from dqc.models.components import denoisers_of
 from dqc.models.tuned_for import usage_of_call, usage_of_weights
 from dqc.plan import LayerPlan, Plan
 from dqc.planning.recipe import Recipe
@@ -190,7 +191,11 @@ class ModelRun:
         probe = LayerProbe(generator.pipe) if job == Job.FORCED and sample.index == 0 else None
         seeded = replace(sample, seed=sample.seed + OTHER_SEED) if job == Job.OTHER_SEED else sample
         compile_seconds = stats.seconds
-        with PeakMemory(self.conditions.device) as peak, probe.listening() if probe else nullcontext():
+        with (
+            PeakMemory(self.conditions.device) as peak,
+            probe.listening() if probe else nullcontext(),
+            _idle_denoisers(generator.pipe) as idle,
+        ):
             result = generator.generate(seeded, force if job == Job.FORCED else keep if is_traced else None)
         latents = (call.arguments()[0][0] for call in kept)
         if guide and is_traced:  # Compared afterwards, to stay out of the timing.
@@ -203,6 +208,7 @@ class ModelRun:
             fallbacks=stats.fallbacks,
             kernels=Counter(row.kernel for row in rows),
             speed_notes=list(speed_notes(rows, self.conditions.device)),
+            unscored=sorted(idle & {row.component for row in rows}),
             offload=offload,
             trajectory=trajectory,
             layers=probe.errors(self.reference.model) if probe and self.reference else [],
@@ -214,3 +220,14 @@ class ModelRun:
         if (expected := guide.latents(step)).shape != own.shape:
             raise DqcError(f"{self.model.name} makes latents of another shape. Is it a copy of this model?")
         return expected
+
+
+@contextmanager
+def _idle_denoisers(pipe: Any) -> Iterator[set[str]]:
+    """The names of those that have not been called yet."""
+    denoisers = denoisers_of(pipe)
+    idle = set(denoisers)
+    with ExitStack() as hooks:
+        for name, model in denoisers.items():
+            hooks.enter_context(model.register_forward_pre_hook(lambda *unused, name=name: idle.discard(name)))
+        yield idle

@@ -27,6 +27,8 @@ class Facts(BaseModel):
     fallbacks: dict[str, str]
     kernels: dict[str, int]
     speed_notes: list[str]
+    # Quantized denoisers that made no part of the sample.
+    unscored: list[str] = []
     offload: str
     trajectory: list[TensorError | None] = []
     layers: list[LayerError] = []

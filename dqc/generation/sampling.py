@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,10 +18,6 @@ from dqc.models.pipeline_info import PipelineInfo
 DEFAULT_CLASSES = 8
 DEFAULT_UNCONDITIONAL_SEEDS = 8
 MAX_SAMPLES = 1_000_000
-# By their class names, the pipelines that cannot do without `image`, whatever its default says.
-NEEDS_PICTURE = re.compile(
-    r"Edit|Img2Img|Image(To|2)[A-Z]|(?<!T)I2V|Inpaint|Fill|Pix2Pix|Upscale|SuperResolution|Layered"
-)
 
 
 @dataclass(frozen=True)
@@ -125,15 +120,6 @@ class Sampling:
         if self.is_scheduler_named:
             return self
         return replace(self, scheduler=scheduler_of_pipeline(pipe), live_scheduler=getattr(pipe, "scheduler", None))
-
-    def require_input_pictures(self) -> None:
-        if "image" in self.pipeline.arguments and NEEDS_PICTURE.search(self.pipeline.name):
-            for sample in self.samples:
-                if not {"image", "latents"} & {*self.arguments, *sample.arguments}:
-                    raise DqcError(
-                        f"{self.pipeline.name} works on a picture, and sample {sample.index + 1} has none. "
-                        "Pass --image FILE, or give the prompt file an image column."
-                    )
 
     def call_arguments(self, sample: Sample) -> dict[str, Any]:
         arguments = {**self.arguments, **with_pictures(sample.arguments, self.picture_mode)}

@@ -126,7 +126,7 @@ class PipelineInfo:
             if name not in self.arguments:
                 raise DqcError(f"{self.name} takes no argument {name!r}.{suggest(name, self.arguments)}")
         if missing := self.missing(given):
-            flag = "--image FILE" if missing[0] == "image" else f"--arg {missing[0]}=..."
+            flag = "--image FILE, or give each prompt one" if missing[0] == "image" else f"--arg {missing[0]}=..."
             raise DqcError(f"{self.name} needs the argument {missing[0]}. Pass {flag}.")
 
     def missing(self, given: Mapping[str, Any]) -> list[str]:

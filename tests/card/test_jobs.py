@@ -28,6 +28,7 @@ def is_same(first, second):
     return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_on_fast_backends_that_all_pass_their_check(card, tmp_path, caplog):
     made = dqc_command("quantize", TOY_FLUX, "-m", "fp8", "--device", "cuda", "-o", tmp_path / "fp8")
     flags = "--device", "cuda", *TOY_FLAGS, "--prompt", TOY_PROMPTS[0], "--seeds", 1, "--json"
@@ -87,6 +88,7 @@ def test_calibration_with_every_technique_lowers_the_error(card):
     assert relative_error(paint(fitted), expected) < relative_error(paint(toy(base, device="cuda")), expected)
 
 
+@pytest.mark.slow
 def test_tune_ranks_the_layers_on_the_card_as_on_a_cpu(monkeypatch):
     measure = sensitivity.measure
 

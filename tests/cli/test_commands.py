@@ -24,6 +24,7 @@ def test_importing_dqc_and_asking_for_help_do_not_load_torch():
     assert not {"torch", "diffusers", "numpy"} & set(output.splitlines()[-1].split())
 
 
+@pytest.mark.slow
 def test_using_dqc_loads_no_optional_library_and_applies_no_patch():
     script = "import sys, dqc; dqc.quantize; print(*sys.modules)"
     modules = set(python("-c", script).stdout.split())

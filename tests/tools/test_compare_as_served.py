@@ -114,7 +114,7 @@ def test_a_checkpoint_runs_in_the_dtype_that_it_loads_in(tmp_path):
 def test_an_editing_pipeline_with_no_picture_names_the_flag():
     pipe = diffusers.QwenImageEditPlusPipeline(None, None, None, None, None, toy().transformer)
     rows = [{"prompt": "a", "image": Image.new("RGB", (64, 64))}, "b"]
-    with pytest.raises(dqc.DqcError, match=r"sample 2 has none\. Pass --image"):
+    with pytest.raises(dqc.DqcError, match=r"needs the argument image\. Pass --image FILE, or give each prompt one"):
         dqc.compare(pipe, "int8", rows)
 
 

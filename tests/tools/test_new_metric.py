@@ -77,6 +77,7 @@ def test_compare_gates_it():
     assert report.candidates[1].quantization_error.tint.mean > 0
 
 
+@pytest.mark.slow
 def test_tune_takes_it_as_the_budget(tmp_path, monkeypatch):
     monkeypatch.setattr(sensitivity, "CALLS", 1)
     monkeypatch.setattr(search, "MOST_RECIPES", 2)

@@ -7,7 +7,6 @@ import typer
 import dqc
 from dqc.checkpoint.foreign.layouts import LAYOUTS
 from dqc.cli.main import app
-from dqc.generation.sampling import NEEDS_PICTURE
 from dqc.io.cache import Cache
 from dqc.io.words import Network, Offload
 from dqc.planning.recipe import METHOD_NAMES, Granularity, ScaleRounding
@@ -79,9 +78,3 @@ def test_no_typed_value_is_dropped_or_guessed(words, message):
     result = dqc_command(*words.split())
     assert result.exit_code == 2
     assert message in result.stderr
-
-
-def test_a_picture_is_asked_for_only_where_the_pipeline_cannot_do_without():
-    editing = ("QwenImageEditPlus", "LTX2ImageToVideo", "FluxFill", "StableDiffusionInstructPix2Pix", "Kandinsky5I2V")
-    either = ("QwenImage21", "Kandinsky6TI2VA", "FluxKontext", "Flux2")
-    assert tuple(name for name in (*editing, *either) if NEEDS_PICTURE.search(f"{name}Pipeline")) == editing

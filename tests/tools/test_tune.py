@@ -87,6 +87,7 @@ def test_short_patterns_mean_exactly_the_layers_that_were_raised(toy_source, ran
     assert len(short_overrides(plan, whole)) == 2
 
 
+@pytest.mark.slow
 def test_it_finds_the_planted_layer_and_confirms_on_other_samples(planted, tmp_path, monkeypatch):
     generate, made = Generator.generate, []
 

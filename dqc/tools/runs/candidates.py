@@ -50,7 +50,6 @@ def find_reference(
         model = LiveModel(REFERENCE, given)
     description = model.describe()
     chosen = model.sampling(prompts=prompts, **dict(sampling))
-    chosen.require_input_pictures()
     return model, Conditions(
         chosen,
         parse_device(loading.device or description.device or ranks.device()),

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import inspect
+import sys
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -15,12 +18,12 @@ from dqc.errors import DqcError, warn_once
 from dqc.models.request import NoiseLevel, Request, Step
 
 Sigmas = Tensor | Sequence[float] | Sequence[Sequence[float]]
-MOST_UNFINISHED = 1024
+MOST_UNFINISHED = 64
 
 
 @dataclass(eq=False)
 class _UnnamedLoop:
-    """One that passes no request, so that only the step which it takes next can identify it."""
+    """One that passes no request, so that the step which it takes next must identify it."""
 
     # (index, total)
     next_step: tuple[int, int]
@@ -28,7 +31,9 @@ class _UnnamedLoop:
     first_seen: int
     last_seen: int = 0
     request: Request = field(default_factory=Request)
-    # Once it has waited for the same step as another, it may be either, and keeps no history.
+    # The generator that took its last step, if one did. That tells it from others which wait for the same step.
+    generator: FrameType | None = None
+    # It may have been taken for another, and so keeps no history.
     is_confused: bool = False
 
 
@@ -44,11 +49,13 @@ def denoising_step(
 
     `sigmas` are the loop's `total + 1` noise levels, or a row of them for each of the denoiser's outputs. Give them if
     each step adds the output times the change in level, as Euler's does: the step cache then corrects its predictions.
-    Loops that take turns in one thread, or that move between threads, each pass a `dqc.Request()` of their own. With
-    one, a step may be entered once for each `branch` of guidance, in any order.
+    Each thread, task or generator may run a loop. Loops that take turns in any other way each pass a `dqc.Request()`.
+    With one, a step may be entered once for each `branch` of guidance, in any order.
     """
     step = Step(index, total, index, _noise_levels(sigmas, index, total), branch)
-    with _named(request, step) as request, request.running():
+    caller = sys._getframe(2)  # Past contextlib's.
+    generator = caller if caller.f_code.co_flags & inspect.CO_GENERATOR else None
+    with _named(request, step, generator) as request, request.running():
         request.advance(step)
         yield
 
@@ -66,37 +73,39 @@ def _noise_levels(sigmas: Sigmas | None, index: int, total: int) -> tuple[NoiseL
 
 
 @contextmanager
-def _named(request: Request | None, step: Step) -> Iterator[Request]:
+def _named(request: Request | None, step: Step, generator: FrameType | None) -> Iterator[Request]:
     if request:
         yield request
         return
-    loop = _take_unnamed(step)
+    loop = _take_unnamed(step, generator)
     yield loop.request
-    if step.index < step.total - 1:
-        loop.next_step, loop.last_seen = (step.index + 1, step.total), next(_clock)
-        _keep_unnamed(loop)
-    else:  # Those that took no step during all of this loop were given up.
+    if step.index >= step.total - 1:  # Those that took no step during all of this loop were given up.
         _unfinished.set(tuple(other for other in _unfinished.get() if other.last_seen > loop.first_seen))
+        return
+    loop.next_step, loop.last_seen, loop.generator = (step.index + 1, step.total), next(_clock), generator
+    loops = *_unfinished.get(), loop
+    if loop.is_confused or len(loops) > MOST_UNFINISHED:
+        _confuse([loop] if len(loops) <= MOST_UNFINISHED else loops)
+    _unfinished.set(loops[-MOST_UNFINISHED:])
 
 
-def _take_unnamed(step: Step) -> _UnnamedLoop:
-    for loop in reversed(_unfinished.get()):
-        if loop.next_step == (step.index, step.total):
-            _unfinished.set(tuple(other for other in _unfinished.get() if other is not loop))
-            return loop
-    return _UnnamedLoop((step.index, step.total), first_seen=next(_clock))
+def _take_unnamed(step: Step, generator: FrameType | None) -> _UnnamedLoop:
+    waiting = [loop for loop in _unfinished.get() if loop.next_step == (step.index, step.total)]
+    waiting = [loop for loop in waiting if generator and loop.generator is generator] or waiting
+    if not waiting:
+        return _UnnamedLoop((step.index, step.total), first_seen=next(_clock))
+    if len(waiting) > 1:
+        _confuse(waiting)
+    _unfinished.set(tuple(loop for loop in _unfinished.get() if loop is not waiting[-1]))
+    return waiting[-1]
 
 
-def _keep_unnamed(loop: _UnnamedLoop) -> None:
-    loops = (*_unfinished.get(), loop)[-MOST_UNFINISHED:]
-    twins = [other for other in loops if other.next_step == loop.next_step]
-    if len(twins) > 1 or loop.is_confused:
+def _confuse(loops: Sequence[_UnnamedLoop]) -> None:
+    for loop in loops:
         if loop.request.history:
             warn_once(
                 "Two unfinished loops in one thread wait for the same step, so the step cache cannot tell them apart, "
                 "and computes the rest of their steps. Give each a dqc.Request(), and pass that to dqc.denoising_step."
             )
-        for twin in twins:
-            twin.is_confused = True
-            twin.request.history.clear()
-    _unfinished.set(loops)
+        loop.is_confused = True
+        loop.request.history.clear()

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor, wait
+from itertools import accumulate, islice
 
 import pytest
 import torch
@@ -41,6 +42,16 @@ def euler(model, start, **keys):
         yield latents
 
 
+def euler_by_calls(model, start, **keys):
+    """As a server steps its requests: nothing but `keys` says whose step a call is."""
+
+    def step(latents, index):
+        with dqc.denoising_step(index, TOTAL, **keys):
+            return latents + (SIGMAS[index + 1] - SIGMAS[index]) * model(latents, SIGMAS[index])
+
+    return islice(accumulate(range(TOTAL), step, initial=torch.full((4,), float(start))), 1, None)
+
+
 def last(loop):
     return list(loop)[-1]
 
@@ -74,11 +85,16 @@ def take_turns(loops, order):
     return [results[number] for number in range(len(loops))]
 
 
-@given(st.lists(st.integers(0, 2), max_size=3 * TOTAL))
-def test_loops_with_requests_take_turns_in_any_order_and_get_what_they_get_alone(order):
+@given(st.lists(st.integers(0, 2), max_size=3 * TOTAL), st.booleans())
+def test_generators_and_requests_take_turns_in_any_order_and_get_what_they_get_alone(order, are_generators):
+    def loop(start):
+        if are_generators:
+            return euler(model, start, sigmas=SIGMAS)
+        return euler_by_calls(model, start, sigmas=SIGMAS, request=dqc.Request())
+
     model, starts = cached(Flow()), (1, -50, 7)
-    alone = [last(euler(model, start, sigmas=SIGMAS)) for start in starts]
-    together = take_turns([euler(model, start, sigmas=SIGMAS, request=dqc.Request()) for start in starts], order)
+    alone = [last(loop(start)) for start in starts]
+    together = take_turns(list(map(loop, starts)), order)
     assert all(map(torch.equal, together, alone))
     assert model.calls == 2 * 3 * 5
 
@@ -86,21 +102,21 @@ def test_loops_with_requests_take_turns_in_any_order_and_get_what_they_get_alone
 @given(st.lists(st.integers(0, 2), max_size=3 * TOTAL))
 def test_loops_without_requests_never_get_each_others_history(order):
     model, starts = cached(Flow()), (1, -500, 70_000)
-    together = take_turns([euler(model, start, sigmas=SIGMAS) for start in starts], order)
+    together = take_turns([euler_by_calls(model, start, sigmas=SIGMAS) for start in starts], order)
     for start, result in zip(starts, together, strict=True):
         assert relative_error(result, last(euler(Flow(), start))) < 0.1
 
 
 def test_loops_that_cannot_be_told_apart_say_what_would_make_them_fast(caplog):
     model = cached(Flow())
-    take_turns([euler(model, 1), euler(model, 2)], [])
+    take_turns([euler_by_calls(model, 1), euler_by_calls(model, 2)], [])
     assert model.calls == 2 * TOTAL
     assert "dqc.Request()" in caplog.text
 
 
 def test_tasks_of_one_event_loop_need_no_requests():
     async def serve(start):
-        for latents in euler(model, start):  # noqa: B007
+        for latents in euler_by_calls(model, start):  # noqa: B007
             await asyncio.sleep(0)
         return latents
 

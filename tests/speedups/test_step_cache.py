@@ -181,9 +181,7 @@ def test_a_loop_of_ones_own_predicts_every_output_and_forgets_an_abandoned_run()
     model = cached(Curves(), [0, 1, -1])
     list(own_loop(model, torch.full((3,), 9.0), range(3)))
     torch.testing.assert_close(list(own_loop(model, torch.ones(3))), list(own_loop(Curves(), torch.ones(3))))
-    assert model.calls == 2 + 5  # From step 3 on, it may have been the first loop that went on.
-    list(own_loop(model, torch.ones(3)))
-    assert model.calls == 2 + 5 + 3
+    assert model.calls == 2 + 3
 
 
 def test_a_call_that_another_library_put_back_is_watched_again(monkeypatch):

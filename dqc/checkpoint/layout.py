@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dqc.errors import DqcError
 from dqc.layers import quant_layers
 from dqc.models.classes import CONFIG_KEY
+from dqc.models.time_table import has_time_table
 from dqc.quant_methods import Fields, QuantSpec
 from dqc.speedups import SPEEDUPS, States, parse_states, states_of
 
@@ -38,7 +39,7 @@ class QuantizationConfig:
     @classmethod
     def of(cls, model: nn.Module) -> QuantizationConfig | None:
         layers, speedups = quant_layers(model), states_of(model)
-        if not layers and not speedups:
+        if not (layers or speedups or has_time_table(model)):
             return None
         # FP32 islands may be among the layers, so the narrowest dtype is the model's.
         dtypes = {layer.compute_dtype for layer in layers.values()} or {own.dtype for own in model.parameters()}

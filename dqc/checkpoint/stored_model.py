@@ -12,6 +12,7 @@ from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
 from dqc.errors import DqcError
 from dqc.models.classes import CONFIG_KEY
+from dqc.models.time_table import ROWS_KEY
 from dqc.speedups import States, parse_states
 
 
@@ -46,7 +47,7 @@ class StoredModel:
 
     @property
     def needs_dqc(self) -> bool:
-        return self.quantization is not None or self.converted_dtype is not None or bool(self.speedups)
+        return bool(self.quantization or self.converted_dtype or self.speedups or ROWS_KEY in self.config)
 
     @property
     def dtype(self) -> torch.dtype:

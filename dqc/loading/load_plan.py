@@ -27,6 +27,7 @@ from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
 from dqc.loading.stream import Stream
 from dqc.models import classes
 from dqc.models.inventory import weighted_layers
+from dqc.models.time_table import has_time_table
 from dqc.plan import ComponentSize, Plan
 from dqc.planning import convert
 from dqc.planning.description import describe
@@ -158,6 +159,8 @@ def _require_exportable(layout: Layout, choices: Choices, models: dict[str, nn.M
     for component, states in choices.speedups.items():
         apply_states(models[component], states)
     require_no_speedups(models, f"The format {layout.name}")
+    if any(map(has_time_table, models.values())):
+        raise DqcError(f"The format {layout.name} cannot hold a pruned model's table of the time. Write --format dqc.")
     if any(stored.quantization for stored in source.models.values()) or not choices.selection:
         raise DqcError(f"The format {layout.name} is written from unquantized weights, with a method. Name those.")
 

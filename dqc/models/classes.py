@@ -17,6 +17,7 @@ from torch import nn
 from dqc.errors import DqcError, first_line
 from dqc.models import structure
 from dqc.models.tables import DeferredTables
+from dqc.models.time_table import ROWS_KEY, install_time_table
 
 CONFIG_KEY = "quantization_config"
 # Several times the largest real models. A config's layer count alone could otherwise fill the memory.
@@ -104,7 +105,10 @@ def _construct(model_class: Any, config: dict[str, Any], dtype: torch.dtype) -> 
     config = {key: copy.deepcopy(value) for key, value in config.items() if key != CONFIG_KEY}
     with init_empty_weights(), default_dtype(dtype), _bounded_module_count():
         if library_of(model_class) == "diffusers":
-            return model_class.from_config(config)
+            model = model_class.from_config(config)
+            if ROWS_KEY in config:
+                install_time_table(model, config[ROWS_KEY])
+            return model
         config_class = model_class.config_class
         decoded = config_class._decode_special_floats(config)  # Such as {"__float__": "Infinity"}.
         return model_class._from_config(config_class.from_dict(decoded), dtype=dtype)

@@ -16,6 +16,7 @@ from dqc.models.fusions import fused_parts
 from dqc.models.inventory import other_tensors, weighted_layers
 from dqc.models.patterns import Patterns
 from dqc.models.roles import Role, role_of
+from dqc.models.time_table import has_time_table
 from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
@@ -147,6 +148,8 @@ class _Rules:
             return "its weight is shared"
         if 0 in layer.weight.shape:  # type: ignore[operator]
             return "its weight is empty"
+        if role is Role.MODULATION and has_time_table(self.model):
+            return "it reads a table of the time, and is small already"
         is_named = not self.named.isdisjoint({name, qualified(self.component, name)})
         if structure.is_fp32_island(self.model, name) and not is_named:
             return "the model keeps it in FP32"

@@ -16,7 +16,7 @@ import torch
 from dqc.checkpoint.foreign import comfy, layers, layouts, modelopt, renaming
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig, tied_names
-from dqc.checkpoint.lazy_tensors import reshaped, runs_of
+from dqc.checkpoint.lazy_tensors import mapped, reshaped, runs_of
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype, read_metadata, some_names
 from dqc.errors import DqcError
@@ -24,12 +24,17 @@ from dqc.io.text import parse_json
 from dqc.layers import REPLACEMENTS
 from dqc.models import classes, structure
 from dqc.models.classes import CONFIG_KEY
+from dqc.models.time_table import ROWS_KEY, with_negatives
+
+TIME_TABLE = "adaln_t_table"
 
 
 def read_model(
     tensors: Tensors, model_class: Any, config: dict[str, Any], origin: Path, prefix: str = ""
 ) -> StoredModel:
     """`origin` is a model's folder or a single file, and `prefix` that of a bundle's part."""
+    if table := next((name for name in tensors if name.endswith(TIME_TABLE)), None):
+        tensors, config = _with_time_table(tensors, config, table)
     model = classes.build_on_meta(model_class, config, stored=tensors)
     weights = decode(tensors, config, origin, is_weight_only=classes.library_of(model_class) == "transformers")
     named, overlooked = renaming.with_model_names(weights, model, prefix)
@@ -75,6 +80,21 @@ def decode(tensors: Tensors, config: dict[str, Any], origin: Path, is_weight_onl
     if len(own) == len(tensors) and layers.quantized_layers(own) and (stated := _config_in_header(origin)):
         return layers.decode(own, layouts.layer_reader(stated, own, origin))
     return layers.decode(own, comfy.ComfyLayers.of(tensors, is_weight_only).read)
+
+
+def _with_time_table(tensors: Tensors, config: dict[str, Any], table: str) -> tuple[Tensors, dict[str, Any]]:
+    """A pruned MiniMax-H3, as `TimeTable` runs it."""
+    modulations = {name: tensor for name, tensor in tensors.items() if name.endswith("adaln_proj.linear.weight")}
+    if any(len(part.shape) != 2 or part.dtype.itemsize < 2 for part in (tensors[table], *modulations.values())):
+        raise DqcError(
+            f"The {TIME_TABLE} of {tensors[table].path}, or a layer that reads it, is no unquantized matrix. "
+            "Use a file that keeps those in 16 or 32 bits."
+        )
+    rows, coordinates = tensors[table].shape
+    renamed = {name.replace(TIME_TABLE, "time_embedder.table"): tensor for name, tensor in tensors.items()}
+    for name, weight in modulations.items():
+        renamed[name] = mapped(weight, with_negatives, weight.dtype, (weight.shape[0], 2 * weight.shape[1]))
+    return renamed, config | {ROWS_KEY: rows, "time_embed_dim": 2 * coordinates}
 
 
 def _config_in_header(origin: Path) -> Any:

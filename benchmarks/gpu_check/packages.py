@@ -12,6 +12,7 @@ FOR_THE_CHECK = ("pytest", "hypothesis", "pytest-xdist", "torchao")
 ESSENTIAL = (
     *("accelerate", "diffusers", "filelock", "fsspec", "huggingface-hub", "numpy", "pillow", "platformdirs", "psutil"),
     *("pydantic", "pydantic-core", "safetensors", "torch", "transformers", "xxhash"),
+    *("fasteners", "lazy-loader", "nvidia-ml-py", "regex"),
 )
 
 

@@ -20,8 +20,10 @@ from dqc.quant_methods import METHODS
 from dqc.tools.environment import describe_environment
 
 # For FLUX.1-dev on an H100.
-LINEARS = Targets(eager_speedup=1.2, compiled_ms=85, over_torchao=1.15)
+LINEARS = Targets(eager_speedup=1.2, compiled_ms=80, over_torchao=1.15)
 WITH_ATTENTION = Targets(compiled_speedup=2.3)
+# For Wan 14B. Its blocks are alike, and all 40 would take seconds for each call.
+VIDEO, VIDEO_BLOCKS = Targets(compiled_speedup=1.5), 4
 # Trellis coding runs on the CPU, and would take minutes for all of FLUX.
 TRELLIS_BLOCKS = 3
 # Before its time limit, a part prints where its threads are.
@@ -38,6 +40,8 @@ def rows_of(part: str, toy: bool, folder: Path) -> Iterator[Row]:
         yield from StepTimer(toy, folder, TRELLIS_BLOCKS).ours({"method": "w4a8"}, Targets())
     elif part == "attention":
         yield from StepTimer(toy, folder).ours({"method": "fp8", "attention": "fp8"}, WITH_ATTENTION)
+    elif part == "wan":
+        yield from StepTimer(toy, folder, VIDEO_BLOCKS, "wan").ours({"method": "fp8", "attention": "fp8"}, VIDEO)
     elif part == "more":
         timer = StepTimer(toy, folder)
         yield from timer.unquantized()

@@ -1,4 +1,4 @@
-"""Time one denoising step of a FLUX.1-dev with random weights, each contender in turns with BF16 eager."""
+"""Time one denoising step of a FLUX.1-dev or a Wan with random weights, each contender in turns with BF16 eager."""
 
 from __future__ import annotations
 
@@ -45,11 +45,11 @@ class Targets:
 class StepTimer:
     """Only the baseline and one contender are on the card at a time."""
 
-    def __init__(self, toy: bool, folder: Path, blocks: int | None = None) -> None:
+    def __init__(self, toy: bool, folder: Path, blocks: int | None = None, model: str = "flux") -> None:
         self.toy, self.folder, self.device = toy, folder, best_device()
         if not toy and blocks is None and (free := torch.cuda.mem_get_info()[0]) < WHOLE_MODEL_BYTES:
             blocks = ALL_BLOCKS * free // WHOLE_MODEL_BYTES
-        name, self.is_whole = "flux-tiny" if toy else "flux", blocks is None and not toy
+        name, self.is_whole = "flux-tiny" if toy else model, blocks is None and not toy
         self.workload = ARCHITECTURES[name].build(name, self.device, torch.bfloat16, None if toy else blocks)
         self.baseline = self.workload.forward(self.workload.model, torch.bfloat16)
         self.expected = self.baseline().cpu()

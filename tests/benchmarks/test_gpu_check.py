@@ -83,7 +83,7 @@ def test_every_willing_kernel_gets_a_row_on_a_card(tmp_path):
     assert all(row["× BF16"] > 0 and not row["failure"] for row in rows)
 
 
-@pytest.mark.parametrize("part", ["attention", "trellis", "more"])
+@pytest.mark.parametrize("part", ["attention", "wan", "trellis", "more"])
 def test_the_other_parts_run_at_toy_size(part, tmp_path, monkeypatch):
     monkeypatch.setattr("dqc.compile_blocks", lambda model, **options: None)
     monkeypatch.setattr("benchmarks.gpu_check.steps.ROUNDS", 1)

@@ -33,18 +33,19 @@ def _emulation(rows: Sequence[LayerPlan], device: torch.device) -> Iterator[str]
 
 
 def _slowness(rows: Sequence[LayerPlan], device: torch.device) -> Iterator[str]:
-    times: defaultdict[str, list[float]] = defaultdict(list)
+    timed: defaultdict[str, list[LayerPlan]] = defaultdict(list)
     for row in rows:
         if row.relative_time is not None:
-            times[row.label].append(row.relative_time)
-    for label, all_times in times.items():
-        if not (slow := [time for time in all_times if time > SLOWER]):
+            timed[row.label].append(row)
+    for label, layers in timed.items():
+        if not (slow := [row.relative_time for row in layers if row.relative_time and row.relative_time > SLOWER]):
             continue
         factors = " to ".join(dict.fromkeys(f"{time:.1f}" for time in (min(slow), max(slow))))
-        cure = "They would be faster under `ignore`"
-        if (method := recommended_method(device)) not in (None, label):
+        cure, method = "They would be faster under `ignore`", recommended_method(device)
+        # Modulation is weight-only under every method.
+        if method not in (None, label) and any(row.role is not Role.MODULATION for row in layers):
             cure += f", and are likely to be in {method}"
         yield (
-            f"{label}: {len(slow)} of {len(all_times)} layers take {factors}× as long as unquantized on this device. "
+            f"{label}: {len(slow)} of {len(layers)} layers take {factors}× as long as unquantized on this device. "
             f"{cure}. `dqc doctor` times each method."
         )

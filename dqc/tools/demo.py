@@ -84,7 +84,7 @@ def time_real_block(device: torch.device) -> str:
         return f"{workload.description} could not be timed in {method}. {quantized.failure}"
     return (
         f"{workload.description} runs {quantized.speedup[dense.name]:.2f}× as fast in {method} as in {dense.name} on "
-        f"this machine, eagerly, and its output is off by {quantized.relative_error:.1%}. `dqc bench` times more."
+        f"this machine, eagerly, and its output is off by {quantized.relative_error:.2%}. `dqc bench` times more."
     )
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 from collections import Counter
 from itertools import islice
@@ -57,7 +56,7 @@ def read_table(text: str) -> list[tuple[str, dict[str, str]]]:
     header = max(headers, key=lambda header: header.merit)
     if twice := [name for name, count in Counter(filter(None, header.names)).items() if count > 1]:
         raise ValueError(f"two columns are called {twice[0]!r}. Rename one.")
-    reader, lines = _reader(text, header.delimiter, strict=True), text.split("\n")
+    reader = _reader(text, header.delimiter, strict=True)
     try:
         rows = [(reader.line_num, cells) for cells in islice(reader, MAX_ROWS + 1)]
     except csv.Error as error:
@@ -66,6 +65,7 @@ def read_table(text: str) -> list[tuple[str, dict[str, str]]]:
         ) from error
     if len(rows) > MAX_ROWS:
         raise ValueError(f"there are more rows than the limit of {MAX_ROWS}. Split them.")
+    lines = text.split("\n")
     above, below = rows[: header.row], [(line, cells) for line, cells in rows[header.row + 1 :] if _filled(cells)]
     if header.prompt not in STRONG_NAMES and _may_be_data(header, [cells for _, cells in above], [c for _, c in below]):
         raise ValueError(
@@ -109,7 +109,8 @@ def _reader(text: str, delimiter: str, strict: bool = False) -> Any:
     # Tab-separated exports such as PartiPrompts leave quotes as they are, even at the start of a cell.
     literal = delimiter == "\t" and re.search(r'(?m)(^|\t)"(?!(?:[^"]|"")*+"(\t|$))', text)
     quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
-    return csv.reader(io.StringIO(text), delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
+    lines = (match[0] for match in re.finditer(r".*\n|.+", text))  # A StringIO would take four bytes a character.
+    return csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=True, strict=strict)
 
 
 def _possible_headers(text: str, delimiter: str) -> list[_Header]:

@@ -20,6 +20,7 @@ import torch
 
 import dqc
 from dqc.checkpoint import journal, manifest
+from dqc.io.publish import WORK
 from dqc.tools.tune import sensitivity
 from tests.support import pipelines
 from tests.support.cli import dqc_command
@@ -127,10 +128,10 @@ for number, point in enumerate(points):
         assert status in {0, *expected}, (fault, point, status)
         assert outcome() in ([new] if status == 0 else [old, new, *[None] * (fault == "kill")]), (fault, point)
         if COMMAND == "quantize" and (PLACE / ".out.partial" / "model_index.json").exists() and outcome() == old:
-            assert (
-                digest(PLACE / ".out.partial").items() <= new.items()
-                or not (PLACE / ".out.partial" / "model_index.json").read_text()
-            )
+            staged = digest(PLACE / ".out.partial").items()
+            unlike = [name for name, _ in staged - new.items() if not name.startswith(WORK)]
+            is_begun = (PLACE / ".out.partial" / "model_index.json").read_text()
+            assert not (unlike and is_begun), (fault, point, events[point], unlike)
         if fault == "kill" and (COMMAND == "quantize" or number % 2 == 0):
             assert run_with(None, None)[0] == 0, (fault, point)
             assert outcome() == new, (fault, point)

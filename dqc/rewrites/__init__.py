@@ -1,0 +1,1 @@
+"""Changes of a model's structure that keep its function."""

@@ -18,6 +18,7 @@ from dqc.backends import parse_pin
 from dqc.checkpoint.foreign import omni_names
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.errors import DqcError
+from dqc.integrations.servers import require_alike, require_servable
 from dqc.integrations.vllm.linear import DqcLinearMethod, PlainLinearMethod
 from dqc.models import structure
 from dqc.models.patterns import Patterns
@@ -49,13 +50,7 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         self.pin = parse_pin(backend)
         # Of the layers that the server has asked about.
         self._offered: set[str] = set()
-        specs = [setting.spec for setting in (self.recipe, *self.recipe.overrides.values())]
-        if any(spec.is_calibrated for spec in specs if spec):
-            raise DqcError("A server cannot calibrate. Run `dqc quantize` with this recipe, and serve its checkpoint.")
-        if self.recipe.components:
-            raise DqcError(
-                "A server cannot apply `components`. Run `dqc quantize` with this recipe, and serve its checkpoint."
-            )
+        require_servable(self.recipe)
         _refuse_what_needs_steps(bool(self.recipe.wide_steps), self.recipe.speedups)
         self.has_attention = self.recipe.attention != "none"
 
@@ -93,14 +88,7 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         count = len(getattr(layer, "output_partition_sizes", [None]))
         names = omni_names.checkpoint_names(prefix, count, self.packed_modules_mapping)
         specs = [self._spec_of(spellings) for spellings in names]
-        if len({spec and spec.uncalibrated() for spec in specs}) > 1:
-            parts = (
-                f"{own[0]} is {spec.label if spec else 'unquantized'}" for own, spec in zip(names, specs, strict=True)
-            )
-            raise DqcError(
-                f"{', '.join(parts)}, but the server fuses them into {prefix}. Treat them alike; "
-                "`dqc tune --fused` finds a recipe that does."
-            )
+        require_alike(prefix, [spellings[0] for spellings in names], specs)
         if specs[0] is None:
             return PlainLinearMethod(prefix)
         is_stored = isinstance(self, StoredConfig)

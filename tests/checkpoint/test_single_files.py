@@ -11,7 +11,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 import dqc
-from dqc.checkpoint.foreign.renaming import trace
+from dqc.checkpoint.foreign.tracing import trace
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.tensor_files import HeldTensor

@@ -1,25 +1,25 @@
-"""From an original checkpoint's names and fused layers to diffusers' or transformers', by diffusers' converters.
+"""From an original checkpoint's names and fused layers to diffusers' or transformers'.
 
-A converter gets tensors on `meta`, and each operation on them is noted. What it returns becomes tensors that read the
-right parts of the file when asked. A view needs no note: its storage and offset say what it shows.
+The family's table comes first. diffusers' converters read the other families, and older spellings.
 """
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from importlib import import_module
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from dqc.checkpoint.configs import with_current_names
+from dqc.checkpoint.foreign.tracing import Converted, Converter, in_proportion, on_meta, trace
 from dqc.checkpoint.foreign.weights import Tensors
 from dqc.checkpoint.layout import tied_names
-from dqc.checkpoint.lazy_tensors import Computed, Run, reshaped, splice
+from dqc.checkpoint.lazy_tensors import Run, reshaped, splice
+from dqc.checkpoint.maker_names import MakerTensors, Rows, family_of, matches, spellings
 from dqc.checkpoint.tensor_files import HeldTensor, ReadableTensor, some_names
 from dqc.errors import DqcError, first_line
 
@@ -28,7 +28,6 @@ DENOISER_PREFIX = "model.diffusion_model."
 _WRAPPER = re.compile(r"((model|diffusion_model|module|_orig_mod|net|transformer|unet|control_model)\.)*")
 # ComfyUI saves FLUX's RMSNorm scales as weights.
 _RESAVED_NORM = re.compile(r"(?<=\.norm\.)(query|key)_norm\.weight$")
-Converter = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
 class MisfitError(DqcError):
@@ -42,6 +41,15 @@ def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converte
     for candidate in (own, bare):
         if not (fewest := _missing(named := with_current_names(model, candidate), model)):
             return Converted(named, [])
+    complete = None
+    for table in spellings(model):
+        by_table = _by_table(bare, table, model)
+        if missing := _missing(by_table.tensors, model):
+            fewest = min(fewest, missing, key=len)
+        elif not by_table.overlooked:
+            return by_table
+        else:  # The converter may know that the spare tensors can go.
+            complete = by_table
     problem = f"it lacks {some_names(fewest)}"
     if convert := _converter(model):
         # Some converters need a prefix, and others fail at one.
@@ -56,7 +64,38 @@ def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converte
                 return Converted(named, [name.removeprefix(wanted) for name in overlooked])
             if len(missing) < len(fewest):
                 fewest, problem = missing, f"it lacks {some_names(missing)}"
-    raise misfit(tensors, model, problem)
+    if complete is None:
+        raise misfit(tensors, model, problem)
+    return complete
+
+
+def _by_table(tensors: Tensors, table: MakerTensors, model: Any) -> Converted:
+    family, state = family_of(type(model)), model.state_dict()
+    assert family is not None
+    named: Tensors = {}
+    for makers_name in filter(tensors.__contains__, table):
+        stored, parts = tensors[makers_name], table[makers_name]
+        if len(parts) > 1:
+            named |= _split(stored, parts)
+        elif matches(family.flattened, makers_name) and stored.numel == state[parts[0].name].numel():
+            named[parts[0].name] = reshaped(stored, state[parts[0].name].shape)
+        else:
+            named[parts[0].name] = stored
+    known = (family.discarded, *family.split_off.values())
+    spare = [name for name in tensors if name not in table and not any(matches(rule, name) for rule in known)]
+    return Converted(named, sorted(spare))
+
+
+def _split(fused: ReadableTensor, parts: Sequence[Rows]) -> Tensors:
+    """In the model's proportions, since the file's rows may be padded. Shapes are checked later."""
+    rows, *row_shape = fused.shape or (1,)
+    width = math.prod(row_shape)
+    edges = accumulate(in_proportion([part.stop - part.start for part in parts], rows), initial=0)
+    runs: dict[str, list[Run]] = {}
+    for part, (first, end) in sorted(zip(parts, pairwise(edges), strict=True)):
+        runs.setdefault(part.name, []).append(Run(fused, first * width, end * width))
+    heights = {name: sum(run.stop - run.start for run in its_runs) // width for name, its_runs in runs.items()}
+    return {name: splice(runs[name], (height, *row_shape)) for name, height in heights.items()}
 
 
 def misfit(tensors: Tensors, model: Any, problem: str) -> MisfitError:
@@ -126,87 +165,3 @@ def _from_diffusers(module: str, name: str) -> Any:
         raise DqcError(
             f"This diffusers has no {name}, which dqc needs for single files. Upgrade dqc, or downgrade diffusers."
         ) from error
-
-
-class Converted(NamedTuple):
-    tensors: Tensors
-    # Those that the converter neither used nor took out of the state dict to discard.
-    overlooked: list[str]
-
-
-def on_meta(tensors: Tensors) -> dict[str, Tensor]:
-    return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in tensors.items()}
-
-
-@torch.inference_mode(False)  # In that mode, nothing counts a tensor's changes.
-def trace(convert: Converter, tensors: Tensors) -> Converted:
-    state = on_meta(tensors)
-    tracer = _Tracer({blank.untyped_storage(): _Origin(tensors[name], {name}) for name, blank in state.items()})
-    path = next(iter(tensors.values())).path
-    with tracer:
-        outputs = convert(state)
-    converted = {name: tracer.lazy(t) if t.is_meta else HeldTensor.of(path, t) for name, t in outputs.items()}
-    left, used = (tracer.names(list(group.values())) for group in (state, outputs))
-    return Converted(converted, sorted(left - used))
-
-
-class _Origin(NamedTuple):
-    """What fills a storage, and the names of the file's tensors that it is made from."""
-
-    values: ReadableTensor
-    names: set[str]
-
-
-class _Tracer(TorchFunctionMode):
-    def __init__(self, origins: dict[torch.UntypedStorage, _Origin]) -> None:
-        self.origins = origins
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.split and not isinstance(args[1], int):
-            args = (args[0], _in_proportion(args[1], args[0].shape[(kwargs or {}).get("dim", 0)]), *args[2:])
-        result = func(*args, **(kwargs := kwargs or {}))
-        if isinstance(result, Tensor) and result.is_meta and result.untyped_storage() not in self.origins:
-            result = result.contiguous()
-            names = self.names([args, list(kwargs.values())])
-            self.origins[result.untyped_storage()] = _Origin(self._made_by(func, args, kwargs, result), names)
-        return result
-
-    def lazy(self, view: Tensor) -> ReadableTensor:
-        if view._version:
-            raise ValueError("its converter changes a tensor in place")
-        base, start = self.origins[view.untyped_storage()].values, int(view.storage_offset())
-        if view.dtype != base.dtype:
-            raise ValueError("its converter reinterprets a tensor's bytes")
-        if view.is_contiguous():
-            return splice([Run(base, start, start + view.numel())], view.shape)
-        return _whole(base, view, lambda: base.read(start, base.numel).as_strided(view.shape, view.stride()))
-
-    def names(self, value: Any) -> set[str]:
-        if isinstance(value, list | tuple):
-            return set().union(*map(self.names, value))
-        return self.origins[value.untyped_storage()].names if isinstance(value, Tensor) and value.is_meta else set()
-
-    def _made_by(self, func: Any, args: Any, kwargs: dict[str, Any], result: Tensor) -> ReadableTensor:
-        if func in (Tensor.clone, Tensor.contiguous):
-            return self.lazy(args[0])
-        if func is torch.cat and (*args[1:], kwargs.get("dim", 0))[0] == 0 and len({t.dtype for t in args[0]}) == 1:
-            return splice([Run(part, 0, part.numel) for part in map(self.lazy, args[0])], result.shape)
-
-        def real(value: Any) -> Any:
-            if isinstance(value, list | tuple):
-                return type(value)(map(real, value))
-            return self.lazy(value).whole() if isinstance(value, Tensor) and value.is_meta else value
-
-        any_input = next(iter(self.origins.values())).values
-        return _whole(any_input, result, lambda: func(*real(args), **{k: real(v) for k, v in kwargs.items()}))
-
-
-def _whole(neighbour: ReadableTensor, like: Tensor, compute: Callable[[], Tensor]) -> ReadableTensor:
-    """For a transpose or a sum, where a piece of the result may need all of the inputs."""
-    return reshaped(Computed(neighbour.path, like.dtype, (1, like.numel()), lambda start, stop: compute()), like.shape)
-
-
-def _in_proportion(sizes: Sequence[int], total: int) -> list[int]:
-    """Converters hard-code the published model's width. Others keep its proportions; shapes are checked later."""
-    edges = [edge * total // sum(sizes) for edge in accumulate(sizes, initial=0)]
-    return [end - first for first, end in pairwise(edges)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any
 
 from torch import nn
 
@@ -12,7 +13,7 @@ from dqc.checkpoint.layout import tied_names
 from dqc.checkpoint.lora.keys import Layer, flattened
 from dqc.checkpoint.lora.matrices import MisfitError, matrix_shape
 from dqc.checkpoint.lora.updates import Update
-from dqc.checkpoint.maker_names import Rows, maker_tensors
+from dqc.checkpoint.maker_names import Rows, family_of, matches, spellings
 from dqc.models import classes
 from dqc.models.fusions import FUSED_IN_DIFFUSERS
 
@@ -27,6 +28,8 @@ _RESPELLINGS = {
     r"_processor_": "_",
     r"self_attn_to_(q|k|v|out)$": r"self_attn_\1_proj",
     r"_to_out$": "_to_out_0",
+    # Ideogram 4's trainers name the first of its two denoisers.
+    r"^conditional_transformer_": "",
     # An exporter stripped the letters of "transformer." from the left, and not the prefix.
     r"^sformer_blocks": "transformer_blocks",
 }
@@ -49,11 +52,12 @@ class ModelNames:
         self.row_count = sum(matrix_shape(shape)[0] for shape in self._shapes.values())
         # diffusers' gated layers have the gate's rows second.
         self._gated = {f"{name}.proj" for name, module in model.named_modules() if type(module).__name__ == "SwiGLU"}
-        makers = maker_tensors(model)
+        makers = {name: rows for table in spellings(model) for name, rows in table.items()}
         self.knows_makers_names = bool(makers)
         known = dict(_fusions(own)) | dict(_attention_of_single_blocks(makers)) | makers | own
         self._rows = {self._key(re.sub(r"_norm\.scale$", "_norm.weight", name)): rows for name, rows in known.items()}
         self._rows |= {self._key(name): rows for name, rows in known.items()}
+        self._interleaved = {self._key(name): rows for name, rows in _head_by_head(model, makers)}
 
     def has(self, layer: Layer) -> bool:
         return bool(self._find(layer, "weight"))
@@ -100,7 +104,12 @@ class ModelNames:
         # A parameter such as scale_shift_table belongs to no layer, so it has no suffix.
         suffixes = ("_weight", "_scale", "") if field == "weight" else ("_bias",)
         keys = (stem + suffix for stem in (name, respelled) for suffix in suffixes)
-        return next((self._rows[key] for key in keys if key in self._rows), [])
+        if (key := next(filter(self._rows.__contains__, keys), None)) is None:
+            return []
+        # Nothing but peft's adapter name in its keys tells DiffSynth's files from other trainers'.
+        if key in self._interleaved and any(".default." in entry_key for entry_key in layer.keys):
+            return self._interleaved[key]
+        return self._rows[key]
 
     def _key(self, name: str) -> str:
         return _TEXT_WRAPPERS.sub("", flattened(name)) if self._is_text_model else flattened(name)
@@ -113,6 +122,15 @@ def _fusions(own: dict[str, list[Rows]]) -> Iterator[tuple[str, list[Rows]]]:
             members = [name.replace(f".{parts[0]}.", f".{part}.") for part in parts]
             if f".{parts[0]}." in name and all(member in own for member in members):
                 yield name.replace(f".{parts[0]}.", f".{fused}."), [own[member][0] for member in members]
+
+
+def _head_by_head(model: Any, makers: dict[str, list[Rows]]) -> Iterator[tuple[str, list[Rows]]]:
+    family = family_of(type(model))
+    for name, parts in makers.items():
+        if family and matches(family.interleaved, name):
+            size = model.config.attention_head_dim
+            starts = range(0, parts[0].stop, size)
+            yield name, [Rows(part.name, start, start + size) for start in starts for part in parts]
 
 
 def _attention_of_single_blocks(makers: dict[str, list[Rows]]) -> Iterator[tuple[str, list[Rows]]]:

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from dqc.checkpoint.lora.header import Header
-from dqc.checkpoint.lora.keys import Kind, Layer, Part, group_keys
+from dqc.checkpoint.lora.keys import Kind, Layer, Part, flattened, group_keys
 from dqc.checkpoint.lora.matrices import MisfitError
 from dqc.checkpoint.lora.names import ModelNames
 from dqc.checkpoint.lora.request import Lora
 from dqc.checkpoint.lora.updates import Update, updates_of
-from dqc.checkpoint.maker_names import Rows
+from dqc.checkpoint.maker_names import Rows, family_of, matches
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.tensor_files import HeldTensor, read_header, read_metadata, some_names
 from dqc.errors import DqcError
@@ -25,8 +25,6 @@ from dqc.models import classes
 
 Layers = list[tuple[Layer, list[Update]]]
 _LOADER = "LoraLoaderMixin"
-# Parts of the maker's denoiser that diffusers made components of their own, in LTX-2 and Anima.
-_SPLIT_OFF = ("connectors", "text_conditioner")
 
 
 class LoraFile(NamedTuple):
@@ -52,8 +50,18 @@ def read_lora(lora: Lora, source: Source, names_of: Callable[[str], ModelNames])
         )
     parts: dict[Part, Layers] = {}
     for layer, updates in _with_other_families_names(read, source, names_of):
-        parts.setdefault(layer.part, []).append((layer, updates))
+        parts.setdefault(_part_of(layer, source), []).append((layer, updates))
     return LoraFile(parts, embeddings)
+
+
+def _part_of(layer: Layer, source: Source) -> Part:
+    """diffusers has made components of their own of some parts of the maker's denoiser."""
+    for denoiser in source.denoisers if layer.part is Kind.DENOISER else ():
+        family = family_of(source.models[denoiser].model_class)
+        for component, pattern in family.split_off.items() if family else ():
+            if matches(pattern, flattened(layer.name)):
+                return component
+    return layer.part
 
 
 def refuse(lora: Lora, problems: dict[str, str], component: str | None = None) -> NoReturn:
@@ -127,7 +135,7 @@ def _stand_in(layer: Layer, numbers: Tensor) -> dict[str, Tensor]:
 
 def _converted_rows(state: Mapping[str, Tensor], sample: Layer) -> Iterator[tuple[Layer, list[int]]]:
     path = next(iter(sample.entries.values())).tensor.path
-    for layer in group_keys({key: HeldTensor.of(path, tensor) for key, tensor in state.items()}, _SPLIT_OFF).layers:
+    for layer in group_keys({key: HeldTensor.of(path, tensor) for key, tensor in state.items()}, ()).layers:
         if {"up", "down"} <= layer.entries.keys() and state[layer.entries["down"].key].tolist() == [[1]]:
             yield layer, state[layer.entries["up"].key].flatten().long().tolist()
 

@@ -1,15 +1,20 @@
-"""Which component each part of a LoRA file goes to. A part is left out only if the user aimed the file elsewhere."""
+"""Which component each part of a LoRA file goes to. A part is left out only if the user aimed the file elsewhere.
+
+The one exception is Wan 2.1's image branch. LoRAs that were trained there are published for Wan 2.2, which has none.
+"""
 
 from __future__ import annotations
 
 import hashlib
+import math
+import re
 from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple
 
-from dqc.checkpoint.lora.keys import Kind, Part
+from dqc.checkpoint.lora.keys import Kind, Layer, Part, flattened
 from dqc.checkpoint.lora.matrices import Matrix, MisfitError
 from dqc.checkpoint.lora.merging import Change, ModelChanges
 from dqc.checkpoint.lora.names import ModelNames
@@ -17,13 +22,19 @@ from dqc.checkpoint.lora.reading import Layers, read_lora, refuse
 from dqc.checkpoint.lora.request import Lora, Loras, parse_loras
 from dqc.checkpoint.maker_names import Rows
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.stored_model import StoredModel
 from dqc.checkpoint.tensor_files import some_names
-from dqc.errors import DqcError, suggest
+from dqc.errors import DqcError, suggest, warn_once
 from dqc.models import classes, components
 from dqc.models.components import ALONE
 
 # Two spellings of one change may differ by their storage dtype's rounding.
 _SAME_CHANGE = 0.02
+# In the maker's names and in diffusers', flattened.
+_WAN_IMAGE_BRANCH = re.compile(
+    r"(img_emb|condition_embedder_image_embedder)_.*"
+    r"|blocks_\d+_(cross_attn_(k|v|norm_k)_img|attn2_(add_[kv]_proj|norm_added_k))"
+)
 
 
 @dataclass
@@ -33,6 +44,8 @@ class _Placement:
     changes: dict[str, ModelChanges] = field(default_factory=dict)
     # The same, as people call them: a lone model has no name in its source.
     components: list[str] = field(default_factory=list)
+    # The keys for an image branch that their model lacks.
+    unused: list[str] = field(default_factory=list)
 
 
 def read_changes(loras: Loras | None, source: Source) -> dict[str, ModelChanges]:
@@ -41,6 +54,11 @@ def read_changes(loras: Loras | None, source: Source) -> dict[str, ModelChanges]
     for placement in _place_all(loras, source):
         for component, own in placement.changes.items():
             changes[component] += own
+        if placement.unused:
+            warn_once(
+                f"{placement.lora.path} also changes Wan 2.1's image branch ({some_names(placement.unused)}), which "
+                "this model does not have. The rest is merged."
+            )
     return dict(changes)
 
 
@@ -79,7 +97,7 @@ class _Placer:
                 keys = [key for layer, _ in layers for key in layer.keys]
                 left_out.append(f"a part for the {_label(part)} ({some_names(keys)})")
                 continue
-            fits = {name: fit(layers, self.names_of(models[name]), lora.scale) for name in homes[part]}
+            fits = {name: self._fit(layers, models[name], lora.scale) for name in homes[part]}
             if not (suited := [name for name in fits if not fits[name].problems]):
                 nearest = min(fits, key=lambda name: len(fits[name].problems))
                 refuse(lora, fits[nearest].problems, nearest)
@@ -91,6 +109,7 @@ class _Placer:
                 )
             self._require_unquantized(lora, models[chosen])
             placement.changes.setdefault(models[chosen], []).extend(fits[chosen].changes)
+            placement.unused += fits[chosen].unused
             placement.components = sorted({*placement.components, chosen})
         if not placement.changes:
             raise DqcError(
@@ -105,6 +124,14 @@ class _Placer:
                 "whole pipeline, and embeddings need load_textual_inversion."
             )
         return placement
+
+    def _fit(self, layers: Layers, component: str, strength: float) -> Fit:
+        names = self.names_of(component)
+        rest = [(layer, updates) for layer, updates in layers if not _is_in_image_branch(layer)]
+        if not rest or not _is_wan_22_for_images(self.source.models[component]):
+            return fit(layers, names, strength)
+        unused = tuple(key for layer, _ in layers if _is_in_image_branch(layer) for key in layer.keys)
+        return fit(rest, names, strength)._replace(unused=unused)
 
     def _eligible_models(self, lora: Lora) -> dict[str, str]:
         """The components that the file may go to: name for people -> name in the source."""
@@ -156,10 +183,24 @@ def _names_a_denoiser(component: str) -> bool:
     return components.kind_by_name(component) is components.Kind.DENOISER
 
 
+def _is_in_image_branch(layer: Layer) -> bool:
+    return bool(_WAN_IMAGE_BRANCH.fullmatch(flattened(layer.name)))
+
+
+def _is_wan_22_for_images(stored: StoredModel) -> bool:
+    """It gets its picture as more channels of input, and in no other way."""
+    config = stored.config
+    has_picture = config.get("in_channels", 0) > (config.get("out_channels") or math.inf)
+    has_branch = config.get("image_dim") or config.get("added_kv_proj_dim")
+    return stored.model_class.__name__ == "WanTransformer3DModel" and has_picture and not has_branch
+
+
 class Fit(NamedTuple):
     changes: ModelChanges
     # Key -> why it cannot be merged.
     problems: dict[str, str]
+    # The keys that are left out under a rule.
+    unused: tuple[str, ...] = ()
 
 
 def fit(layers: Layers, names: ModelNames, strength: float) -> Fit:

@@ -98,3 +98,33 @@ def test_the_record_names_the_file_and_not_its_place(wan, file):
     assert describe_loras(f"{file}:0.5@transformer_2", open_source(wan)) == [
         {"file": "lora.safetensors", "sha256": digest, "scale": 0.5, "components": ["transformer_2"]}
     ]
+
+
+@pytest.mark.parametrize(
+    "image_layers",
+    [
+        ("diffusion_model.blocks.0.cross_attn.k_img", "diffusion_model.img_emb.proj.1"),
+        ("lora_unet_blocks_1_cross_attn_v_img",),
+        ("transformer.blocks.0.attn2.add_k_proj", "transformer.condition_embedder.image_embedder.ff.net.2"),
+    ],
+)
+def test_wan_22_takes_a_lora_without_the_image_branch_that_it_lacks(image_layers, file, tmp_path, caplog):
+    def saved(name, **settings):
+        config = FAMILIES["Wan 2.1"].build().config
+        diffusers.WanTransformer3DModel.from_config(config, **settings).save_pretrained(tmp_path / name)
+        return tmp_path / name
+
+    tensors, change = factors(KEY, 32, 32)
+    branch = {key: factor for layer in image_layers for key, factor in factors(layer, 32, 32)[0].items()}
+    for_images = saved("i2v", in_channels=36)
+    assert_changes(save(file, tensors | branch), for_images, {WEIGHT: change})
+    assert "image branch" in caplog.text
+    with pytest.raises(dqc.DqcError, match="no such layer"):
+        merged_by(file, saved("t2v"))
+    with_branch = dqc.load(saved("2.1", in_channels=36, image_dim=32, added_kv_proj_dim=32))
+    merged = dqc.load(tmp_path / "2.1", lora=file).state_dict()
+    changed = [name for name, weight in with_branch.state_dict().items() if not torch.equal(weight, merged[name])]
+    assert len(changed) == 1 + len(image_layers)
+    for unfit in (branch, tensors | branch | factors("diffusion_model.blocks.9.self_attn.q", 32, 32)[0]):
+        with pytest.raises(dqc.DqcError, match="no such layer"):
+            merged_by(save(file, unfit), for_images)

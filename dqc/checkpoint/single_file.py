@@ -14,6 +14,7 @@ from dqc.checkpoint.components import Component, list_components, without_compon
 from dqc.checkpoint.foreign import bundles, layers, renaming
 from dqc.checkpoint.foreign.bundles import Part, parts_of
 from dqc.checkpoint.foreign.gguf import read_gguf
+from dqc.checkpoint.foreign.lookalikes import NEVER_GUESSED, MisfitError, kind_of_model
 from dqc.checkpoint.foreign.model import decode, read_model
 from dqc.checkpoint.foreign.weights import Tensors
 from dqc.checkpoint.location import MODEL_CONFIG, HubOptions, Location
@@ -71,7 +72,7 @@ def open_source(
 def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
     flag_tensors, tensors = bundles.split_flags(dict(READERS[path.suffix.lower()](path)))
     if not (parts := parts_of(tensors)):
-        raise DqcError(f"{path} holds no weights. Download it again.")
+        raise DqcError(f"{path} holds no weights, at most what training left. Name a model's file.")
     location = _config_location(path, tensors, options)
     index, components = list_components(location)
     name, stored = _main_model(parts, components, path, flag_tensors, model_class)
@@ -92,7 +93,11 @@ def _open_file(path: Path, options: HubOptions, model_class: Any) -> Source:
 def _config_location(path: Path, tensors: Tensors, options: HubOptions) -> Location:
     if options.config:
         return Location(options.config, options)
-    usual = renaming.usual_config(decode(tensors, {}, path))
+    weights = decode(tensors, {}, path)
+    # diffusers would take any of these for Stable Diffusion 1.5.
+    if len(parts_of(tensors)) == 1 and (kind := kind_of_model(weights)) in NEVER_GUESSED:
+        raise DqcError(f"{path} seems to be {kind}. Name the pipeline that it is for with --config (config=).")
+    usual = renaming.usual_config(weights)
     try:
         subfolder = usual.get("subfolder") or options.subfolder
         return Location(usual["pretrained_model_name_or_path"], replace(options, subfolder=subfolder))
@@ -116,9 +121,9 @@ def _main_model(
         component = replace(components[name], kind=model_class or components[name].kind)
         try:
             return name, _take(parts, component, path, bundles.model_settings(flag_tensors, component.kind))
-        except renaming.MisfitError as error:
+        except MisfitError as error:
             errors.append(error)
-    raise errors[0]
+    raise min(errors, key=lambda error: error.is_other_kind)
 
 
 def _take(parts: list[Part], component: Component, path: Path, settings: dict[str, Any] | None = None) -> StoredModel:
@@ -128,7 +133,7 @@ def _take(parts: list[Part], component: Component, path: Path, settings: dict[st
     for part in parts:
         try:
             stored = read_model(part.tensors, component.kind, config, path, part.prefix)
-        except renaming.MisfitError as error:
+        except MisfitError as error:
             errors[part.prefix] = error
         else:
             parts.remove(part)
@@ -143,7 +148,7 @@ def _other_models(parts: list[Part], components: dict[str, Component], main: str
     left = sorted((part for part in parts if part.prefix), key=lambda part: ("clip_g" in part.prefix, part.prefix))
     found = {}
     for name, component in wanted.items():
-        with suppress(renaming.MisfitError):
+        with suppress(MisfitError):
             if left and not is_denoiser(name, component.kind):
                 found[name] = _take(left, component, path)
     # A part that dqc could not place may be a fine-tuned version of an absent model, so no other stands in for it.

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from dqc.checkpoint.components import Component, list_components, lone_component
-from dqc.checkpoint.foreign import comfy, modelopt
+from dqc.checkpoint.foreign import comfy, lookalikes, modelopt
 from dqc.checkpoint.foreign.layers import has_quantized_tensors
 from dqc.checkpoint.foreign.model import read_model
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
@@ -145,6 +145,7 @@ class ModelFolder:
                 raise DqcError(f"{min(twice)} is in two shards of {self.folder}. Copy or download the model again.")
             tensors |= header
         if not self.quantization:
+            lookalikes.require_known_kind(tensors)
             modelopt.require_real_quantization(tensors, self.folder)
         if self.quantization or not (self.config.get(CONFIG_KEY) is not None or has_quantized_tensors(tensors)):
             # With only attention or a step cache, the weights are plain, and can still be quantized.

@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 import struct
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -16,7 +17,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import Annotated, BinaryIO, NamedTuple
 
 import torch
 from pydantic import Field, TypeAdapter
@@ -45,6 +46,12 @@ _DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 COPY_PIECE = 1 << 22
 MAX_NAME_LENGTH, MAX_DIMENSIONS = 512, 16
 _LENGTH = struct.Struct("<Q")
+# A kind of file -> how it starts, and what to do with one under another suffix.
+_CONTAINERS = {
+    "safetensors": (rb'.{4}\0{4}\{\s*"', "Rename it to end in .safetensors."),
+    "GGUF": (rb"GGUF", "Rename it to end in .gguf."),
+    "torch.save or ZIP": (rb"PK\x03\x04|\x80\x02\x8a\x0a", "dqc reads neither, because loading a pickle can run code."),
+}
 # A file's size, and the times at which it and its inode last changed.
 FileVersion = tuple[int, int, int]
 
@@ -185,13 +192,24 @@ class _Entry:
 _ENTRY = TypeAdapter(_Entry)
 
 
+def require_container(path: Path, file: BinaryIO, expected: str) -> None:
+    """A file of another kind under this suffix is whole, so fetching it again would not help. Rewinds `file`."""
+    start = file.read(23)
+    file.seek(0)
+    if start == b"version https://git-lfs":
+        raise DqcError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in that folder.")
+    for kind, (signature, cure) in _CONTAINERS.items():
+        if re.match(signature, start, re.DOTALL):
+            if kind != expected:
+                raise DqcError(f"{path} seems to be a {kind} file, whatever its name says. {cure}")
+            return
+
+
 def _parse(path: Path) -> tuple[dict[str, StoredTensor], dict[str, str]]:
     try:
         with path.open("rb") as file:
             version = version_of(os.fstat(file.fileno()))
-            if file.read(23) == b"version https://git-lfs":
-                raise DqcError(f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in that folder.")
-            file.seek(0)
+            require_container(path, file, "safetensors")
             (length,) = _LENGTH.unpack(file.read(_LENGTH.size))
             if length > version[0]:
                 raise ValueError("it does not start with a safetensors header")

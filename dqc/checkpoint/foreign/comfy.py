@@ -61,7 +61,7 @@ class ComfyLayers:
             try:
                 metadata |= parse_json(read_metadata(path).get(METADATA_KEY, '{"layers": {}}'))["layers"]
             except (ValueError, KeyError, TypeError) as error:
-                raise DqcError(f"The quantization metadata in {path} is damaged. Download it again.") from error
+                raise DqcError(f"The quantization metadata in {path} is damaged. Export it again.") from error
         return cls({name: tensor for name, tensor in tensors.items() if is_description(name)}, metadata, is_weight_only)
 
     def read(self, layer: str, own: Tensors) -> ReadableTensor:
@@ -108,7 +108,7 @@ class ComfyLayers:
                 described = self.metadata[names[0]]
             return {"format": described} if isinstance(described, str) else {**described.get("params", {}), **described}
         except (ValueError, TypeError, AttributeError) as error:
-            raise DqcError(f"{path} does not say how {layer} is quantized. Download it again.") from error
+            raise DqcError(f"{path} does not say how {layer} is quantized. Export it again.") from error
 
     def _described(self, layer: str, own: Tensors, described: dict[str, Any]) -> ReadableTensor:
         codes, name = own["weight_codes"], str(described.get("format"))

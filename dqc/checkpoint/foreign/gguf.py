@@ -7,7 +7,10 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -23,6 +26,7 @@ from dqc.checkpoint.tensor_files import (
     FileVersion,
     ReadableTensor,
     StoredTensor,
+    require_container,
     version_of,
 )
 from dqc.errors import DqcError, first_line
@@ -34,6 +38,7 @@ MAX_STRINGS = 2_000_000
 _NUMBERS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 _USUAL_ALIGNMENT = 32
+_SHARD = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})")
 
 
 class _Entry(NamedTuple):
@@ -74,10 +79,12 @@ class _Header:
         return _Entry(offset, name, shape, type_number)
 
     def _value(self) -> Any:
-        """A number, or an array that is short enough to be a shape. All else is skipped."""
+        """A number, a string as short as a name, or an array as short as a shape. All else is skipped."""
         (kind,) = self._unpack("I")
         if kind in _NUMBERS:
             return self._unpack(_NUMBERS[kind])[0]
+        if kind == _STRING:
+            return self._short_string()
         kind, count = self._unpack("IQ") if kind == _ARRAY else (kind, 1)
         if kind == _STRING:
             self._skip_strings(count)
@@ -85,6 +92,13 @@ class _Header:
             return self._unpack(f"{count}{_NUMBERS[kind]}")
         else:
             self._skip(count * struct.calcsize(f"<{_NUMBERS[kind]}"))
+        return None
+
+    def _short_string(self) -> str | None:
+        (length,) = self._unpack("Q")
+        if length <= MAX_NAME_LENGTH:
+            return self._unpack(f"{length}s")[0].decode(errors="replace")
+        self._skip(length)
         return None
 
     def _skip_strings(self, count: int) -> None:
@@ -114,28 +128,65 @@ class _Header:
 
 
 def read_gguf(path: Path) -> Tensors:
-    import gguf
-
+    """With the other shards' tensors, if llama.cpp split the file."""
     tensors: Tensors = {}
+    for shard in _shards_of(path):
+        found = _read_shard(shard)
+        if twice := tensors.keys() & found.keys():
+            raise DqcError(f"{min(twice)} is in two shards of {path}. Keep only the shards of one model together.")
+        tensors |= found
+    return tensors
+
+
+def architecture_of(path: Path) -> Any:
+    with _header_of(_shards_of(path)[0]) as (header, _):
+        return header.fields.get("general.architecture")
+
+
+def _shards_of(path: Path) -> list[Path]:
+    if not (match := _SHARD.fullmatch(path.stem)) or not (count := int(match["count"])):
+        return [path]
+    shards = [path.with_stem(f"{match['stem']}-{number:05}-of-{count:05}") for number in range(1, count + 1)]
+    if absent := next((shard for shard in shards if not shard.is_file()), None):
+        raise DqcError(f"{path} is one of {count} shards. Put {absent.name} beside it, and the others too.")
+    return shards
+
+
+@contextmanager
+def _header_of(path: Path) -> Iterator[tuple[_Header, FileVersion]]:
     try:
         with path.open("rb") as file:
             version = version_of(os.fstat(file.fileno()))
-            header = _Header(file, size := version[0])
-        end = 0
+            require_container(path, file, "GGUF")
+            header = _Header(file, version[0])
+        yield header, version
+    except (OSError, ValueError, LookupError, TypeError, struct.error) as error:
+        raise DqcError(f"{path} is cut short or damaged ({first_line(error)}). Download it again.") from error
+
+
+def _read_shard(path: Path) -> Tensors:
+    import gguf
+
+    tensors: Tensors = {}
+    kinds, end = {kind.value: kind for kind in gguf.GGML_QUANT_SIZES}, 0
+    with _header_of(path) as (header, version):
         for entry in sorted(header.entries):
-            kind = gguf.GGMLQuantizationType(entry.type_number)
+            if (kind := kinds.get(entry.type_number)) is None:
+                raise _unknown_type(path, entry, f"of GGUF's type {entry.type_number}")
             block_values, block_bytes = gguf.GGML_QUANT_SIZES[kind]
             blocks, rest = divmod(math.prod(entry.shape), block_values)
             overlaps, end = entry.offset < end, entry.offset + blocks * block_bytes
-            if rest or overlaps or header.end + end > size or entry.name in tensors:
+            if rest or overlaps or header.end + end > version[0] or entry.name in tensors:
                 raise ValueError(f"the header misplaces {entry.name}")
             tensors[entry.name] = _tensor(path, version, entry, kind, header.end + entry.offset)
-    except (OSError, ValueError, LookupError, TypeError, struct.error) as error:
-        raise DqcError(
-            f"{path} is cut short or damaged, or too new for the installed gguf package ({first_line(error)}). "
-            "Download it again, or upgrade gguf."
-        ) from error
     return tensors
+
+
+def _unknown_type(path: Path, entry: _Entry, what: str) -> DqcError:
+    return DqcError(
+        f"{entry.name} in {path} is {what}, which the gguf package cannot dequantize. Upgrade gguf, or use another "
+        "version of the model."
+    )
 
 
 def _tensor(path: Path, version: FileVersion, entry: _Entry, kind: Any, offset: int) -> ReadableTensor:
@@ -152,10 +203,7 @@ def _tensor(path: Path, version: FileVersion, entry: _Entry, kind: Any, offset: 
     try:
         dequantize(torch.zeros(1, block_bytes, dtype=torch.uint8))
     except NotImplementedError as error:
-        raise DqcError(
-            f"{entry.name} in {path} is {kind.name}, which the gguf package cannot dequantize. Upgrade gguf, or "
-            "download another version of the model."
-        ) from error
+        raise _unknown_type(path, entry, kind.name) from error
     count = math.prod(shape) // block_values
     blocks = StoredTensor(path, torch.uint8, (count, block_bytes), offset, version)
     values = mapped(blocks, dequantize, torch.float32, (count, block_values))

@@ -25,6 +25,8 @@ SPELLINGS = {
     "weight_scale_2": ("weight_scale_2", "weight_global_scale", "weight_dual_scale"),
     "input_scale": ("input_scale", "input_global_scale", "scale_input"),
     "mul_scale": ("mul_scale", "pre_quant_scale"),
+    "low_rank_down": ("svdquant_lora_a",),
+    "low_rank_up": ("svdquant_lora_b",),
     "group_scale": ("weight_s_rel",),
     "codebook": ("weight_codebook",),
     "correction": ("weight_correction",),
@@ -33,6 +35,7 @@ FIELD_OF = {spelling: field for field, spellings in SPELLINGS.items() for spelli
 FP8_LABELS = {torch.float8_e4m3fn: "E4M3", torch.float8_e5m2: "E5M2"}
 # Ranges that calibration saw, of activations or of weights whose scale is stored too. They change no weight.
 QUANTIZER_RANGE = "_quantizer._amax"
+MAX_RANK = (1 << 16) - 1
 ACTIVATION_SCALES = ("output_scale", "q_scale", "k_scale", "v_scale", *SPELLINGS["input_scale"])
 
 
@@ -46,6 +49,8 @@ class Usage:
     is_unpacked_fp4: bool = False
     rotation: int = 0
     is_swizzled: bool = False
+    # Of the square blocks that share a scale, if the config says. Those at the edges may be partial.
+    block_side: int = 0
 
 
 # (layer, its tensors by dqc's names) -> its weight.
@@ -97,7 +102,7 @@ def require_fields(layer: str, own: Tensors, *fields: str) -> None:
     if missing := next((field for field in fields if field not in own), None):
         raise DqcError(
             f"{next(iter(own.values())).path} lacks the {SPELLINGS[missing][0]} of its quantized layer {layer}. "
-            "Download or export it again."
+            "Export it again, or start from the original weights."
         )
 
 
@@ -107,6 +112,8 @@ def scaled_weight(layer: str, own: Tensors, usage: Usage) -> ReadableTensor:
     require_fields(layer, own, "weight_scale", *["input_scale"] * is_static)
     own = {field: tensor for field, tensor in own.items() if is_static or field != "input_scale"}
     codes, scales = own["weight_codes"], own["weight_scale"]
+    if len(scales.shape) == 4 and scales.shape[1::2] == (1, 1):  # ModelOpt keeps the axes that it reduced.
+        own["weight_scale"] = reshaped(scales, scales.shape[::2])
     if len(codes.shape) >= 2 and codes.numel:
         shape = (codes.shape[0], codes.numel // codes.shape[0] * 2) if codes.dtype == torch.uint8 else codes.shape
         if weight := _native(layer, own, usage, shape) or _dequantized(own, usage):
@@ -122,9 +129,14 @@ def _native(layer: str, own: Tensors, usage: Usage, shape: tuple[int, ...]) -> Q
     codes, scales = own["weight_codes"], own["weight_scale"]
     elements = {torch.int8: "int8", torch.float8_e4m3fn: "e4m3", torch.uint8: "e2m1"}
     element = "e2m1" if usage.is_unpacked_fp4 else elements.get(codes.dtype)
-    for method, weights in _schemes(element, scales.dtype, "weight_scale_2" in own) if element else ():
+    rank = own["low_rank_down"].numel // torch.Size(shape[1:]).numel() if "low_rank_down" in own else 0
+    if element is None or rank > MAX_RANK:
+        return None
+    for method, weights in _schemes(element, scales.dtype, "weight_scale_2" in own):
+        if usage.block_side and weights.block_columns != usage.block_side:
+            continue
         inputs = _activations(method, weights, usage)
-        spec = QuantSpec(method, weights, inputs, "mul_scale" in own, static_activations="input_scale" in own)
+        spec = QuantSpec(method, weights, inputs, "mul_scale" in own, rank, static_activations="input_scale" in own)
         blanks = empty_fields(spec, shape[0], torch.Size(shape[1:]).numel(), "meta")
         grid = blanks["weight_scale"].shape
         if usage.is_swizzled and scales.dtype.itemsize == 1:
@@ -182,20 +194,24 @@ def _as_field(layer: str, field: str, stored: ReadableTensor, blank: Tensor, usa
 
 
 def _dequantized(own: Tensors, usage: Usage) -> Dequantized | None:
-    """Any other whole-byte values, under float scales that tile them evenly."""
+    """Any other whole-byte values, under float scales that tile them evenly or in blocks of a stated size."""
     codes, scales = own["weight_codes"], own["weight_scale"]
     rows, columns = codes.shape[0], codes.numel // codes.shape[0]
     down = scales.shape[0] if scales.shape else 1
     is_known = codes.dtype != torch.uint8 and scales.dtype.itemsize > 1 and scales.numel and not usage.is_unpacked_fp4
     if not is_known or own.keys() - {"weight_codes", "weight_scale", "input_scale"}:
         return None
-    if rows % down or columns % (across := scales.numel // down) or (len(scales.shape) == 1 and down not in (1, rows)):
+    across = scales.numel // down
+    if side := usage.block_side:
+        height, width, fits = side, side, (down, across) == (-(-rows // side), -(-columns // side))
+    else:
+        height, width, fits = rows // down, columns // across, rows % down == columns % across == 0
+    if not fits or (len(scales.shape) == 1 and down not in (1, rows)):
         return None
 
     def compute(start: int, stop: int) -> Tensor:
-        multipliers = scales.whole().float().view(down, across, 1)[torch.arange(start, stop) // (rows // down)]
-        blocks = codes.rows(start, stop).float().view(stop - start, across, -1)
-        return rotate((blocks * multipliers).flatten(1), usage.rotation)
+        by_row = scales.whole().float().view(down, across)[torch.arange(start, stop) // height]
+        return rotate(codes.rows(start, stop).float() * by_row[:, torch.arange(columns) // width], usage.rotation)
 
     element = FP8_LABELS.get(codes.dtype, str(codes.dtype).removeprefix("torch."))
     label = f"{element} with {'block scales' if across > 1 or down not in (1, rows) else 'scales'}"

@@ -21,20 +21,25 @@ LAYOUTS: dict[str, type[Layout]] = {
 def layer_reader(config: Any, tensors: Tensors, path: Path) -> LayerReader:
     """`config` is the quantization_config in the file `path`."""
     try:
-        method = str(config.get("quant_method") or config.get("producer", {}).get("name")).lower()
-        if method in omni.OMNI_METHODS:
-            usage_of = omni.usages(method, config)
-        elif method.startswith("modelopt"):
-            usage_of = modelopt.usages(config, tensors, path)
-        elif method.replace("_", "-") == "compressed-tensors":
-            usage_of = compressed_tensors.usages(config, path)
-        else:
-            raise DqcError(f"{path} was quantized by another tool ({method}). Start from the original weights.")
-        usages = {layer: usage_of(layer) for layer in quantized_layers(tensors)}
+        reader = _reader_for(config, tensors, path)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise DqcError(f"The quantization_config in {path} is damaged ({error!r}). Download it again.") from error
-    if not usages:
+        raise DqcError(f"The quantization_config in {path} is damaged ({error!r}). Export the model again.") from error
+    if not quantized_layers(tensors):
         raise DqcError(f"{path} says that its model is quantized, but there is no quantized layer. Export it again.")
+    return reader
+
+
+def _reader_for(config: Any, tensors: Tensors, path: Path) -> LayerReader:
+    method = str(config.get("quant_method") or config.get("producer", {}).get("name")).lower()
+    if method.startswith("modelopt"):
+        return modelopt.layer_reader(config, tensors, path)
+    if method in omni.OMNI_METHODS:
+        usage_of = omni.usages(method, config)
+    elif method.replace("_", "-") == "compressed-tensors":
+        usage_of = compressed_tensors.usages(config, path)
+    else:
+        raise DqcError(f"{path} was quantized by another tool ({method}). Start from the original weights.")
+    usages = {layer: usage_of(layer) for layer in quantized_layers(tensors)}
     return lambda layer, own: scaled_weight(layer, own, usages[layer])
 
 

@@ -6,6 +6,7 @@ ones. Last, a layer keeps its codes if dqc can run them there, and is dequantize
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,7 +14,7 @@ from typing import Any
 
 import torch
 
-from dqc.checkpoint.foreign import comfy, layers, layouts, modelopt, renaming
+from dqc.checkpoint.foreign import bfl, comfy, layers, layouts, llama_cpp, lookalikes, modelopt, renaming
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig, tied_names
 from dqc.checkpoint.lazy_tensors import mapped, reshaped, runs_of
@@ -36,6 +37,7 @@ def read_model(
     if table := next((name for name in tensors if name.endswith(TIME_TABLE)), None):
         tensors, config = _with_time_table(tensors, config, table)
     model = classes.build_on_meta(model_class, config, stored=tensors)
+    tensors, file_notes = llama_cpp.with_model_names(tensors, model)
     weights = decode(tensors, config, origin, is_weight_only=classes.library_of(model_class) == "transformers")
     named, overlooked = renaming.with_model_names(weights, model, prefix)
     if (unpadded := _without_padding(weights, named, model)) != weights:
@@ -52,7 +54,7 @@ def read_model(
     kept = dict(_kept_codes(named, model))
     in_use = {id(_source_of(named[name])) for name in kept}
     dequantized = [w for w in weights.values() if isinstance(w, Dequantized | QuantizedWeight) and id(w) not in in_use]
-    dtype, notes = _compute_dtype(weights, dequantized), list(_notes(origin.name, dequantized, kept))
+    dtype, notes = _compute_dtype(weights, dequantized), [*file_notes, *_notes(origin.name, dequantized, kept)]
     unrounded = {w.label for w in dequantized if isinstance(w, Dequantized) and w.host_rounds_inputs}
     specs = {name.removesuffix(".weight"): weight.spec for name, weight in kept.items()}
     for name, weight in kept.items():
@@ -74,12 +76,15 @@ def read_model(
 def decode(tensors: Tensors, config: dict[str, Any], origin: Path, is_weight_only: bool = False) -> Tensors:
     """One tensor for each of the unquantized model's, still under the file's names."""
     own = {name: tensor for name, tensor in tensors.items() if not comfy.is_description(name)}
+    lookalikes.require_known_kind(own)
     modelopt.require_real_quantization(own, origin)
     if config.get(CONFIG_KEY) is not None:
         return layers.decode(own, layouts.layer_reader(config[CONFIG_KEY], own, origin / "config.json"))
     if len(own) == len(tensors) and layers.quantized_layers(own) and (stated := _config_in_header(origin)):
         return layers.decode(own, layouts.layer_reader(stated, own, origin))
-    return layers.decode(own, comfy.ComfyLayers.of(tensors, is_weight_only).read)
+    described = comfy.ComfyLayers.of(tensors, is_weight_only)
+    is_bfls = not described.descriptions and not described.metadata and bfl.has_its_layout(own)
+    return layers.decode(own, bfl.read_layer if is_bfls else described.read)
 
 
 def _with_time_table(tensors: Tensors, config: dict[str, Any], table: str) -> tuple[Tensors, dict[str, Any]]:
@@ -104,7 +109,7 @@ def _config_in_header(origin: Path) -> Any:
     try:
         return parse_json(read_metadata(origin).get(CONFIG_KEY, "null"))
     except ValueError as error:
-        raise DqcError(f"The {CONFIG_KEY} in the header of {origin} is damaged. Download it again.") from error
+        raise DqcError(f"The {CONFIG_KEY} in the header of {origin} is damaged. Export it again.") from error
 
 
 def _source_of(tensor: ReadableTensor) -> ReadableTensor:
@@ -127,15 +132,25 @@ def _without_padding(weights: Tensors, named: Tensors, model: Any) -> Tensors:
 
 
 def _fitted(named: Tensors, model: Any) -> Tensors:
-    """Formats that need matrices flatten kernels, and GGUF drops dimensions of size 1."""
     fitted = dict(named)
     for name, wanted in model.state_dict().items():
         if (tensor := named.get(name)) and tensor.shape != wanted.shape:
-            squeezed = [[size for size in shape if size != 1] for shape in (tensor.shape, wanted.shape)]
-            if squeezed[0] != squeezed[1] and tensor.shape != (*wanted.shape[:1], wanted.shape[1:].numel()):
+            if not _is_stored_form(tensor.shape, wanted.shape):
                 raise renaming.misfit(named, model, f"{name} is {list(tensor.shape)}, not {list(wanted.shape)}")
             fitted[name] = reshaped(tensor, wanted.shape)
     return fitted
+
+
+def _is_stored_form(stored: Sequence[int], wanted: Sequence[int]) -> bool:
+    """Formats that need matrices flatten kernels. GGUF drops sizes of 1, and joins a 3-D kernel's first two."""
+    forms = [wanted, (*wanted[:1], math.prod(wanted[1:]))]
+    if len(wanted) == 5:
+        forms.append((wanted[0] * wanted[1], *wanted[2:]))
+    return _squeezed(stored) in map(_squeezed, forms)
+
+
+def _squeezed(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
 
 
 def _require_computable(absent: list[str], model: Any, config: dict[str, Any], origin: Path) -> None:

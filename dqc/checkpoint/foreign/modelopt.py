@@ -1,57 +1,67 @@
 """ModelOpt's layout, read and written.
 
-It may swizzle NVFP4 scales with no word in the config, and they keep their shape if that is a multiple of 128×4. So
-the values decide. A `quantization_config` in the file's header is only a hint: ModelOpt also writes one when it merely
-pads the weights, and saving the file again drops it.
+It may pad and swizzle NVFP4 scales with no word in the config. A `quantization_config` in the file's header is only a
+hint of swizzling: ModelOpt also writes one when it merely pads, and saving the file again drops it.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from dqc.checkpoint.foreign import omni_names, swizzle
+from dqc.checkpoint.foreign import nvfp4_scales, omni_names
 from dqc.checkpoint.foreign.export import Inputs, LayerKind
-from dqc.checkpoint.foreign.layers import QUANTIZER_RANGE, Usage, quantized_layers
+from dqc.checkpoint.foreign.layers import QUANTIZER_RANGE, LayerReader, Usage, quantized_layers, scaled_weight
 from dqc.checkpoint.foreign.omni import ReadByOmni, only_kind, unquantized_names
-from dqc.checkpoint.foreign.weights import Tensors
+from dqc.checkpoint.foreign.weights import Dequantized, Tensors
+from dqc.checkpoint.lazy_tensors import mapped
 from dqc.checkpoint.tensor_files import Piece, ReadableTensor, read_metadata
 from dqc.errors import DqcError
 from dqc.layers import quant_layers
 from dqc.models.classes import CONFIG_KEY
-from dqc.quant_methods import METHODS, QuantSpec, fp4
+from dqc.quant_methods import QuantSpec
 
-BLOCK = METHODS["nvfp4"].block_columns
 STATE_FILE = "modelopt_state.pth"
-SAMPLED_LAYERS = 16
-# In standard deviations of what unrelated scales and codes would give.
-CLEAR_EVIDENCE = 5.0
+BLOCK_FP8, USUAL_BLOCK = "FP8_PB_WO", 128
+# FP4 weights with FP8 activations, which no method of dqc's pairs.
+W4A8 = "W4A8_MXFP4_FP8"
 MODELOPT_ALGORITHMS = {
-    "FP8": "static",
-    "FP8_PER_CHANNEL_PER_TOKEN": "dynamic",
-    "NVFP4": "static",
-    "W4A16_NVFP4": "none",
-    "MXFP8": "dynamic",
+    "FP8": Usage("static"),
+    "FP8_PER_CHANNEL_PER_TOKEN": Usage("dynamic"),
+    BLOCK_FP8: Usage("none"),
+    "W8A8_SQ_PER_CHANNEL": Usage("static"),
+    "W8A16": Usage("none"),
+    "MXFP8": Usage("dynamic"),
+    "MXFP4": Usage("dynamic"),
+    "W4A16_MXFP4": Usage("none"),
+    **dict.fromkeys(("NVFP4", "NVFP4_AWQ", "NVFP4_SVD"), Usage("static")),
+    "W4A16_NVFP4": Usage("none"),
+    W4A8: Usage("none"),
 }
 
 
-def usages(config: Mapping[str, Any], tensors: Tensors, path: Path) -> Callable[[str], Usage]:
-    settings, is_swizzled = config.get("quantization", config), _has_swizzled_scales(tensors)
+def layer_reader(config: Mapping[str, Any], tensors: Tensors, path: Path) -> LayerReader:
+    layers, settings = quantized_layers(tensors), config.get("quantization", config)
+    is_mixed = str(settings.get("quant_algo")).upper() == "MIXED_PRECISION"
+    by_layer = {
+        layer: _algorithm(settings["quantized_layers"][layer] if is_mixed else settings, path) for layer in layers
+    }
+    is_swizzled = _has_swizzled_scales(list(layers.values()))
 
-    def usage_of(layer: str) -> Usage:
-        algorithm = str(settings.get("quant_algo")).upper()
-        if algorithm == "MIXED_PRECISION":
-            algorithm = str(settings["quantized_layers"][layer]["quant_algo"]).upper()
-        if algorithm not in MODELOPT_ALGORITHMS:
-            raise DqcError(f"{path} has ModelOpt's {algorithm}, and dqc reads only: {', '.join(MODELOPT_ALGORITHMS)}.")
-        return Usage(MODELOPT_ALGORITHMS[algorithm], is_swizzled=is_swizzled)
+    def read(layer: str, fields: Tensors) -> ReadableTensor:
+        algorithm, usage = by_layer[layer]
+        if nvfp4_scales.is_nvfp4_matrix(fields):
+            fields = _with_plain_scales(layer, fields, is_swizzled)
+        weight = scaled_weight(layer, _with_smoothed_low_rank(fields), usage)
+        return Dequantized.of(algorithm, weight, host_rounds_inputs=True) if algorithm == W4A8 else weight
 
-    return usage_of
+    return read
 
 
 def require_real_quantization(tensors: Tensors, origin: Path) -> None:
@@ -64,46 +74,50 @@ def require_real_quantization(tensors: Tensors, origin: Path) -> None:
         )
 
 
-def _has_swizzled_scales(tensors: Tensors) -> bool:
-    layers = [
-        (own["weight_codes"], own["weight_scale"])
-        for own in quantized_layers(tensors).values()
-        if {"weight_codes", "weight_scale", "weight_scale_2"} <= own.keys()
-        and _is_packed_matrix(own["weight_codes"])
-        and own["weight_scale"].dtype.itemsize == 1
-    ]
-    for codes, scales in layers:
-        plain = codes.shape[0], codes.shape[1] * 2 // BLOCK
-        if scales.shape != plain or swizzle.swizzled_shape(*plain) != plain:
-            return scales.shape == swizzle.swizzled_shape(*plain)
-    # A file that is still on the hub is only being planned, and both answers give one plan.
-    if not layers or not (path := layers[0][1].path).exists():
-        return False
-    sample = layers[:: -(-len(layers) // SAMPLED_LAYERS)]
-    evidence = sum(_evidence_of_swizzling(*layer) for layer in sample) / len(sample) ** 0.5
-    if abs(evidence) < CLEAR_EVIDENCE and CONFIG_KEY in read_metadata(path):
+def _algorithm(settings: Mapping[str, Any], path: Path) -> tuple[str, Usage]:
+    name = str(settings.get("quant_algo")).upper()
+    if name not in MODELOPT_ALGORITHMS:
+        raise DqcError(
+            f"{path} has ModelOpt's {name}, and dqc reads only: {', '.join(MODELOPT_ALGORITHMS)}. Start from the "
+            "original weights."
+        )
+    if name != BLOCK_FP8:
+        return name, MODELOPT_ALGORITHMS[name]
+    side = settings.get("group_size") or USUAL_BLOCK
+    if type(side) is not int or not 0 < side < 1 << 16:
+        raise ValueError(f"its group_size is {side!r:.20}")
+    return name, replace(MODELOPT_ALGORITHMS[name], block_side=side)
+
+
+def _has_swizzled_scales(layers: list[Tensors]) -> bool:
+    if (is_swizzled := nvfp4_scales.are_swizzled(layers)) is not None:
+        return is_swizzled
+    path = next(filter(nvfp4_scales.is_nvfp4_matrix, layers))["weight_scale"].path
+    if CONFIG_KEY in read_metadata(path):
         raise DqcError(
             f"The header of {path} suggests swizzled NVFP4 scales, and their values do not tell. Export it again "
             "without ModelOpt's enable_swizzle_layout and padding."
         )
-    return evidence >= CLEAR_EVIDENCE
+    return False
 
 
-def _is_packed_matrix(codes: ReadableTensor) -> bool:
-    return codes.dtype == torch.uint8 and len(codes.shape) == 2 and codes.numel > 0 and codes.shape[1] * 2 % BLOCK == 0
+def _with_plain_scales(layer: str, fields: Tensors, is_swizzled: bool) -> Tensors:
+    codes, scales = fields["weight_codes"], fields["weight_scale"]
+    if (plain := nvfp4_scales.plain_scales(codes, scales, is_swizzled)) is None:
+        raise DqcError(
+            f"{layer} in {codes.path} has NVFP4 codes {list(codes.shape)} with scales {list(scales.shape)}, and dqc "
+            "does not know that layout. Export it again in blocks of 16, or start from the original weights."
+        )
+    return fields | {"weight_scale": plain}
 
 
-def _evidence_of_swizzling(codes: ReadableTensor, scales: ReadableTensor) -> float:
-    """A block with an outlier has a large scale and otherwise small codes, so in the true order the two oppose."""
-    sizes = fp4.E2M1.decode(codes.rows(0, swizzle.TILE_ROWS)).abs().view(swizzle.TILE_ROWS, -1, BLOCK).mean(2)
-    stored = scales.rows(0, swizzle.TILE_ROWS)
-
-    def agreement(candidate: Tensor) -> float:
-        logs = candidate.float().clamp_min(2.0**-9).log()
-        logs = logs - logs.mean(0) - logs.mean(1, keepdim=True)  # Whole rows and columns differ in size, too.
-        return float(torch.stack([logs.flatten(), sizes.flatten()]).corrcoef()[0, 1].nan_to_num())
-
-    return (agreement(stored) - agreement(swizzle.unswizzle(stored))) * (sizes.numel() / 2) ** 0.5
+def _with_smoothed_low_rank(fields: Tensors) -> Tensors:
+    """ModelOpt's SVDQuant branch reads the smoothed input, and dqc's reads the input itself."""
+    down, smoothing = fields.get("low_rank_down"), fields.get("mul_scale")
+    if down is None or smoothing is None or down.shape[1:] != (smoothing.numel,):
+        return fields
+    smoothed = mapped(down, lambda rows: rows.float() * smoothing.whole().float().flatten(), torch.float32, down.shape)
+    return fields | {"low_rank_down": smoothed}
 
 
 class ModelOpt(ReadByOmni):

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from dqc.checkpoint.configs import with_current_names
+from dqc.checkpoint.foreign.lookalikes import MisfitError, kind_of_model
 from dqc.checkpoint.foreign.tracing import Converted, Converter, in_proportion, on_meta, trace
 from dqc.checkpoint.foreign.weights import Tensors
 from dqc.checkpoint.layout import tied_names
@@ -28,10 +29,6 @@ DENOISER_PREFIX = "model.diffusion_model."
 _WRAPPER = re.compile(r"((model|diffusion_model|module|_orig_mod|net|transformer|unet|control_model)\.)*")
 # ComfyUI saves FLUX's RMSNorm scales as weights.
 _RESAVED_NORM = re.compile(r"(?<=\.norm\.)(query|key)_norm\.weight$")
-
-
-class MisfitError(DqcError):
-    """The tensors are sound, but not this model's."""
 
 
 def with_model_names(tensors: Tensors, model: Any, prefix: str = "") -> Converted:
@@ -99,10 +96,16 @@ def _split(fused: ReadableTensor, parts: Sequence[Rows]) -> Tensors:
 
 
 def misfit(tensors: Tensors, model: Any, problem: str) -> MisfitError:
-    path = next(iter(tensors.values())).path
+    path, class_name = next(iter(tensors.values())).path, type(model).__name__
+    if (kind := kind_of_model(tensors)) and kind != kind_of_model(model.state_dict()):
+        return MisfitError(
+            f"{path} seems to be {kind}, and not the {class_name} that its config describes: {problem}. Name the "
+            "diffusers model or pipeline that it is for with --config (config=).",
+            is_other_kind=True,
+        )
     return MisfitError(
-        f"dqc cannot read {path} as the {type(model).__name__} that its config describes: {problem}. Download it "
-        "again or, for a single file, name the diffusers model that it is a version of with --config (config=)."
+        f"dqc cannot read {path} as the {class_name} that its config describes: {problem}. It may be another model, "
+        "or a part of one. For a single file, name the diffusers model that it is a version of with --config (config=)."
     )
 
 

@@ -78,10 +78,16 @@ class QuantizedWeight(ReadableTensor):
         return replace(self, shape=(sum(end - first for first, end in rows), self.columns), fields=fields)
 
     def without_padding(self, rows: int, columns: int) -> QuantizedWeight:
-        """NVFP4 and MXFP8 weights may be padded, in height and in width, to a multiple of their block's width."""
+        """NVFP4 and MXFP8 weights may be padded, in height and in width, to a multiple of their block's width.
+
+        ModelOpt pads a row to that many bytes, which in FP4 is twice as many values.
+        """
         block = self.spec.weights.block_columns or 1
-        sizes = zip((self.shape[0], self.columns), (rows, columns), strict=True)
-        if rows * columns == self.numel or any(stored not in (true, true + -true % block) for stored, true in sizes):
+        units = (1, block, block * 8 // self.spec.weights.bits)
+        is_padded = self.shape[0] in (rows, rows + -rows % block) and any(
+            self.columns == columns + -columns % unit for unit in units
+        )
+        if rows * columns == self.numel or not is_padded:
             return self
         blanks = empty_fields(self.spec, rows, columns, "meta")
         fields = {field: cropped(self.fields[field], *blank.shape) for field, blank in blanks.items()}

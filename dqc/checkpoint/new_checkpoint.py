@@ -41,7 +41,7 @@ _OTHER_READERS = {
     "vllm-omni": "vLLM-Omni serves it without dqc: `vllm serve PATH --omni`.",
     "modelopt": "It has NVIDIA ModelOpt's layout, which vLLM-Omni serves without dqc: `vllm serve PATH --omni`.",
     "compressed-tensors": "It has the compressed-tensors layout, so that package's readers open it without dqc.",
-    "comfyui": "ComfyUI loads the `.safetensors` file without dqc: put it in `models/diffusion_models`.",
+    "comfyui": "ComfyUI loads each file without dqc, from `models/diffusion_models` or `models/text_encoders`.",
 }
 
 

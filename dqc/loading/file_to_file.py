@@ -54,9 +54,9 @@ def quantize_files(
     load_plan = LoadPlan.of(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
     if recipe.tuned_for:
         check_weights(load_plan.provenance, dtype_of(load_plan.dtype, main_component(load_plan.source.kinds)))
-    if out is not None and isinstance(foreign, ComfyUI):
-        load_plan = write_for_comfyui(load_plan, out.expanduser(), device, force, Offload.parse(offload))
-    elif out is not None:
+    if isinstance(foreign, ComfyUI):
+        return write_for_comfyui(load_plan, out and out.expanduser(), device, force, Offload.parse(offload))
+    if out is not None:
         load_plan = _write_checkpoint(load_plan, out.expanduser(), device, force, shard_bytes, Offload.parse(offload))
     return load_plan.plan
 

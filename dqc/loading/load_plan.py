@@ -159,7 +159,7 @@ def _require_exportable(layout: Layout, choices: Choices, models: dict[str, nn.M
     for component, states in choices.speedups.items():
         apply_states(models[component], states)
     require_no_speedups(models, f"The format {layout.name}")
-    if any(map(has_time_table, models.values())):
+    if not layout.holds_time_table and any(map(has_time_table, models.values())):
         raise DqcError(f"The format {layout.name} cannot hold a pruned model's table of the time. Write --format dqc.")
     if any(stored.quantization for stored in source.models.values()) or not choices.selection:
         raise DqcError(f"The format {layout.name} is written from unquantized weights, with a method. Name those.")

@@ -1,43 +1,49 @@
-"""From a load plan to ComfyUI's files, one for each denoiser, with no model in memory."""
+"""From a load plan to ComfyUI's files, one for each denoiser and text encoder, with no model in memory."""
 
 from __future__ import annotations
 
-import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from dqc.checkpoint.configs import config_of
-from dqc.checkpoint.foreign.export_comfyui import ComfyUI, flag_tensors, layer_pieces
-from dqc.checkpoint.layout import disk_tensors
-from dqc.checkpoint.lazy_tensors import Run, splice
+from dqc.checkpoint.foreign import comfy_models
+from dqc.checkpoint.foreign.export_comfyui import ComfyUI, is_text_encoder, require_known
 from dqc.checkpoint.lora import parse_loras
-from dqc.checkpoint.maker_names import Rows, maker_tensors
-from dqc.checkpoint.manifest import Provenance
+from dqc.checkpoint.maker_names import family_of
 from dqc.checkpoint.new_checkpoint import new_checkpoint
-from dqc.checkpoint.tensor_files import Piece, ReadableTensor, create_file, pieces_of
+from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.offload import Offload
-from dqc.io import progress
 from dqc.io.disk import require_room
 from dqc.io.publish import only_with_force, publish_files
-from dqc.layers.weight_pieces import require_finite
+from dqc.loading import pruned_h3
+from dqc.loading.comfy_file import ComfyFile
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.stream import Stream
 from dqc.loading.to_memory import ready_to_stream
-from dqc.models import classes
-from dqc.quant_methods.weight import Fields, empty_fields, field_blocks, part_of
+from dqc.plan import Plan
+from dqc.planning.description import describe
+
+# A component that gets a file -> the components in that file, itself first.
+Contents = dict[str, list[str]]
 
 
-def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, force: bool, offload: Offload) -> LoadPlan:
-    """`out` is a folder, or the .safetensors file itself. Return the plan as calibration left it."""
+def write_for_comfyui(
+    load_plan: LoadPlan, out: Path | None, device: torch.device, force: bool, offload: Offload
+) -> Plan:
+    """`out` is a folder, the .safetensors file itself, or None for a dry run."""
+    contents = _contents(load_plan)
+    written = [component for components in contents.values() for component in components]
+    _require_no_lost_merge(load_plan, written)
+    tokenizers = {component: _tokenizer(load_plan.source, component) for component in contents}
+    plan = _plan(load_plan, {name: pruned_h3.narrowed(load_plan.stream(name).model) for name in _to_prune(load_plan)})
+    if out is None:
+        return plan
     provenance, inputs = load_plan.provenance, load_plan.input_paths
-    _require_no_merge_outside_denoisers(load_plan)
-    file_names = _file_names(load_plan, provenance)
-    size = sum(load_plan.streams[component].nbytes for component in file_names)
+    file_names = {component: _file_name(load_plan, component, provenance.base_model) for component in contents}
+    size = sum(component.bytes for component in plan.components if component.name in written)
     if out.suffix.lower() != ".safetensors":
         output = new_checkpoint(out, size, provenance, force, inputs, ComfyUI.name)
     elif len(file_names) == 1:
@@ -50,79 +56,94 @@ def write_for_comfyui(load_plan: LoadPlan, out: Path, device: torch.device, forc
         )
     with output as staging:
         require_room(staging.folder, size, out)
-        load_plan = ready_to_stream(load_plan, device, offload)
-        with load_plan.unchanged_inputs(), load_plan.verifying(file_names):
-            for component, name in file_names.items():
-                ComfyFile(load_plan.streams[component], device).write(staging.folder / name, provenance)
-    return load_plan
+        needed = None if load_plan.choices.awaits_calibration else written
+        load_plan = ready_to_stream(load_plan, device, offload, needed)
+        with load_plan.unchanged_inputs(), load_plan.verifying(written):
+            files = {name: _file(load_plan, contents[name], tokenizers[name]) for name in contents}
+            for name, file in files.items():
+                header = file.header | {"dqc": provenance.model_dump_json()}
+                replace(file, header=header).write(staging.folder / file_names[name], device)
+    return _plan(load_plan, {name: files[name].streams[0].model for name in _to_prune(load_plan)})
 
 
-def _require_no_merge_outside_denoisers(load_plan: LoadPlan) -> None:
-    for component in load_plan.changes:
-        if component not in load_plan.source.denoisers:
+def _contents(load_plan: LoadPlan) -> Contents:
+    """Whatever is quantized. Denoisers go together, since a pipeline needs them all."""
+    source, chosen = load_plan.source, list(load_plan.choices.selection)
+    contents: Contents = {}
+    for component in dict.fromkeys(chosen if set(chosen).isdisjoint(source.denoisers) else source.denoisers + chosen):
+        require_known(component, model_class := source.models[component].model_class)
+        family = family_of(model_class)
+        contents[component] = [component, *(family.split_off if family else ())]
+        if absent := [name for name in contents[component] if name not in source.models]:
             raise DqcError(
-                f"A LoRA changes the {component}, and ComfyUI's file holds the denoiser alone. To merge only the "
+                f"ComfyUI's file for a {model_class.__name__} also holds the pipeline's {absent[0]}. Name the whole "
+                "pipeline, without --subfolder; only what the file needs is downloaded."
+            )
+    return contents
+
+
+def _require_no_lost_merge(load_plan: LoadPlan, written: list[str]) -> None:
+    for component, changes in load_plan.changes.items():
+        lost = component
+        if component in written:
+            changed = (rows.name for change in changes for rows in change.targets)
+            lost = next((name for name in changed if comfy_models.is_left_out(name)), "")
+        if lost:
+            raise DqcError(
+                f"A LoRA changes the {lost}, which is in none of the files for ComfyUI. To merge only the "
                 "denoiser's part, aim it there: --lora FILE@transformer."
             )
 
 
-def _file_names(load_plan: LoadPlan, provenance: Provenance) -> dict[str, str]:
+def _tokenizer(source: Source, component: str) -> dict[str, Tensor]:
+    """For a text encoder whose tokenizer ComfyUI takes from the same file."""
+    if not (wanted := comfy_models.TOKENIZERS.get(source.models[component].model_class.__name__)):
+        return {}
+    (tensor, file), location = wanted, source.location
+    tokenizer = "tokenizer" + re.sub(r".*?(_\d+)?$", r"\1", component or location.folder.name, count=1)
+    folders = [source.folder_of(tokenizer)] if tokenizer in source.components else []
+    for folder in (*folders, location.folder / tokenizer, location.folder.parent / tokenizer, location.folder):
+        path = folder / file
+        if path.is_file() or (path.is_relative_to(location.root) and location.obtain(path)):
+            return {tensor: comfy_models.file_as_tensor(path)}
+    raise DqcError(
+        f"ComfyUI reads this text encoder's tokenizer from the same file, and {location.name} has no "
+        f"{tokenizer}/{file}. Copy it there from the language model's own repository."
+    )
+
+
+def _file_name(load_plan: LoadPlan, component: str, base_model: str | None) -> str:
     """ComfyUI lists the files of all models together, so a name says which this is."""
-    model = re.sub(r"[^\w.-]+", "_", Path(provenance.base_model or "model").name.removesuffix(".safetensors"))
-    denoisers = load_plan.source.denoisers
-    stem = f"{model.lstrip('.')}-{load_plan.recipe.method}"
-    return {name: f"{stem}-{name}.safetensors" if len(denoisers) > 1 else f"{stem}.safetensors" for name in denoisers}
+    source, recipe = load_plan.source, load_plan.recipe
+    model = re.sub(r"[^\w.-]+", "_", Path(base_model or "model").name.removesuffix(".safetensors"))
+    stem = f"{model.lstrip('.')}-{recipe.components.get(component, recipe).method}"
+    if is_text_encoder(source.models[component].model_class):
+        return f"{stem}-{component or 'text_encoder'}.safetensors"
+    return f"{stem}-{component}.safetensors" if len(source.denoisers) > 1 else f"{stem}.safetensors"
 
 
-class ComfyFile:
-    """One denoiser's stream as a file. Layers that the original checkpoint fuses are stacked as they are read."""
-
-    def __init__(self, stream: Stream, device: torch.device) -> None:
-        self.stream, self.device = stream, device
-        self.specs = {f"{name}.weight": layer.spec for name, layer in stream.to_quantize.items()}
-        self.targets = disk_tensors(stream.model)
-        self.tensors = maker_tensors(classes.build_on_meta(type(stream.model), config_of(stream.model)))
-
-    def write(self, path: Path, provenance: Provenance) -> None:
-        shapes = flag_tensors(self.stream.model)
-        for name, parts in self.tensors.items():
-            shapes |= self._shapes(name, parts)
-        places = create_file(path, shapes, {"dqc": provenance.model_dump_json()})
-        with progress.task(f"Writing {path.name}", sum(place.nbytes for place in places.values())) as advance:
-            for name, parts in self.tensors.items():
-                for key, start, values in self._pieces(name, parts):
-                    places[key].write(start, values)
-                    advance(values.nbytes)
-
-    def _shapes(self, name: str, parts: Sequence[Rows]) -> Mapping[str, Tensor]:
-        shape = self._stacked(parts).shape
-        if (spec := self.specs.get(parts[0].name)) is None:
-            return {name: self.targets[parts[0].name].new_empty(shape, device="meta")}
-        blank = empty_fields(spec, shape[0], shape[1], "meta")
-        return {piece.name: piece.values for piece in layer_pieces(_layer_of(name), spec, shape, [blank])}
-
-    def _pieces(self, name: str, parts: Sequence[Rows]) -> Iterator[Piece]:
-        source = self._stacked(parts)
-        if spec := self.specs.get(parts[0].name):
-            yield from layer_pieces(_layer_of(name), spec, source.shape, self._quantized_bands(parts, source.shape[1]))
-            return
-        for piece in pieces_of(name, source):
-            require_finite(parts[0].name, values := piece.values.to(self.targets[parts[0].name].dtype))
-            yield piece._replace(values=values)
-
-    def _quantized_bands(self, parts: Sequence[Rows], columns: int) -> Iterator[Fields]:
-        for name, start, stop in parts:
-            blocks = field_blocks(self.specs[name])
-            for first, fields in self.stream.bands(_layer_of(name), self.device):
-                if rows := range(max(start - first, 0), min(stop - first, len(fields["weight_codes"]))):
-                    yield {field: part_of(t, blocks[field], rows, range(columns)) for field, t in fields.items()}
-
-    def _stacked(self, parts: Sequence[Rows]) -> ReadableTensor:
-        row_shape = self.stream.stored[parts[0].name].shape[1:]
-        width = math.prod(row_shape)
-        runs = [Run(self.stream.stored[name], start * width, stop * width) for name, start, stop in parts]
-        return splice(runs, (sum(part.stop - part.start for part in parts), *row_shape))
+def _file(load_plan: LoadPlan, components: list[str], tokenizer: dict[str, Tensor]) -> ComfyFile:
+    streams = [load_plan.stream(component) for component in components]
+    extras = comfy_models.extra_tensors(streams[0].model) | tokenizer
+    if components[0] in _to_prune(load_plan):
+        streams[0], extras[comfy_models.TIME_TABLE] = pruned_h3.pruned(streams[0])
+    return ComfyFile(streams, extras, comfy_models.header_of(*(stream.model for stream in streams)))
 
 
-def _layer_of(weight: str) -> str:
-    return weight.removesuffix(".weight")
+def _to_prune(load_plan: LoadPlan) -> list[str]:
+    return [
+        name for name in _contents(load_plan) if load_plan.source.models[name].model_class.__name__ == comfy_models.H3
+    ]
+
+
+def _plan(load_plan: LoadPlan, pruned: dict[str, nn.Module]) -> Plan:
+    whole = load_plan.plan
+    if not pruned:
+        return whole
+    plan = describe(
+        {name: stream.model for name, stream in load_plan.streams.items()} | pruned, load_plan.choices.selection
+    )
+    sizes = {component.name: component.bytes for component in plan.components}
+    components = tuple(replace(size, bytes=sizes.get(size.name, size.bytes)) for size in whole.components)
+    note = "The file is pruned: a table takes the time embedder's place. Its width is chosen as the file is written."
+    return replace(plan, components=components, notes=(*plan.notes, *load_plan.source.notes, note))

@@ -62,7 +62,7 @@ def test_a_recipe_file_and_the_same_flags_give_the_same_answer(layout, granulari
         ({"method": "fp8", "attention": "int8"}, "attention"),
         ({"method": "fp8", "step_cache": 0.5}, "step.cache"),
         ({"method": "mxfp8", "wide_steps": [0]}, "wide steps"),
-        ({"method": "w4a8"}, "cannot hold w4a8"),
+        ({"method": "w3a8"}, "cannot hold w3a8"),
     ],
 )
 def test_what_only_dqc_runs_is_refused(layout, recipe, message, flux2):

@@ -3,6 +3,8 @@
 import diffusers
 import torch
 
+from tests.support.loras import pipeline_folder
+
 HEADS = {"num_attention_heads": 2, "attention_head_dim": 16}
 _LTX_STREAM = HEADS | {"in_channels": 8, "out_channels": 8, "cross_attention_dim": 32}
 _LTX_2_3_STREAM = _LTX_STREAM | {"gated_attn": True, "cross_attn_mod": True}
@@ -53,6 +55,14 @@ def build(family, **changes):
     torch.manual_seed(0)
     class_name, config = NEWER_FAMILIES[family]
     return shaken(getattr(diffusers, class_name)(**config | changes))
+
+
+def saved_for_export(model, folder):
+    """The model alone, or for LTX-2 a pipeline, since ComfyUI's file holds its connectors too."""
+    if isinstance(model, diffusers.LTX2VideoTransformer3DModel):
+        return pipeline_folder(folder, diffusers.LTX2Pipeline, transformer=model, connectors=ltx_connectors(model))
+    model.save_pretrained(folder)
+    return folder
 
 
 def ltx_connectors(transformer):

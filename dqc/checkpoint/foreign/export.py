@@ -75,6 +75,7 @@ class Layout:
     name: ClassVar[str]
     # The kinds of layer that it can hold.
     kinds: ClassVar[tuple[LayerKind, ...]]
+    holds_time_table: ClassVar[bool] = False
 
     def __init__(self, recipe: Recipe) -> None:
         recipes = (recipe, *recipe.components.values())
@@ -87,9 +88,7 @@ class Layout:
         """Switch off the defaults that the layout cannot hold, and refuse what was asked for and does not fit."""
         result = {}
         for component, decisions in selection.items():
-            if not is_denoiser(component, models[component]):
-                self._refuse(f"a quantized {component}, since its readers quantize only the denoiser")
-            model = models[component]
+            self._require_holds(component, model := models[component])
             result[component] = own = {name: self._amended(model, name, one) for name, one in decisions.items()}
             self._require_fit(model, {name: decision.spec for name, decision in own.items()})
             for name in self.scale_groups(model, own):
@@ -108,6 +107,13 @@ class Layout:
             if len(layers) > 1 and (spec := specs.get(name)) and self._fused_layers_share_a_scale(spec)
         }
 
+    def _require_holds(self, component: str, model: nn.Module) -> None:
+        if not is_denoiser(component, model):
+            self._refuse(f"a quantized {component}, since its readers quantize only the denoiser")
+
+    def _kinds_for(self, model: nn.Module) -> tuple[LayerKind, ...]:
+        return self.kinds
+
     def _fusions(self, model: nn.Module, specs: Specs) -> Iterable[list[str]]:
         """The sets of layers that the reader runs as one."""
         return ()
@@ -118,9 +124,10 @@ class Layout:
     def _require_fit(self, model: nn.Module, specs: Specs) -> None:
         if not any(specs.values()):
             self._refuse("any of the layers that the recipe chose")
+        kinds = self._kinds_for(model)
         for name, spec in specs.items():
-            if spec and (kind := LayerKind.of(spec)) not in self.kinds:
-                self._refuse(f"{kind}, as {name} would be. It holds: {', '.join(map(str, self.kinds))}")
+            if spec and (kind := LayerKind.of(spec)) not in kinds:
+                self._refuse(f"{kind}, as {name} would be. It holds: {', '.join(map(str, kinds))}")
         for first, *others in self._fusions(model, specs):
             for other in others:
                 pair = specs.get(first), specs.get(other)

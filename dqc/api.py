@@ -22,14 +22,17 @@ from dqc.errors import DqcError
 from dqc.generation.offload import Offload, run_with_offload
 from dqc.io.text import StrPath
 from dqc.kernels.fusion.rewrite import fuse_quantizers
+from dqc.layers import quant_layers
 from dqc.loading.dtypes import DtypesLike, parse_dtypes
 from dqc.loading.in_place import quantize_in_place
 from dqc.loading.load_plan import LoadPlan
 from dqc.models import structure
-from dqc.models.components import denoisers_of, models_of
+from dqc.models.autoencoders import decoder_blocks
+from dqc.models.components import is_autoencoder, is_denoiser, models_of
 from dqc.plan import Plan
 from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe, RecipeLike
+from dqc.rewrites.fused_convolutions import is_fused
 from dqc.serving.start import load_from_anywhere
 from dqc.serving.wire import Peer
 
@@ -109,11 +112,12 @@ def compile_blocks(
 ) -> CompileStats:
     """Compile the denoisers' repeated blocks in place, with dynamic shapes. `options` go to `torch.compile`.
 
+    So too those of an autoencoder's decoder, if it is quantized or its convolutions are fused.
     With `fallback`, a kind of block that fails to compile runs eagerly, with a warning. `cache` is a folder for
     compiled artefacts. They are code, so name only a folder that you trust.
     """
-    denoisers = denoisers_of(pipe_or_module).values()
-    blocks = {id(block): block for model in denoisers for block in structure.repeated_blocks(model).values()}
+    models = models_of(pipe_or_module).items()
+    blocks = {id(block): block for name, model in models for block in _blocks_to_compile(name, model)}
     if not blocks:
         raise DqcError(
             "Found no repeated blocks to compile. List their class names in the model's `_repeated_blocks`, "
@@ -121,6 +125,12 @@ def compile_blocks(
         )
     folder = Path(cache).expanduser() if cache else None
     return compile_regions(blocks.values(), fallback, cuda_graphs, folder, (fuse_quantizers,), **options)
+
+
+def _blocks_to_compile(component: str, model: torch.nn.Module) -> list[torch.nn.Module]:
+    if is_autoencoder(component, model) and (quant_layers(model) or is_fused(model)):
+        return decoder_blocks(model)
+    return list(structure.repeated_blocks(model).values()) if is_denoiser(component, model) else []
 
 
 def save(pipe_or_module: Any, folder: StrPath, *, force: bool = False, max_shard_bytes: int = SHARD_BYTES) -> None:

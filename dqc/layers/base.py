@@ -21,6 +21,9 @@ STORAGE_DTYPES = {torch.float8_e4m3fn: torch.uint8, torch.bfloat16: torch.int16,
 CODING_KEY = "dqc_coding"
 # safetensors drops that metadata, so a layer that is not rotated as its method usually is has this tensor too.
 ROTATION_KEY = "weight_rotation"
+# And a W8A8 convolution has this one, since its codes have the shape of a weight-only one's, in another order.
+CHANNELS_LAST_KEY = "weight_channels_last"
+MARKS = (ROTATION_KEY, CHANNELS_LAST_KEY)
 
 
 def freeze(tensor: Tensor) -> nn.Parameter:
@@ -69,7 +72,8 @@ class QuantLayer(nn.Module):
         return self.coding_with(self.rotation_group)
 
     def coding_with(self, group: int) -> str:
-        return self.spec.method + (f" rotated in groups of {group}" if group > 1 else " unrotated")
+        order = "" if self.spec.layout == "dense" else " with channels last"
+        return self.spec.method + (f" rotated in groups of {group}" if group > 1 else " unrotated") + order
 
     @property
     def rotation_group(self) -> int:
@@ -117,12 +121,15 @@ class QuantLayer(nn.Module):
             destination._metadata[prefix.removesuffix(".")][CODING_KEY] = self.coding
         if not keep_vars and self.rotation_group != self.usual_rotation_group:  # `keep_vars` asks for the storage.
             destination[prefix + ROTATION_KEY] = torch.tensor([self.rotation_group], device="cpu")
+        if not keep_vars and self.spec.layout != "dense":
+            destination[prefix + CHANNELS_LAST_KEY] = torch.tensor([1], device="cpu")
 
     def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, strict: bool, *reports: Any) -> None:  # type: ignore[override]
         super()._load_from_state_dict(state, prefix, metadata, strict, *reports)  # type: ignore[no-untyped-call]
         _, unexpected, _ = reports
-        if prefix + ROTATION_KEY in unexpected:
-            unexpected.remove(prefix + ROTATION_KEY)
+        for mark in MARKS:
+            if prefix + mark in unexpected:
+                unexpected.remove(prefix + mark)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         def keep_storage(tensor: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 from dqc.errors import DqcError
 from dqc.kernels.cpu import launchers
 from dqc.quant_methods import Quantized, Scheme
+from dqc.quant_methods.convolution import balanced
 from dqc.quant_methods.rotation import rotate
 from dqc.quant_methods.trellis import quantize_rows
 from dqc.quant_methods.weight import fields_of
@@ -31,6 +32,8 @@ class WeightSource:
     rows: int
     columns: int
     read: Callable[[int, int], Tensor]
+    # Of a W8A8 convolution: how many taps of one frame are rounded together, and the channels that each has.
+    taps: tuple[int, int] | None = None
 
     @classmethod
     def of(cls, name: str, weight: Tensor) -> WeightSource:
@@ -55,7 +58,7 @@ def quantize_pieces(
     for start, piece in _pieces(source, scheme, device):
         quantized = _quantize(piece, scheme, amax)
         require_finite(source.name, quantized.multipliers)
-        yield start, quantized
+        yield start, balanced(quantized, piece, *source.taps) if source.taps else quantized
 
 
 def quantize_weight(source: WeightSource, scheme: Scheme, device: torch.device) -> Quantized:

@@ -21,7 +21,7 @@ from dqc.checkpoint.provenance import provenance_of_source
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.errors import DqcError
-from dqc.layers import REPLACEMENTS
+from dqc.layers import replacement_for
 from dqc.loading.choices import Choices
 from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
 from dqc.loading.stream import Stream
@@ -170,7 +170,7 @@ def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:
     model = classes.build_on_meta(stored.model_class, stored.config, dtype, stored.tensors)
     modules = dict(weighted_layers(model))
     for name, spec in stored.quantization.layers.items() if stored.quantization else ():
-        if type(modules.get(name)) not in REPLACEMENTS:
+        if replacement_for(modules.get(name)) is None:
             raise DqcError(
                 f"The config.json in {stored.origin} quantizes {name}, but {type(model).__name__} has no such layer. "
                 "Restore that file, or quantize the model again with this diffusers."

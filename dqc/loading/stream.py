@@ -23,7 +23,7 @@ from dqc.checkpoint.tensor_files import HeldTensor, Piece, ReadableTensor, piece
 from dqc.errors import DqcError
 from dqc.io.progress import Advance
 from dqc.layers import QuantLayer, quant_layers
-from dqc.layers.base import ROTATION_KEY
+from dqc.layers.base import MARKS
 from dqc.layers.weight_pieces import WeightSource, largest_magnitude, quantize_pieces, require_finite
 from dqc.models import classes
 from dqc.quant_methods import WHOLE
@@ -178,7 +178,8 @@ def _restore_true_dtypes(
 ) -> None:
     """Without `dqc.register`, `save_pretrained` writes the layers' parameters as they are in memory."""
     for prefix, layer in layers.items():
-        found.pop(f"{prefix}.{ROTATION_KEY}", None)  # The config says it too.
+        for mark in MARKS:
+            found.pop(f"{prefix}.{mark}", None)  # The config says it too.
         names = {f"{prefix}.{field}": f"{prefix}.{disk_name(field, layer.spec)}" for field in layer.fields}
         if names.keys() <= found.keys():
             for held, name in names.items():

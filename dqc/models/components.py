@@ -68,6 +68,11 @@ def is_denoiser(component: str, model: nn.Module | type) -> bool:
     return kind_of(component, model) is Kind.DENOISER
 
 
+def is_autoencoder(component: str, model: nn.Module) -> bool:
+    """Even if it stands alone."""
+    return kind_of(component or "model", model) is Kind.AUTOENCODER
+
+
 def kind_of(component: str, model: nn.Module | type) -> Kind:
     """A model that stands alone is what a recipe is aimed at, so it counts as the denoiser."""
     if component == ALONE:

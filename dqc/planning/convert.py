@@ -11,7 +11,7 @@ from torch import nn
 from dqc.backends import Problem, choose
 from dqc.backends.hardware import best_device
 from dqc.errors import DqcError
-from dqc.layers import REPLACEMENTS, MatmulLayer, QuantLayer, QuantLinear
+from dqc.layers import MatmulLayer, QuantConv, QuantLayer, QuantLinear, replacement_for
 from dqc.layers.experts import QuantExperts, QuantSwiGLUExperts, experts_as_matrix
 from dqc.layers.weight_pieces import WeightSource, require_finite
 from dqc.models import structure
@@ -23,6 +23,7 @@ from dqc.planning.description import device_of, rows_of
 from dqc.planning.selection import Selection, chosen_layers
 from dqc.planning.speed_notes import speed_notes
 from dqc.quant_methods import QuantSpec
+from dqc.quant_methods.convolution import columns_of
 from dqc.quant_methods.weight import empty_fields
 
 logger = logging.getLogger(__name__)
@@ -40,10 +41,17 @@ def matrix_of(model: nn.Module, name: str) -> WeightSource:
 def build(model: nn.Module, name: str, spec: QuantSpec, device: str = "meta") -> QuantLayer:
     """The quantized layer for `name`, with its storage still to be filled. The model is left as it is."""
     original, matrix = layer_at(model, name), matrix_of(model, name)
-    layer = REPLACEMENTS[type(original)](original, spec, empty_fields(spec, matrix.rows, matrix.columns, device))
+    columns = matrix.columns if spec.layout == "dense" else columns_of(original.weight.shape, spec.layout)
+    layer = _replacement(original)(original, spec, empty_fields(spec, matrix.rows, columns, device))
     if isinstance(layer, QuantLinear):
         layer.few_rows = role_of(model, name, original) is Role.MODULATION
     return layer
+
+
+def _replacement(layer: nn.Module) -> type[QuantLayer]:
+    replacement = replacement_for(layer)
+    assert replacement is not None, "only layers that can be replaced are selected"
+    return replacement
 
 
 def place(model: nn.Module, name: str, layer: nn.Module) -> None:
@@ -65,7 +73,7 @@ def install(model: nn.Module, name: str, spec: QuantSpec) -> QuantLayer:
 
 def choose_backends(model: nn.Module, pin: tuple[str, ...], device: torch.device | None = None) -> None:
     """Choose each layer's backend, for `device` or else for where the layer is."""
-    layers = [layer for layer in model.modules() if isinstance(layer, MatmulLayer)]
+    layers = [layer for layer in model.modules() if isinstance(layer, MatmulLayer | QuantConv)]
     for layer in layers:
         layer.pin = pin
         layer.prepare(device or layer.weight_codes.device, layer.compute_dtype)
@@ -82,7 +90,7 @@ def require_convertible(models: Mapping[str, nn.Module], selection: Selection, p
     for component, name, spec in chosen_layers(selection):
         layer = layer_at(models[component], name)
         weight = layer.weight.detach()
-        require_finite(qualified(component, REPLACEMENTS[type(layer)].weight_name(name)), weight)
+        require_finite(qualified(component, _replacement(layer).weight_name(name)), weight)
         if pin and isinstance(layer, nn.Linear | GroupedLinear):
             for matmul in {spec.matmul(), spec.matmul(wide=bool(spec.wide_steps))}:
                 choose(Problem(matmul, layer.out_features, layer.in_features, weight.dtype, weight.device), pin)

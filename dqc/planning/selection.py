@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from torch import nn
 
 from dqc.errors import DqcError, suggest
-from dqc.layers import REPLACEMENTS, QuantLayer
+from dqc.layers import QuantLayer, replacement_for
 from dqc.models import structure
 from dqc.models.components import ALONE, Kind, is_denoiser, named, qualified
 from dqc.models.fusions import fused_parts
@@ -17,6 +17,7 @@ from dqc.models.inventory import other_tensors, weighted_layers
 from dqc.models.patterns import Patterns
 from dqc.models.roles import Role, role_of
 from dqc.models.time_table import has_time_table
+from dqc.planning import convolutions
 from dqc.planning.recipe import Recipe, Setting
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.methods import spec_with_wide_steps
@@ -127,22 +128,22 @@ class _Rules:
         if obstacle := self._obstacle(name, layer, role):
             return Decision(None, obstacle, can_be_overridden=False)
         if pattern := self.overrides.last_matching(self.component, name):
-            return self._fit(self.recipe.overrides[pattern], role, f"overridden by {pattern!r}")
+            return self._fit(self.recipe.overrides[pattern], name, role, f"overridden by {pattern!r}")
         if self.recipe.method == "none":
             return Decision(None, "the method is none")
         if self.recipe.include is not None:
             if pattern := self.include.last_matching(self.component, name):
-                return self._fit(self.recipe, role, f"included by {pattern!r}")
+                return self._fit(self.recipe, name, role, f"included by {pattern!r}")
             return Decision(None, "not included")
         if is_in_block is False:
             return Decision(None, "outside the repeated blocks")
         # The usual hint, "norm", also catches the modulation layers, which are a quarter of FLUX.
         if structure.is_hinted_sensitive(self.model, name) and role is not Role.MODULATION:
             return Decision(None, "the model marks it as sensitive")
-        return self._fit(self.recipe, role, "in a repeated block" if is_in_block else "no blocks repeat")
+        return self._fit(self.recipe, name, role, "in a repeated block" if is_in_block else "no blocks repeat")
 
     def _obstacle(self, name: str, layer: nn.Module, role: Role) -> str | None:
-        if type(layer) not in REPLACEMENTS:
+        if replacement_for(layer) is None:
             return f"{type(layer).__name__} is not supported"
         if self.uses[id(layer.weight)] > 1:
             return "its weight is shared"
@@ -157,11 +158,24 @@ class _Rules:
             return "a router, where a small error picks another expert"
         return None
 
-    def _fit(self, setting: Setting, role: Role, why: str) -> Decision:
-        kind = None
+    def _fit(self, setting: Setting, name: str, role: Role, why: str) -> Decision:
+        kind, spec = None, setting.spec
+        if (
+            role is Role.CONVOLUTION
+            and spec
+            and spec.is_calibrated
+            and type(self.model.get_submodule(name)) is not nn.Conv2d
+        ):
+            setting, why = (
+                setting.model_copy(update=convolutions.UNCALIBRATED),
+                f"{why}; only a plain Conv2d is calibrated",
+            )
         if setting.method != "none" and setting.activations != "none":
             kind = {Role.CONVOLUTION: "a convolution", Role.MODULATION: "modulation"}.get(role)
             inherits = setting.activations is None and "none" in (self.recipe.activations, self.top.activations)
+            may_be_w8a8 = role is Role.CONVOLUTION and not inherits
+            if may_be_w8a8 and (spec := convolutions.w8a8_spec(self.component, self.model, name, setting, self.recipe)):
+                return Decision(spec, why)
             if kind or inherits:
                 setting, why = setting.model_copy(update={"activations": "none"}), f"{why}; {kind}" if kind else why
         spec = setting.spec
@@ -208,7 +222,7 @@ def _require_effect(selection: Selection) -> None:
         reasons = ", ".join(f"{why} ({count})" for why, count in Counter(d.why for d in decisions).most_common(3))
         where = f" of {', '.join(selection)}" if any(selection) else ""
         raise DqcError(
-            f"The recipe quantizes no layer{where}: {reasons or 'there is no Linear or Conv2d to choose'}. "
+            f"The recipe quantizes no layer{where}: {reasons or 'there is no linear layer or convolution to choose'}. "
             "Widen `include` or narrow `ignore`; the method none changes nothing on purpose."
         )
 
@@ -219,6 +233,8 @@ def choose_speedups(recipe: Recipe, models: Mapping[str, nn.Module]) -> dict[str
     for component, model in models.items():
         part = recipe.components.get(component, Recipe(method="none"))
         settings = (recipe.speedups if is_denoiser(component, model) else {}) | part.speedups
+        if convolutions.is_fused(component, model, recipe if component == ALONE else part):
+            settings = {convolutions.FUSION: True} | settings
         ignore = Patterns((*recipe.ignore, *part.ignore))
         for key, setting in settings.items():
             state = setting and SPEEDUPS[key].state_for(setting, component, model, ignore)

@@ -16,7 +16,7 @@ from dqc.plan import LayerPlan
 
 
 def speed_notes(rows: Iterable[LayerPlan], device: torch.device) -> Iterator[str]:
-    matmuls = [row for row in rows if row.spec and row.role is not Role.CONVOLUTION]
+    matmuls = [row for row in rows if row.spec and (row.role is not Role.CONVOLUTION or row.spec.layout != "dense")]
     yield from _emulation(matmuls, device)
     yield from _slowness(matmuls, device)
     if hardware.is_geforce(device) and any(row.method == "fp8" and not row.emulated for row in matmuls):

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
 from dqc.quant_methods.scheme import WHOLE, Scheme
+
+# Of a convolution's columns. `convolution.py` says what each means.
+Layout = Literal["dense", "channels_last", "upsampling"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class QuantSpec:
     # On these denoising steps, counted from the end if negative, `wide_activations` replaces `activations`.
     wide_steps: tuple[int, ...] = ()
     wide_activations: Scheme | None = None
+    layout: Layout = "dense"
 
     def __post_init__(self) -> None:
         inputs = [scheme for scheme in (self.activations, self.wide_activations) if scheme is not None]

@@ -9,6 +9,7 @@ from torch import nn
 
 from dqc.speedups.attention import QuantizedAttention
 from dqc.speedups.base import Speedup
+from dqc.speedups.fused_convolutions import FusedConvolutions
 from dqc.speedups.step_cache import StepCache
 
 SPEEDUPS: dict[str, Speedup] = {
@@ -16,6 +17,7 @@ SPEEDUPS: dict[str, Speedup] = {
     for speedup in (
         QuantizedAttention(),
         StepCache(),
+        FusedConvolutions(),
     )
 }
 # Key -> state, of the speed-ups that one model has.

@@ -20,7 +20,7 @@ from unittest.mock import patch
 import torch
 from diffusers.utils import torch_utils
 
-from dqc.backends import attention, choice
+from dqc.backends import attention, choice, convolution
 from dqc.kernels.fusion import check as fusion_check
 from tests.support.card_tensors import CardMode, caller, during_backward, in_mode, is_on_card, tensors_in
 from tests.support.cuda_matmuls import STAND_INS
@@ -103,6 +103,7 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
 def _forget_the_device():
     choice.forget_choices()
     attention.forget_choices()
+    convolution.forget_choices()
     fusion_check._verdicts.clear()
     # diffusers 0.40 has no TorchDeviceBackend.
     backend = getattr(torch_utils, "TorchDeviceBackend", None)

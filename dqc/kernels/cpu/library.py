@@ -23,11 +23,14 @@ logger = logging.getLogger(__name__)
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 INSTRUCTIONS = {"AVX2": _AVX2, "AVX512": (*_AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mprefer-vector-width=512")}
+# For each of those, the CPU's feature that brings VNNI to vectors of that width, and its flag.
+VNNI = {"AVX2": ("avx_vnni", "-mavxvnni"), "AVX512": ("avx512_vnni", "-mavx512vnni")}
 # Nothing is fused unless a kernel asks, so that each rounds as its torch twin does.
 FLAGS = ("-std=c++17", "-O3", "-shared", "-fPIC", "-fopenmp", "-ffp-contract=off", "-fno-trapping-math")
 # Each part is built when it is first needed.
 PARTS = {
     "matmul": ("int8_rows.cpp", "matmul.cpp", "shortcut.cpp"),
+    "convolution": ("pixels.cpp", "convolution.cpp"),
     "trellis": ("trellis_search.cpp", "trellis_decode.cpp"),
 }
 # Of libraries that other versions of dqc built.
@@ -38,6 +41,12 @@ def obstacle(part: str = "matmul") -> str | None:
     """Why the kernels cannot run here, or None. The first call may build them, which takes a few seconds."""
     library = _library(part)
     return library if isinstance(library, str) else None
+
+
+def vnni_flag() -> str | None:
+    """None if this CPU has no VNNI. Only convolutions are built with it: matmuls have oneDNN's."""
+    feature, flag = VNNI.get(torch.backends.cpu.get_cpu_capability(), ("", None))
+    return flag if torch.cpu.get_capabilities().get(feature) else None
 
 
 def call(name: str, *arguments: Tensor | ctypes.Structure | int | None, part: str = "matmul") -> None:
@@ -77,6 +86,8 @@ def _library(part: str) -> ctypes.CDLL | str:
     if instructions is None or sys.platform != "linux":
         return "needs Linux on an x86 CPU with AVX2"
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *FLAGS, *instructions]
+    if part == "convolution" and (flag := vnni_flag()):
+        command.append(flag)
     try:
         return _open_or_build(part, command)
     except subprocess.CalledProcessError as error:

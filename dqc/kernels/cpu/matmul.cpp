@@ -5,30 +5,14 @@
 #include <memory>
 #include <type_traits>
 
+#include "micro_tile.h"
 #include "widen.h"
 
-#ifdef __AVX512F__
-constexpr int64_t LANES = 16, MICRO_CHANNELS = 12;  // 24 of 32 registers hold sums.
-#else
-constexpr int64_t LANES = 8, MICRO_CHANNELS = 6;  // 12 of 16.
-#endif
-constexpr int64_t PANEL_ROWS = 2 * LANES;
+constexpr int64_t MICRO_CHANNELS = MICRO_ROWS;
 // A panel of inputs stays in L1, and a tile with its sums in L2.
 constexpr int64_t TILE_DEPTH = 256, TILE_CHANNELS = 96, BLOCK_ROWS = 512;
 // Up to here, a panel would be mostly padding.
 constexpr int64_t FEW_ROWS = 6;
-
-typedef float Floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-typedef int32_t Pairs __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
-// A lane is one float, or two 16-bit integers. Unlike the 8-bit instruction, the 16-bit one cannot saturate.
-#ifdef __AVX512F__
-inline Floats multiply_add(Floats a, Floats b, Floats sums) { return _mm512_fmadd_ps(a, b, sums); }
-inline Pairs multiply_add(Pairs a, Pairs b, Pairs sums) { return sums + Pairs(_mm512_madd_epi16(__m512i(a), __m512i(b))); }
-#else
-inline Floats multiply_add(Floats a, Floats b, Floats sums) { return _mm256_fmadd_ps(a, b, sums); }
-inline Pairs multiply_add(Pairs a, Pairs b, Pairs sums) { return sums + Pairs(_mm256_madd_epi16(__m256i(a), __m256i(b))); }
-#endif
 
 inline float lane_at(const float* row, int64_t lane, int64_t) { return row[lane]; }
 inline int32_t lane_at(const int8_t* row, int64_t lane, int64_t columns) {
@@ -36,57 +20,16 @@ inline int32_t lane_at(const int8_t* row, int64_t lane, int64_t columns) {
   return uint16_t(row[2 * lane]) | odd << 16;
 }
 
-inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-template <class Lane>
-auto scratch(int64_t count) {
-  void* memory = std::aligned_alloc(64, ceil_div(count * sizeof(Lane), 64) * 64);
-  return std::unique_ptr<Lane[], decltype(&std::free)>(static_cast<Lane*>(memory), std::free);
-}
-
 // sums[MICRO_CHANNELS][PANEL_ROWS] += tile[MICRO_CHANNELS][depth] × panel[depth][PANEL_ROWS]
 template <class Lane>
 __attribute__((noinline)) void accumulate(const Lane* panel, const Lane* tile, int64_t depth, Lane* sums) {
   using Vector = std::conditional_t<std::is_same_v<Lane, float>, Floats, Pairs>;
   Vector left[MICRO_CHANNELS] = {}, right[MICRO_CHANNELS] = {};
-  auto* inputs = reinterpret_cast<const Vector*>(panel);
-  for (int64_t k = 0; k < depth; ++k) {
-    const Vector a = inputs[2 * k], b = inputs[2 * k + 1];
-#pragma GCC unroll 12
-    for (int n = 0; n < MICRO_CHANNELS; ++n) {
-      const Vector weight = tile[n * TILE_DEPTH + k] - Vector{};  // A broadcast.
-      left[n] = multiply_add(a, weight, left[n]);
-      right[n] = multiply_add(b, weight, right[n]);
-      asm("" : "+v"(left[n]), "+v"(right[n]));  // Or the compiler hoists every product, and spills the sums.
-    }
-  }
+  multiply_tile<TILE_DEPTH>(panel, tile, depth, left, right);
 #pragma GCC unroll 12
   for (int n = 0; n < MICRO_CHANNELS; ++n) {
     reinterpret_cast<Vector*>(sums)[2 * n] += left[n];
     reinterpret_cast<Vector*>(sums)[2 * n + 1] += right[n];
-  }
-}
-
-// Eight lanes, as bits that a shuffle can move.
-inline __m256 eight_lanes(const void* lanes) { return _mm256_loadu_ps(static_cast<const float*>(lanes)); }
-inline __m256 eight_lanes(const int8_t* codes) {
-  return __m256(_mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(codes))));
-}
-
-// An 8×8 block of lanes. The strides count each side's own elements.
-template <class Input, class Lane>
-inline void transpose(const Input* from, int64_t from_stride, Lane* to, int64_t to_stride) {
-  __m256 rows[8], mixed[8];
-  for (int i = 0; i < 8; ++i) rows[i] = eight_lanes(from + i * from_stride);
-  for (int i = 0; i < 8; i += 2)
-    mixed[i] = _mm256_unpacklo_ps(rows[i], rows[i + 1]), mixed[i + 1] = _mm256_unpackhi_ps(rows[i], rows[i + 1]);
-  for (int i = 0; i < 4; ++i) {
-    const __m256 a = mixed[i / 2 * 4 + i % 2], b = mixed[i / 2 * 4 + i % 2 + 2];
-    rows[2 * i] = _mm256_shuffle_ps(a, b, 0x44), rows[2 * i + 1] = _mm256_shuffle_ps(a, b, 0xEE);
-  }
-  for (int i = 0; i < 4; ++i) {
-    _mm256_storeu_ps(reinterpret_cast<float*>(to + i * to_stride), _mm256_permute2f128_ps(rows[i], rows[i + 4], 0x20));
-    _mm256_storeu_ps(reinterpret_cast<float*>(to + (i + 4) * to_stride), _mm256_permute2f128_ps(rows[i], rows[i + 4], 0x31));
   }
 }
 

@@ -110,3 +110,19 @@ def test_vllm_and_sglang_both_read_modelopts_ignore_list_as_meant(tmp_path):
         in_sglang = any(re.fullmatch(".*".join(map(re.escape, entry.split("*"))), row.name) for entry in entries)
         assert in_vllm == in_sglang == (row.spec is None), row.name
     assert all(tensor.shape for tensor in read_header(next(out.glob("*.safetensors"))).values())
+
+
+@pytest.mark.parametrize(
+    ("family", "names"),
+    [
+        ("Qwen-Image", ["transformer_blocks.0.img_mod", "transformer_blocks.1.txt_mod"]),
+        ("Wan 2.1", ["blocks.0.to_q", "blocks.0.to_out", "blocks.0.ffn.fc_in", "blocks.0.ffn.fc_out"]),
+    ],
+)
+def test_unquantized_layers_are_also_listed_under_sglangs_names(family, names, tmp_path):
+    FAMILIES[family].build().save_pretrained(tmp_path / "model")
+    recipe = dqc.Recipe.of({"method": "fp8", "include": "*blocks.1.attn*"})
+    plan = quantize_files(tmp_path / "model", recipe, tmp_path / "out", layout="modelopt")
+    entries = json.loads((tmp_path / "out" / "config.json").read_text())["quantization_config"]["ignore"]
+    assert set(names) <= set(entries)
+    assert not any(entry in row.name for row in plan if row.spec for entry in entries)

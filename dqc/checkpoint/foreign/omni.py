@@ -34,7 +34,8 @@ def only_kind(model: nn.Module) -> LayerKind:
 def unquantized_names(model: nn.Module) -> list[str]:
     quantized = quant_layers(model)
     dense = (name for name, layer in weighted_layers(model) if isinstance(layer, nn.Linear) and name not in quantized)
-    return list(dict.fromkeys(alias for name in dense for alias in omni_names.server_names(name)))
+    aliases = (alias for name in dense for alias in (*omni_names.server_names(name), *omni_names.sglang_names(name)))
+    return list(dict.fromkeys(aliases))
 
 
 def renamed(piece: Piece, field: str, values: Tensor) -> Piece:

@@ -1,4 +1,4 @@
-"""How vLLM's and vLLM-Omni's models name and fuse the layers that checkpoints hold apart."""
+"""How vLLM's, vLLM-Omni's and SGLang's models name and fuse the layers that checkpoints hold apart."""
 
 from __future__ import annotations
 
@@ -17,6 +17,13 @@ DENSE_IN_STOCK_METHODS = {
     "FluxTransformer2DModel": ("transformer_blocks.*", "*.norm.linear"),
     "QwenImageTransformer2DModel": ("*.txt_mod.1",),
 }
+# SGLang's own names for layers of Qwen-Image and Wan. It casts a layer that no entry names to FP8, under a scale of 1.
+_IN_SGLANG = {
+    r"(?<=\.(img|txt)_mod)\.1$": "",
+    r"^(blocks\.\d+)\.attn1\.(to_(q|k|v|out))(\.0)?$": r"\1.\2",
+    r"\.ffn\.net\.0\.proj$": ".ffn.fc_in",
+    r"\.ffn\.net\.2$": ".ffn.fc_out",
+}
 
 
 def checkpoint_names(prefix: str, count: int, packed: Mapping[str, Sequence[str]]) -> list[list[str]]:
@@ -34,6 +41,11 @@ def server_names(name: str) -> list[str]:
     fused = [parent + dot + whole for whole, parts in FUSED_IN_VLLM.items() if own in parts]
     renamed = re.sub(r"\bnet\.(\d)", r"net_\1", re.sub(r"to_out\.0$", "to_out", name))
     return list(dict.fromkeys([name, renamed, *fused]))
+
+
+def sglang_names(name: str) -> list[str]:
+    """Those that are not among `server_names`."""
+    return [re.sub(pattern, other, name) for pattern, other in _IN_SGLANG.items() if re.search(pattern, name)]
 
 
 def fused_name(name: str) -> str:

@@ -6,8 +6,8 @@ from .api import save as save
 from .compile.compiler import CompileStats as CompileStats
 from .errors import DqcError as DqcError
 from .errors import RunError as RunError
-from .integrations.pretrained import DqcConfig as DqcConfig
 from .integrations.pretrained import register as register
+from .integrations.quantizer import DqcConfig as DqcConfig
 from .models.own_loop import denoising_step as denoising_step
 from .models.request import Request as Request
 from .plan import Plan as Plan

@@ -1,8 +1,7 @@
 """Make `from_pretrained`, `from_single_file` and `save_pretrained`, in diffusers and transformers, speak dqc.
 
-Each library's quantizer interface has a loader of its own, which rounds FP32 scales and fills missing ones with
-noise. So the config class registered here only interrupts that loader, as soon as it meets dqc, and the
-call is finished by the one loader that `dqc.load` uses. Calls that do not involve dqc are untouched.
+A call that involves dqc is finished by the one loader that `dqc.load` uses, and saved by the writer of `dqc.save`.
+Other calls are untouched.
 """
 
 from __future__ import annotations
@@ -10,76 +9,49 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import diffusers
 import transformers
 from diffusers.loaders import FromOriginalModelMixin, FromSingleFileMixin
 from diffusers.quantizers import auto as diffusers_registry
-from diffusers.quantizers.quantization_config import QuantizationConfigMixin as DiffusersConfig
 from torch import nn
 from transformers.quantizers import auto as transformers_registry
-from transformers.utils.quantization_config import QuantizationConfigMixin as TransformersConfig
 
 from dqc.backends import parse_pin
-from dqc.backends.hardware import parse_device
-from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, parse_dtype
+from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, parse_dtype
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.save import save_as_pretrained
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
+from dqc.integrations import quantizer
+from dqc.integrations.device_map import load_onto
+from dqc.integrations.quantizer import DqcConfig, TakeOverError
 from dqc.io.sizes import parse_bytes
-from dqc.layers import quant_layers
-from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_memory import load_into_memory
-from dqc.models.classes import CONFIG_KEY
-from dqc.planning.recipe import Recipe, RecipeLike
-from dqc.speedups import states_of
+from dqc.loading.load_plan import LoadPlan, skeleton
+from dqc.models.components import ALONE
+from dqc.planning.recipe import Recipe
 
 HUB_ARGUMENTS = ("revision", "variant", "subfolder", "token", "local_files_only", "cache_dir")
 # dqc's loader behaves as these ask anyway.
 IMPLIED = ("use_safetensors", "low_cpu_mem_usage", "disable_mmap", "offload_state_dict", "trust_remote_code")
 # transformers' choices of kernel, which a model takes after it is loaded too.
 IMPLEMENTATIONS = ("attn_implementation", "experts_implementation")
-
-
-class _Method(StrEnum):
-    DQC = "dqc"
-
-
-class DqcConfig(DiffusersConfig, TransformersConfig):
-    """A `quantization_config` for `from_pretrained`: `DqcConfig("fp8")`, or a recipe's keys as keywords."""
-
-    def __init__(self, recipe: RecipeLike | None = None, backend: str | None = None, **keys: Any) -> None:
-        if recipe is not None and keys:
-            raise DqcError("DqcConfig takes a recipe or a recipe's keys, not both.")
-        self.quant_method = _Method.DQC
-        self.recipe, self.backend = Recipe.of(keys if recipe is None else recipe).to_dict(), backend
-
-    @classmethod
-    def from_dict(cls, config_dict: dict[str, Any], **options: Any) -> NoReturn:
-        raise _TakeOverError("This model needs dqc's loader. Open it with dqc.load.")
-
-    def to_diff_dict(self) -> dict[str, Any]:
-        return self.to_dict()
-
-
-class _TakeOverError(Exception):
-    """Raised inside a library's loader when it parses a dqc checkpoint's config."""
+PLACEMENT = ("device_map", "max_memory", "offload_folder")
 
 
 def register() -> None:
     """Let `from_pretrained` open dqc checkpoints, `save_pretrained` write them, and the loaders take a `DqcConfig`."""
     if "dqc" in diffusers_registry.AUTO_QUANTIZATION_CONFIG_MAPPING:
         return
-    for registry, base in (
-        (diffusers_registry, diffusers.ModelMixin),
-        (transformers_registry, transformers.PreTrainedModel),
+    for registry, base, quantizer_class in (
+        (diffusers_registry, diffusers.ModelMixin, quantizer.QuantizerForDiffusers),
+        (transformers_registry, transformers.PreTrainedModel, quantizer.QuantizerForTransformers),
     ):
         registry.AUTO_QUANTIZATION_CONFIG_MAPPING["dqc"] = DqcConfig
+        registry.AUTO_QUANTIZER_MAPPING["dqc"] = quantizer_class
         base.from_pretrained = classmethod(_loading(base.from_pretrained.__func__))
         base.save_pretrained = _saving(base.save_pretrained)
     for mixin in (FromOriginalModelMixin, FromSingleFileMixin):
@@ -92,7 +64,7 @@ def _loading(original: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(kwargs.get("quantization_config"), DqcConfig):
             try:
                 return original(cls, pretrained_model_name_or_path, *args, **kwargs)
-            except _TakeOverError:
+            except TakeOverError:
                 pass
         if args:
             raise DqcError("A model that dqc loads takes keyword arguments only.")
@@ -126,7 +98,11 @@ def _asks_for_dqc(config: Any) -> bool:
 
 def _load(model_class: type, name: Any, arguments: dict[str, Any]) -> nn.Module:
     given = {key: value for key, value in arguments.items() if value is not None}
-    config, device_map = given.pop("quantization_config", None), given.pop("device_map", "cpu")
+    config, placement = given.pop("quantization_config", None), [given.pop(key, None) for key in PLACEMENT]
+    if isinstance(config, dict) and config.get("quant_method") == "dqc":
+        config = DqcConfig.from_dict(config)
+    if isinstance(config, quantizer.CheckpointConfig):
+        raise DqcError("That quantization_config describes a checkpoint. Pass dqc.DqcConfig(RECIPE), or leave it out.")
     dtype = given.pop("dtype", given.pop("torch_dtype", "auto"))
     # transformers' Auto classes pass the config that they read, with the caller's changes in it.
     parsed = given.pop("config") if isinstance(given.get("config"), transformers.PreTrainedConfig) else None
@@ -139,17 +115,22 @@ def _load(model_class: type, name: Any, arguments: dict[str, Any]) -> nn.Module:
         raise DqcError(f"{name} is already quantized by dqc. Leave quantization_config out.")
     if unknown := [key for key, value in given.items() if value and key not in IMPLIED and not key.startswith("_")]:
         raise DqcError(f"A model that dqc loads cannot take {', '.join(unknown)}. Leave that out.")
-    devices = set(device_map.values()) if isinstance(device_map, dict) else {device_map}
-    if len(devices) > 1 or devices & {"auto", "balanced", "sequential", "disk"}:
-        raise DqcError("dqc loads a model onto one device. Name it in device_map, and offload after loading.")
     source = _with_config(open_source(name, options, model_class=model_class), parsed)
-    recipe = config and Recipe.of(config.recipe)
-    load_plan = LoadPlan.of(source, recipe, None if dtype == "auto" else parse_dtype(dtype))
-    model = load_into_memory(load_plan, parse_device(devices.pop()), parse_pin(config and config.backend))
+    load_plan = LoadPlan.of(source, _recipe_of(config, source), None if dtype == "auto" else parse_dtype(dtype))
+    model = load_onto(load_plan, parse_pin(config and config.backend), *placement)
+    quantizer.attach(model, config)
     for key, kernel in kernels.items():
         if kernel:
             getattr(model, f"set_{key}")(kernel)
     return model
+
+
+def _recipe_of(config: DqcConfig | None, source: Source) -> Recipe | None:
+    if config is None:
+        return None
+    if not config.modules_to_not_convert:
+        return Recipe.of(config.recipe)
+    return config.recipe_for(skeleton(source.models[ALONE], source.dtype))
 
 
 def _with_config(source: Source, parsed: Any) -> Source:
@@ -161,7 +142,9 @@ def _with_config(source: Source, parsed: Any) -> Source:
 def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def save_pretrained(self: nn.Module, save_directory: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (quant_layers(self) or states_of(self) or _inherited_dqc_config(self)):
+        if QuantizationConfig.of(self) is None:
+            if quantizer.has_entry(self):
+                quantizer.detach(self)
             return original(self, save_directory, *args, **kwargs)
         is_variant = kwargs.get("variant") not in (None, TRANSFORMERS_VARIANT)
         if args or is_variant or kwargs.get("push_to_hub") or kwargs.get("safe_serialization") is False:
@@ -171,9 +154,3 @@ def _saving(original: Callable[..., Any]) -> Callable[..., Any]:
         return None
 
     return save_pretrained
-
-
-def _inherited_dqc_config(model: Any) -> bool:
-    """A model that is built from a checkpoint's config copies its entry. dqc's writer leaves the stale entry out."""
-    entry = getattr(model.config, CONFIG_KEY, None)
-    return isinstance(entry, dict) and entry.get("quant_method") == _Method.DQC

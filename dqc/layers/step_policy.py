@@ -36,6 +36,13 @@ def follow_steps(model: nn.Module, wide_steps: tuple[int, ...]) -> None:
     model.register_forward_hook(_leave, always_call=True)
 
 
+def stop_following_steps(model: nn.Module) -> None:
+    """torch removes a hook only by its handle, which a copy of the model lacks."""
+    for hooks in (model._forward_pre_hooks, model._forward_hooks):
+        for key in [key for key, hook in hooks.items() if hook is _leave or isinstance(hook, _ChooseWidth)]:
+            del hooks[key]
+
+
 class _ChooseWidth:
     def __init__(self, wide_steps: tuple[int, ...]) -> None:
         self.wide_steps = wide_steps

@@ -9,7 +9,6 @@ from diffusers.quantizers import PipelineQuantizationConfig
 from safetensors.torch import save_file
 
 import dqc
-from dqc.integrations import pretrained
 from dqc.layers import quant_layers
 from dqc.tools.demo import TOY_FLUX
 from tests.support.families import FAMILIES, wan_as_its_maker_names_it
@@ -20,21 +19,6 @@ FLUX = diffusers.FluxTransformer2DModel
 TOKENS = torch.arange(3, 12)[None]
 WEIGHTS = "diffusion_pytorch_model.safetensors"
 BOTH = {"method": "fp8", "components": {"text_encoder_2": "int8"}}
-
-
-@pytest.fixture
-def registered(monkeypatch):
-    """Undone afterwards, since other tests need the plain libraries."""
-    for base in (diffusers.ModelMixin, transformers.PreTrainedModel):
-        for name in ("from_pretrained", "save_pretrained"):
-            monkeypatch.setattr(base, name, vars(base)[name])
-    for mixin in (diffusers.loaders.FromOriginalModelMixin, diffusers.loaders.FromSingleFileMixin):
-        monkeypatch.setattr(mixin, "from_single_file", vars(mixin)["from_single_file"])
-    dqc.register()
-    dqc.register()
-    yield
-    for registry in (pretrained.diffusers_registry, pretrained.transformers_registry):
-        del registry.AUTO_QUANTIZATION_CONFIG_MAPPING["dqc"]
 
 
 def test_a_config_quantizes_and_save_pretrained_writes_dqcs_format(registered, flux_folder, tmp_path):
@@ -83,8 +67,6 @@ def test_what_cannot_be_honoured_is_refused(registered, flux_folder, tmp_path):
     config = dqc.DqcConfig("fp8")
     with pytest.raises(dqc.DqcError, match="already quantized"):
         FLUX.from_pretrained(tmp_path / "out", quantization_config=config)
-    with pytest.raises(dqc.DqcError, match="one device"):
-        FLUX.from_pretrained(tmp_path / "out", device_map="auto")
     with pytest.raises(dqc.DqcError, match="cannot take num_layers"):
         FLUX.from_pretrained(flux_folder, quantization_config=config, num_layers=1)
 

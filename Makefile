@@ -13,7 +13,7 @@ SITE_PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"
 # The other environments compile only what they import, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow sweep lint test-vllm test-oldest gpu-check
+.PHONY: setup demo test test-slow sweep lint test-vllm test-sglang test-oldest gpu-check
 
 setup: .venv/.installed
 
@@ -46,6 +46,10 @@ test-vllm: .venv-vllm/.installed
 		tests/quant_methods/test_elements.py tests/layers/test_linear.py tests/checkpoint/test_round_trip.py \
 		tests/compile/test_regional.py::test_inductor_computes_what_eager_does $(ARGS)
 
+# SGLang's own loader and pipeline, on a CPU. It is part of the sweep, outside CI.
+test-sglang: .venv-sglang/.installed
+	$(ONE_CORE) PYTHONPATH=$(CURDIR)/.venv-sglang $(BIN)/$(PYTEST) tests/sglang $(ARGS)
+
 # Each release's Dynamo traces differently, so the tests marked `oldest` compile on the oldest torch that dqc supports.
 test-oldest: .venv-oldest/.installed
 	$(ONE_CORE) $(OLDEST_BIN)/$(PYTEST) -m "oldest and not sweep" \
@@ -65,6 +69,11 @@ test-oldest: .venv-oldest/.installed
 	$(PYTHON) -m venv --without-pip .venv-oldest
 	echo "import site; site.addsitedir('$$($(BIN)/$(SITE_PACKAGES))')" > "$$($(OLDEST_BIN)/$(SITE_PACKAGES))/shared.pth"
 	$(OLDEST_BIN)/python -m pip $(INSTALL) --no-deps --ignore-installed "torch==2.11.*" "torchvision==0.26.*" "triton==3.6.*"
+	touch $@
+
+# A folder of packages to put on .venv's path.
+.venv-sglang/.installed: .venv/.installed requirements-sglang.txt
+	$(BIN)/pip $(INSTALL) --no-deps --upgrade --target .venv-sglang --requirement requirements-sglang.txt
 	touch $@
 
 .venv-vllm/.installed: pyproject.toml requirements-vllm.txt requirements-vllm-server.txt

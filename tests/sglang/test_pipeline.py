@@ -86,3 +86,17 @@ def test_a_pipeline_that_ignores_the_flag_is_refused():
     parsed = host.arguments(quantization="dqc:int8", backend="diffusers")
     with pytest.raises(dqc.DqcError, match="without asking dqc"):
         host.pipelines_core.build_pipeline(parsed)
+
+
+def test_an_update_of_the_weights_is_refused_before_it_changes_any():
+    from sglang.multimodal_gen.runtime.post_training.weights_updater import WeightsUpdater
+
+    pipeline = host.toy_pipeline(quantization="dqc:int8")
+    bias, updater = pipeline.modules["transformer"].x_embedder.bias, WeightsUpdater(pipeline)
+    bias.zero_()
+    from_tensor = updater.update_weights_from_tensor([("x_embedder.bias", torch.ones_like(bias))])
+    for is_done, message in (updater.update_weights_from_disk(str(host.TOY_FLUX)), from_tensor):
+        assert not is_done
+        assert "that dqc loaded" in message
+    assert not bias.any()
+    assert updater.update_weights_from_disk(str(host.TOY_FLUX), target_modules=["vae"])[0]

@@ -18,6 +18,8 @@ HOOKS = {
     f"{LOADERS}.ComponentLoader.load": "loader:load_component",
     f"{LOADERS}.WeightOverrideComponentLoader.load_state_dict_model": "loader:load_denoiser",
     "pipelines_core.build_pipeline": "loader:build_pipeline",
+    "post_training.weights_updater.WeightsUpdater.update_weights_from_disk": "updates:update_weights",
+    "post_training.weights_updater.WeightsUpdater.update_weights_from_tensor": "updates:update_weights",
     "layers.lora.linear.wrap_with_lora_layer": "layers:wrap_with_lora",
     "pipelines_core.stages.denoising.DenoisingStage._run_denoising_step": "steps:run_step",
 }

@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
+from dqc.backends.hardware import best_device
 from dqc.checkpoint.foreign import comfy_models
 from dqc.checkpoint.foreign.export_comfyui import ComfyUI, is_text_encoder, require_known
 from dqc.checkpoint.lora import parse_loras
@@ -25,9 +26,11 @@ from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import ready_to_stream
 from dqc.plan import Plan
 from dqc.planning.description import describe
+from dqc.planning.speed_notes import speed_notes
 
 # A component that gets a file -> the components in that file, itself first.
 Contents = dict[str, list[str]]
+_PRUNED_NOTE = "The file is pruned: a table takes the time embedder's place. Its width is chosen as it is written."
 
 
 def write_for_comfyui(
@@ -137,13 +140,13 @@ def _to_prune(load_plan: LoadPlan) -> list[str]:
 
 
 def _plan(load_plan: LoadPlan, pruned: dict[str, nn.Module]) -> Plan:
-    whole = load_plan.plan
-    if not pruned:
-        return whole
-    plan = describe(
-        {name: stream.model for name, stream in load_plan.streams.items()} | pruned, load_plan.choices.selection
-    )
-    sizes = {component.name: component.bytes for component in plan.components}
-    components = tuple(replace(size, bytes=sizes.get(size.name, size.bytes)) for size in whole.components)
-    note = "The file is pruned: a table takes the time embedder's place. Its width is chosen as the file is written."
-    return replace(plan, components=components, notes=(*plan.notes, *load_plan.source.notes, note))
+    plan = load_plan.plan
+    if pruned:
+        models = {name: stream.model for name, stream in load_plan.streams.items()} | pruned
+        narrow = describe(models, load_plan.choices.selection)
+        sizes = {component.name: component.bytes for component in narrow.components}
+        components = tuple(replace(size, bytes=sizes.get(size.name, size.bytes)) for size in plan.components)
+        plan = replace(narrow, components=components, notes=(*narrow.notes, *load_plan.source.notes, _PRUNED_NOTE))
+    # ComfyUI runs the file, so the speed of dqc's kernels on this device says nothing.
+    about_speed = set(speed_notes(plan, best_device()))
+    return replace(plan, notes=tuple(note for note in plan.notes if note not in about_speed))

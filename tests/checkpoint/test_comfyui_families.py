@@ -96,6 +96,7 @@ def test_packed_layers_are_laid_out_as_comfy_kitchens_and_lose_less(method, bits
     ours = grouped_weight(state, layer, weight.shape).dequantize()
     assert relative_error(ours, weight) < relative_error(reference.dequantize(), weight)
     assert not ours[3].any()
+    assert not [note for note in plan.notes if "emulated" in note]
     row = next(row for row in plan if row.name == "blocks.0.ffn.net.2")
     assert row.bytes == sum(state[key].nbytes for key in layout if "codebook" not in key)
 
@@ -220,6 +221,12 @@ def test_h3s_text_encoder_has_the_names_that_comfyui_knows_it_by(tmp_path, monke
     assert {"visual.deepstack_merger_list.0.norm.weight", "model.layers.1.self_attn.q_proj.weight"} < {*load_file(file)}
     tokens = torch.arange(1, 12)[None]
     assert relative_error(encoded(dqc.load(file, config=folder), tokens), encoded(model, tokens)) < 0.05
+
+
+def test_a_language_models_head_stays_unquantized(tmp_path):
+    build_encoder("Qwen3ForCausalLM", tie_word_embeddings=False).save_pretrained(tmp_path)
+    plan = export(tmp_path, {"method": "fp8", "include": "*"}, None)
+    assert [row.name for row in plan if row.role == "linear" and not row.spec] == ["lm_head"]
 
 
 def test_a_text_encoder_without_its_tokenizer_is_refused(tmp_path):

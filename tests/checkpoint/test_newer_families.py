@@ -100,6 +100,17 @@ def test_a_lora_for_comfyuis_fused_layer_is_split(family, stem, layers, tmp_path
     assert_changes(save(tmp_path / "lora.safetensors", tensors), tmp_path / "model", expected)
 
 
+def test_an_sd_scripts_lora_for_anima_lands_where_diffusers_puts_its_layers(tmp_path):
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 16, "text_embed_dim": 32, "adaln_lora_dim": 32}
+    diffusers.CosmosTransformer3DModel(num_layers=1, extra_pos_embed_type=None, **sizes).save_pretrained(tmp_path / "m")
+    dotted = {}
+    for layer, rows in {"self_attn.q_proj": 32, "cross_attn.output_proj": 32, "mlp.layer1": 128}.items():
+        dotted |= factors(f"diffusion_model.blocks.0.{layer}", rows, 32, suffixes=PEFT)[0]
+    flat = renamed(dotted, {"diffusion_model": "lora_unet", r"\.(?=.*\.lora_)": "_"})
+    expected = changes_by_diffusers(diffusers.loaders.AnimaLoraLoaderMixin, dotted)
+    assert_changes(save(tmp_path / "lora.safetensors", flat), tmp_path / "m", expected)
+
+
 def test_a_part_that_diffusers_split_off_goes_to_its_component(tmp_path):
     model = build("LTX-2")
     folder = tmp_path / "ltx"

@@ -151,7 +151,7 @@ def _w4a4(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
     """Two's complement INT4 under one scale a row."""
 
     def signed(packed: Tensor) -> Tensor:
-        return ((_unpack(packed, 4) ^ 8) - 8).to(torch.int8)
+        return ((unpack_planes(packed, 4) ^ 8) - 8).to(torch.int8)
 
     packed = own["weight_codes"]
     codes = mapped(packed, signed, torch.int8, (packed.shape[0], 2 * packed.shape[1]))
@@ -178,7 +178,7 @@ def _w4a8(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
 
     def as_int8(start: int, stop: int) -> Tensor:
         levels = codebook.whole().float() if codebook else torch.arange(1 << bits) - 2.0 ** (bits - 1)
-        values = levels[_unpack(packed.rows(start, stop), bits)].view(stop - start, groups, -1)
+        values = levels[unpack_planes(packed.rows(start, stop), bits)].view(stop - start, groups, -1)
         values = values * group_scales.rows(start, stop).float()[..., None]
         if not values.sum().isfinite():
             raise DqcError(f"The scales of {layer} in {packed.path} hold NaN or Inf. Download it again.")
@@ -197,7 +197,7 @@ def _w4a8(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
     return Dequantized.of(f"{label} with zero points", values, usage.activations != "none")
 
 
-def _unpack(packed: Tensor, bits: int) -> Tensor:
+def unpack_planes(packed: Tensor, bits: int) -> Tensor:
     """Within a plane's byte, earlier columns take the lower bits."""
     columns = packed.shape[1] * 8 // bits
     planes = packed.view(torch.uint8).split([columns * width // 8 for width in PLANES[bits]], dim=1)

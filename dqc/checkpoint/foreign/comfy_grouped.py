@@ -13,7 +13,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from dqc.checkpoint.foreign.comfy import _unpack
+from dqc.checkpoint.foreign.comfy import unpack_planes
 from dqc.checkpoint.tensor_files import Piece
 from dqc.quant_methods import WHOLE, Quantized, QuantSpec, Scheme, int8
 from dqc.quant_methods.element import ELEMENTS, Element, register
@@ -123,7 +123,7 @@ def _encode(bits: int, values: Tensor) -> Tensor:
 
 
 def _decode(bits: int, packed: Tensor) -> Tensor:
-    return _levels(bits, packed.device)[_unpack(packed, bits)]
+    return _levels(bits, packed.device)[unpack_planes(packed, bits)]
 
 
 def _element(bits: int) -> Element:

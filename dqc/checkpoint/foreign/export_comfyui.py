@@ -71,6 +71,8 @@ class ComfyUI(Layout):
         assert spec is not None
         if is_pruned_away(model, name):
             return "ComfyUI's pruned file has a table of the time"
+        if name == "lm_head":
+            return "ComfyUI renames its weight, and would lose its scales"
         is_packed = spec.weights.block_columns or spec.method in METHOD_BITS
         if is_packed and any(fnmatchcase(name, glob) for glob in _MEASURED_LAYERS):
             return "ComfyUI reads the model's sizes from its shape"

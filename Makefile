@@ -79,8 +79,8 @@ test-oldest: .venv-oldest/.installed
 .venv-vllm/.installed: pyproject.toml requirements-vllm.txt requirements-vllm-server.txt
 	$(PYTHON) -m venv .venv-vllm
 	$(VLLM_BIN)/pip $(INSTALL) torch==2.13.0 --requirement requirements-vllm.txt
-	$(VLLM_BIN)/pip $(INSTALL) --no-deps "xgrammar>=0.2.1,<1" apache-tvm-ffi==0.1.11 \
-		vllm==0.30.0 vllm-omni==0.30.0 cache-dit==1.5.0 --requirement requirements-vllm-server.txt --editable .
+	$(VLLM_BIN)/pip $(INSTALL) --no-deps xgrammar==0.2.8 apache-tvm-ffi==0.1.11 \
+		vllm==0.32.0 vllm-omni==0.32.0rc1 cache-dit==1.5.0 --requirement requirements-vllm-server.txt --editable .
 	# PyPI's torchvision registers operators that a CPU build of torch cannot load, and that the server never calls.
 	find .venv-vllm -path '*/torchvision/_meta_registrations.py' -exec truncate --size 0 {} +
 	touch $@

@@ -2,7 +2,7 @@
 
 FLUX joins `a` text tokens with `b` image tokens. With both lengths dynamic, torch 2.13 cannot prove that the
 joined activation has a whole number of rows, and a fused quantization kernel dies with `CantSplit`. torch 2.14
-proves it, so this file can go when nothing that dqc supports pins 2.13; vLLM 0.30 does.
+proves it, so this file can go when nothing that dqc supports pins 2.13; vLLM 0.32 does.
 """
 
 from __future__ import annotations

@@ -78,7 +78,7 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         """Called before the model is built. Without the plugin, codes could pass for weights, and typos unseen."""
         if "vllm_omni" in sys.modules and not self.is_loader_extended:
             raise DqcError(
-                "dqc's plugin for vLLM-Omni's loader is not active. Install dqc again, beside vLLM-Omni 0.30, and if "
+                "dqc's plugin for vLLM-Omni's loader is not active. Install dqc again, beside vLLM-Omni 0.32, and if "
                 "you set VLLM_PLUGINS, list dqc in it."
             )
 

@@ -10,6 +10,8 @@ from dqc.models.components import Kind, qualified
 from dqc.models.roles import Role
 from dqc.quant_methods import QuantSpec
 
+FOLDED = "folded"
+
 
 @dataclass(frozen=True)
 class LayerPlan:
@@ -30,16 +32,20 @@ class LayerPlan:
     attention: str = "none"
     # The kernel's time over the unquantized layer's, on the device that it was chosen for. None: it was not timed.
     relative_time: float | None = field(default=None, compare=False)
+    # Of a modulation layer that is folded, which has no spec.
+    folded_rank: int | None = None
 
     @property
     def method(self) -> str:
+        if self.folded_rank:
+            return FOLDED
         return self.spec.method if self.spec else self.attention
 
     @property
     def label(self) -> str:
         if self.attention != "none":
             return f"{self.attention} attention"
-        return self.spec.label if self.spec else "none"
+        return self.spec.label if self.spec else self.method
 
     @property
     def full_name(self) -> str:

@@ -67,7 +67,7 @@ def mark_quantized(model: Any) -> None:
 
     The config's entry is made from the layers at each save. Models that are built from the config would inherit it.
     """
-    if (quantization := QuantizationConfig.of(model)) and quantization.layers:
+    if (quantization := QuantizationConfig.of(model)) and quantization.changes_weights:
         answer_for_weights(model)
         watch_pipelines()  # So that `update_weights` can wait for their requests.
         if wide_steps := next((spec.wide_steps for spec in quantization.layers.values() if spec.wide_steps), None):

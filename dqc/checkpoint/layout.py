@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from dqc.errors import DqcError
 from dqc.layers import quant_layers
+from dqc.layers.folded import FOLDED_DTYPE, folded_tensor_names
 from dqc.models.classes import CONFIG_KEY
 from dqc.models.time_table import has_time_table
 from dqc.quant_methods import Fields, QuantSpec
+from dqc.rewrites.fold.installing import fold_of
+from dqc.rewrites.fold.record import Fold
 from dqc.speedups import SPEEDUPS, States, parse_states, states_of
 
 # What this dqc writes. It reads all earlier ones.
@@ -26,7 +29,8 @@ COMPUTE_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32
 TRANSFORMERS_VARIANT = "dqc"
 # In a pipeline's index: the dtype that each component computes in.
 DTYPES_KEY = "_dqc_dtypes"
-_CONFIG_KEYS = ("quant_method", "format_version", "is_checkpoint_dqc_serialized", "dtype", "layers")
+FOLD_KEY = "folded_modulation"
+_CONFIG_KEYS = ("quant_method", "format_version", "is_checkpoint_dqc_serialized", "dtype", "layers", FOLD_KEY)
 _SPECS = TypeAdapter(dict[str, QuantSpec], config={"extra": "forbid"})
 
 
@@ -35,16 +39,21 @@ class QuantizationConfig:
     dtype: torch.dtype
     layers: dict[str, QuantSpec]
     speedups: States = dataclasses.field(default_factory=dict)
+    fold: Fold | None = None
+
+    @property
+    def changes_weights(self) -> bool:
+        return bool(self.layers or self.fold)
 
     @classmethod
     def of(cls, model: nn.Module) -> QuantizationConfig | None:
-        layers, speedups = quant_layers(model), states_of(model)
-        if not (layers or speedups or has_time_table(model)):
+        layers, speedups, fold = quant_layers(model), states_of(model), fold_of(model)
+        if not (layers or speedups or fold or has_time_table(model)):
             return None
         # FP32 islands may be among the layers, so the narrowest dtype is the model's.
         dtypes = {layer.compute_dtype for layer in layers.values()} or {own.dtype for own in model.parameters()}
         dtype = min((own for own in dtypes if own.is_floating_point), key=lambda dtype: dtype.itemsize)
-        return cls(dtype, {name: layer.spec for name, layer in layers.items()}, speedups)
+        return cls(dtype, {name: layer.spec for name, layer in layers.items()}, speedups, fold)
 
     @classmethod
     def parse(cls, stored: Any, path: Path) -> QuantizationConfig:
@@ -56,7 +65,8 @@ class QuantizationConfig:
             )
         try:
             layers = _SPECS.validate_python(stored["layers"])
-            return cls(COMPUTE_DTYPES[stored["dtype"]], layers, parse_states(stored))
+            fold = Fold.model_validate(stored[FOLD_KEY]) if FOLD_KEY in stored else None
+            return cls(COMPUTE_DTYPES[stored["dtype"]], layers, parse_states(stored), fold)
         except (KeyError, TypeError, ValidationError) as error:
             detail = error.errors()[0]["loc"] if isinstance(error, ValidationError) else error
             raise DqcError(
@@ -73,6 +83,7 @@ class QuantizationConfig:
             "dtype": dtype_name(self.dtype),
             "layers": _SPECS.dump_python(self.layers, mode="json", exclude_defaults=True),
             **to_jsonable_python(self.speedups),
+            **({FOLD_KEY: self.fold.model_dump(mode="json")} if self.fold else {}),
         }
 
 
@@ -115,7 +126,7 @@ def disk_tensors(model: nn.Module) -> dict[str, Tensor]:
         for field in layer.fields:
             del tensors[f"{name}.{field}"]
         tensors |= disk_fields(name, layer.spec, layer.fields)
-    return tensors
+    return tensors | {name: tensors[name].view(FOLDED_DTYPE) for name in folded_tensor_names(model)}
 
 
 def tied_names(model: nn.Module) -> list[list[str]]:

@@ -28,6 +28,7 @@ from dqc.checkpoint.provenance import provenance_of_live
 from dqc.errors import DqcError
 from dqc.io.publish import publish_files
 from dqc.layers import quant_layers
+from dqc.layers.folded import BASIS, folded_layers
 from dqc.layers.weight_pieces import require_finite
 from dqc.models import classes
 from dqc.models.components import ALONE, is_denoiser, qualified
@@ -106,9 +107,9 @@ def _require_rebuildable(label: str, model: nn.Module, compare_tensors: bool) ->
         return
     config = config_of(model)
     fresh = classes.build_on_meta(classes.find_class(classes.library_of(type(model)), type(model).__name__), config)
-    layers = quant_layers(model)
+    layers = quant_layers(model) | folded_layers(model)
     fields = {f"{name}.{field}" for name, layer in layers.items() for field in layer.fields}
-    ours = model.state_dict(keep_vars=True).keys() - fields
+    ours = model.state_dict(keep_vars=True).keys() - fields - {BASIS}
     weights = {layer.weight_name(name) for name, layer in layers.items()}
     if odd := sorted((ours | weights) ^ fresh.state_dict().keys()):
         raise DqcError(

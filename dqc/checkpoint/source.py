@@ -149,7 +149,7 @@ class ModelFolder:
             modelopt.require_real_quantization(tensors, self.folder)
         if self.quantization or not (self.config.get(CONFIG_KEY) is not None or has_quantized_tensors(tensors)):
             # With only attention or a step cache, the weights are plain, and can still be quantized.
-            quantization = self.quantization if self.quantization and self.quantization.layers else None
+            quantization = self.quantization if self.quantization and self.quantization.changes_weights else None
             return StoredModel(
                 self.component.kind, self.folder, self.config, quantization, tensors, is_here=self.is_here
             )

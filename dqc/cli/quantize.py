@@ -29,6 +29,7 @@ def quantize(
     rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8.")] = None,
     attention: options.Attention = None,
     step_cache: options.StepCache = None,
+    fold_modulation: Annotated[bool | None, Option(help="Shrink layers that see only the time. Default: on.")] = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
     ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
     lora: options.Lora = None,
@@ -68,6 +69,7 @@ def quantize(
             include=include,
             attention=attention,
             step_cache=step_cache,
+            fold_modulation=fold_modulation,
         )
         from dqc.checkpoint.location import HubOptions
         from dqc.loading.file_to_file import quantize_files

@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
+from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line, suggest
 from dqc.io.documents import typed_value
 from dqc.models.tuned_for import shift_key
@@ -13,6 +14,11 @@ from dqc.models.tuned_for import shift_key
 Scheduler = tuple[Any, dict[str, Any]]
 # They belong to the model rather than to the sampler, so none may be lost on the way to another class.
 OF_THE_MODEL = ("use_dynamic_shifting", "shift_terminal", "invert_sigmas", "rescale_betas_zero_snr")
+
+
+def scheduler_of_source(source: Source) -> Scheduler | None:
+    kind = source.accessories.get("scheduler")
+    return kind and (kind, source.scheduler_config())
 
 
 def scheduler_of_pipeline(pipe: Any) -> Scheduler | None:

@@ -11,8 +11,9 @@ from torch import nn
 from dqc.backends.hardware import parse_device
 from dqc.errors import DqcError
 from dqc.layers import quant_layers
+from dqc.layers.folded import BASIS, folded_layers
 from dqc.loading.load_plan import LoadPlan
-from dqc.loading.to_memory import load_into_memory
+from dqc.loading.to_memory import load_into_memory, ready_to_stream
 from dqc.models import structure
 from dqc.models.components import ALONE
 from dqc.planning import convert
@@ -29,6 +30,8 @@ def load_onto(
     """A model that is split is quantized on the CPU, and whole in its memory, before its parts are moved."""
     if device_map is None:
         return load_into_memory(load_plan, torch.device("cpu"), pin)
+    if isinstance(device_map, dict) or device_map in STRATEGIES:  # The sizes depend on the fold's rank.
+        load_plan = ready_to_stream(load_plan, torch.device("cpu"))
     device_map = _resolved(device_map, load_plan, max_memory)
     if DISK in device_map.values() and offload_folder is None:
         raise DqcError("Part of the model goes to disk under this device_map. Name an offload_folder for it.")
@@ -47,6 +50,8 @@ def _resolved(device_map: Any, load_plan: LoadPlan, max_memory: Any) -> DeviceMa
         return {"": parse_device(device_map)}
     skeleton = load_plan.stream(ALONE).model
     if isinstance(device_map, dict):
+        if folded_layers(skeleton) and "" not in device_map:
+            device_map = {BASIS: next((place for place in device_map.values() if place != DISK), "cpu")} | device_map
         try:
             accelerate.utils.check_device_map(skeleton, device_map)
         except ValueError as error:

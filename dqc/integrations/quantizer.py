@@ -25,6 +25,7 @@ from dqc.checkpoint.configs import _StandIn
 from dqc.checkpoint.layout import QuantizationConfig
 from dqc.errors import DqcError, suggest
 from dqc.layers import quant_layers
+from dqc.layers.folded import folded_layers
 from dqc.loading.dequantize import dequantize_in_place
 from dqc.models.classes import CONFIG_KEY
 from dqc.models.inventory import weighted_layers
@@ -171,6 +172,6 @@ class ParameterCount(_StandIn):
     def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         model: Any = self._model()
         count = type(model).num_parameters(model, only_trainable, exclude_embeddings)
-        for layer in () if only_trainable else quant_layers(model).values():
+        for layer in () if only_trainable else (quant_layers(model) | folded_layers(model)).values():
             count += layer.weight.numel() - sum(values.numel() for values in layer.fields.values())
         return count

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 
 from dqc.errors import DqcError
 from dqc.layers.base import CODING_KEY, ROTATION_KEY, QuantLayer
+from dqc.layers.folded import FOLDED_WEIGHT, FoldedLinear
+
+# The layers that store something else in place of their weight.
+Replaced = QuantLayer | FoldedLinear
 
 
 class _State(OrderedDict[str, Tensor]):
@@ -26,7 +30,7 @@ class _State(OrderedDict[str, Tensor]):
     def __missing__(self, key: str) -> Tensor:
         if (layer := self._layer_of(key)) is None:
             raise KeyError(key)
-        return layer.weight
+        return layer.unfolded() if isinstance(layer, FoldedLinear) else layer.weight
 
     def keys(self) -> Any:
         """To `load_state_dict`, it lists a layer's weight in place of its fields if the receiver has that weight.
@@ -40,7 +44,7 @@ class _State(OrderedDict[str, Tensor]):
         wanted = dict(caller.f_locals["self"].named_parameters(remove_duplicate=False))
         names = dict.fromkeys(self)
         for name, layer in self.model.named_modules():
-            if isinstance(layer, QuantLayer) and (weight := _key(layer.weight_name(name))) in wanted and weight in self:
+            if isinstance(layer, Replaced) and (weight := _key(layer.weight_name(name))) in wanted and weight in self:
                 for field in (*layer.fields, ROTATION_KEY):
                     names.pop(_key(f"{name}.{field}"), None)
                 names[weight] = None
@@ -53,11 +57,11 @@ class _State(OrderedDict[str, Tensor]):
     def copy(self) -> Any:
         return OrderedDict(self)
 
-    def _layer_of(self, weight_name: str) -> QuantLayer | None:
+    def _layer_of(self, weight_name: str) -> Replaced | None:
         for name in (weight_name, weight_name.rpartition(".")[0]):
-            if super().__contains__(_key(f"{name}.weight_codes")):
+            if super().__contains__(_key(f"{name}.weight_codes")) or super().__contains__(f"{name}.{FOLDED_WEIGHT}"):
                 layer = self.model.get_submodule(name)
-                if isinstance(layer, QuantLayer) and _key(layer.weight_name(name)) == weight_name:
+                if isinstance(layer, Replaced) and _key(layer.weight_name(name)) == weight_name:
                     return layer
         return None
 
@@ -65,7 +69,7 @@ class _State(OrderedDict[str, Tensor]):
 def answer_for_weights(model: nn.Module) -> None:
     """On every module around a quantized layer, since a block's state dict is taken and loaded as well as a model's."""
     for module in model.modules():
-        if any(isinstance(inner, QuantLayer) for inner in module.modules()):
+        if any(isinstance(inner, Replaced) for inner in module.modules()):
             module._register_state_dict_hook(_wrap)  # torch's public hook may not replace the dict.
             module.register_load_state_dict_pre_hook(_require_fit)
 
@@ -91,7 +95,7 @@ def _require_fit(module: nn.Module, state: dict[str, Tensor], prefix: str, *unus
             given[owner][field] = tensor
     metadata = getattr(state, "_metadata", None) or {}
     for name, layer in module.named_modules(prefix=prefix.removesuffix(".")):
-        if isinstance(layer, QuantLayer) and _key(layer.weight_name(name)) in state:
+        if isinstance(layer, Replaced) and _key(layer.weight_name(name)) in state:
             raise DqcError(f"{name} is quantized, and the state dict's is not. Call dqc.update_weights(model, state).")
         if misfit := _misfit(layer, given[name], metadata.get(name, {})):
             raise DqcError(
@@ -101,6 +105,12 @@ def _require_fit(module: nn.Module, state: dict[str, Tensor], prefix: str, *unus
 
 
 def _misfit(layer: nn.Module, given: dict[str, Tensor], metadata: dict[str, Any]) -> str | None:
+    if isinstance(layer, FoldedLinear) and given:
+        if FOLDED_WEIGHT not in given:
+            return "it is folded in this model, and not there, as with `fold_modulation: false`"
+        return None if given[FOLDED_WEIGHT].shape == layer.weight_folded.shape else "it is folded to another rank there"
+    if FOLDED_WEIGHT in given:
+        return "it is folded there, and not in this model"
     if not isinstance(layer, QuantLayer):
         return "it is quantized there, and not in this model" if "weight_codes" in given else None
     rotation = given.pop(ROTATION_KEY, None)

@@ -2,6 +2,7 @@
 
 read       `Stream.match`, `Stream.of_live`   each of a model's tensors gets a lazy reader, which checks its values
 merge      `Stream.match`                     LoRAs are added to what those readers give
+rewrite    `Choices.folded`, `Folding`        layers that see only the time are folded, where that beats their format
 select     `Choices.of`                       which layers get which format, from the model's structure
 calibrate  `Choices.calibrated`               those that ask for it are fitted to samples
 quantize   `Choices.applied_to`, `Stream`     a few rows at a time

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from dqc.checkpoint.provenance import record_of, set_record
+from dqc.errors import DqcError
 from dqc.layers import REPLACEMENTS, QuantExperts, quant_layers
 from dqc.layers.experts import QuantSwiGLUExperts
+from dqc.layers.folded import CURE, folded_layers
 from dqc.layers.step_policy import stop_following_steps
 from dqc.models.components import ALONE
 from dqc.models.request import changing_weights
@@ -23,6 +25,8 @@ from dqc.speedups import apply_states, states_of
 def dequantize_in_place(model: nn.Module) -> None:
     """The speed-ups go too. A layer at a time, so that the peak is the plain model's size."""
     convert.require_not_offloaded(ALONE, model, "Load it onto one device, without offloading, to dequantize it.")
+    if folded_layers(model):
+        raise DqcError(f"The model's modulation is folded, so its weights cannot be made whole again. {CURE}")
     with changing_weights():
         for name in list(quant_layers(model)):
             _restore(model, name)

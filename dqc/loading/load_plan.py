@@ -6,7 +6,7 @@ import logging
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -21,6 +21,7 @@ from dqc.checkpoint.provenance import provenance_of_source
 from dqc.checkpoint.source import Source
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.errors import DqcError
+from dqc.generation.schedulers import scheduler_of_source
 from dqc.layers import replacement_for
 from dqc.loading.choices import Choices
 from dqc.loading.dtypes import Dtypes, dtype_of, resolve_dtypes
@@ -33,6 +34,7 @@ from dqc.planning import convert
 from dqc.planning.description import describe
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import recipes_by_component, require_no_speedups
+from dqc.rewrites.fold.installing import install_blank_fold
 from dqc.speedups import apply_states
 
 logger = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ NO_CHANGE = Recipe(method="none")
 
 @dataclass(frozen=True)
 class LoadPlan:
-    """Plain data. Downloading and calibrating each replace a field, and decide nothing again."""
+    """Plain data. Downloading, folding and calibrating each replace a field, and decide nothing again."""
 
     source: Source
     dtype: Dtypes
@@ -71,7 +73,7 @@ class LoadPlan:
             for name, stored in source.models.items()
             if recipe != NO_CHANGE and name in (*source.denoisers, *recipe.components)
         }
-        choices = Choices.of(recipe, recipes, models)
+        choices = Choices.of(recipe, recipes, models, partial(scheduler_of_source, source))
         if layout:
             _require_exportable(layout, choices, models, source)
             choices = choices.for_layout(layout, models)
@@ -91,12 +93,20 @@ class LoadPlan:
     def stream(self, component: str) -> Stream:
         return self.streams[component] if component in self.changed else self._new_stream(component)
 
-    def _new_stream(self, component: str) -> Stream:
+    def merged(self, component: str) -> Stream:
+        """With its LoRAs, and as yet neither rewritten nor quantized."""
         stored = self.source.models[component]
-        if (model := self.spares.pop(component, None)) is None:
-            model = skeleton(stored, dtype_of(self.dtype, component))
-        stream = self.choices.applied_to(component, Stream.match(model, stored, self.changes.get(component)))
-        apply_states(model, self.choices.speedups.get(component, {}))
+        if component not in self.spares:
+            self.spares[component] = skeleton(stored, dtype_of(self.dtype, component))
+        return Stream.match(self.spares[component], stored, self.changes.get(component))
+
+    def _new_stream(self, component: str) -> Stream:
+        choices, stream = self.choices.bounded, self.merged(component)
+        model = self.spares.pop(component)
+        if folding := choices.foldings.get(component):
+            stream = folding.applied_to(stream)
+        stream = choices.applied_to(component, stream)
+        apply_states(model, choices.speedups.get(component, {}))
         for name, layer in stream.to_quantize.items():
             convert.place(model, name, layer)
         return stream
@@ -108,7 +118,8 @@ class LoadPlan:
             for name, stored in self.source.models.items()
             if name not in self.streams
         )
-        plan = describe({name: stream.model for name, stream in self.streams.items()}, self.choices.selection, others)
+        models = {name: stream.model for name, stream in self.streams.items()}
+        plan = describe(models, self.choices.bounded.selection, others)
         notes = [*plan.notes, *self.source.notes]
         if self.choices.awaits_calibration:
             notes.append("Calibration keeps each technique only where it helps, so the sizes may come out smaller.")
@@ -176,5 +187,7 @@ def skeleton(stored: StoredModel, dtype: torch.dtype) -> nn.Module:
                 "Restore that file, or quantize the model again with this diffusers."
             )
         convert.install(model, name, spec)
+    if stored.quantization and stored.quantization.fold:
+        install_blank_fold(model, stored.quantization.fold)
     apply_states(model, stored.speedups)
     return model

@@ -24,6 +24,7 @@ from dqc.errors import DqcError
 from dqc.io.progress import Advance
 from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.base import MARKS
+from dqc.layers.folded import FOLDED_DTYPE, HELD_DTYPE, folded_tensor_names
 from dqc.layers.weight_pieces import WeightSource, largest_magnitude, quantize_pieces, require_finite
 from dqc.models import classes
 from dqc.quant_methods import WHOLE
@@ -150,6 +151,8 @@ def _match_tensors(model: nn.Module, source: StoredModel) -> dict[str, ReadableT
         _settle_tie(model, names, found)
     wanted, layers = disk_tensors(model), quant_layers(model)
     _restore_true_dtypes(found, wanted, layers)
+    held = [name for name in folded_tensor_names(model) if name in found and found[name].dtype == HELD_DTYPE]
+    found |= {name: replace(found[name], dtype=FOLDED_DTYPE) for name in held}
     fields = {key for name, layer in layers.items() for key in disk_fields(name, layer.spec, layer.fields)}
     _require_agreement(model, wanted, found, source, exact=fields)
     return {name: found[name] for name in wanted}

@@ -70,9 +70,11 @@ def ready_to_stream(
     offload: Offload = Offload.AUTO,
     components: Collection[str] | None = None,
 ) -> LoadPlan:
-    """The same plan, with `components` (by default all) downloaded and the layers calibrated."""
+    """The same plan, with `components` (by default all) downloaded, the folds fitted and the layers calibrated."""
     if (source := load_plan.source.downloaded(components)) is not load_plan.source:
         load_plan = replace(load_plan, source=source)
+    if load_plan.choices.drafts:
+        load_plan = replace(load_plan, choices=load_plan.choices.folded(load_plan.merged, lambda component: device))
     if load_plan.choices.awaits_calibration:
         load_plan = replace(load_plan, choices=_calibrate(load_plan, device, offload))
     return load_plan

@@ -18,12 +18,14 @@ from dqc.backends import BACKENDS, expected
 from dqc.backends.hardware import best_device
 from dqc.io.sizes import format_bytes
 from dqc.layers import MatmulLayer, QuantLayer, quant_layers
+from dqc.layers.folded import BASIS, FoldedLinear
 from dqc.models.components import is_denoiser, kind_of, qualified
 from dqc.models.inventory import other_tensors, weight_bytes, weighted_layers
 from dqc.models.roles import Role, role_of
 from dqc.plan import ComponentSize, LayerPlan, Plan
 from dqc.planning.selection import Decision, Selection
 from dqc.planning.speed_notes import speed_notes
+from dqc.rewrites.fold.installing import fold_of
 from dqc.speedups import SPEEDUPS, states_of
 
 UNQUANTIZED_KERNEL = "dense"
@@ -63,6 +65,7 @@ def rows_of(
 ) -> Iterator[LayerPlan]:
     """`device` is where layers that are still on `meta` are expected to run."""
     layer: Any
+    fold = fold_of(model)
     for name, layer in weighted_layers(model):
         spec = layer.spec if isinstance(layer, QuantLayer) else None
         why = decisions[name].why if name in decisions else "already quantized" if spec else "not quantized"
@@ -75,10 +78,18 @@ def rows_of(
             problem = layer.problem(device_of(layer, device), layer.compute_dtype)
             backend = BACKENDS[layer.backend] if layer.backend else expected(problem)
             row = replace(row, kernel=backend.label, emulated=not backend.native, relative_time=layer.relative_time)
+        if fold and isinstance(layer, FoldedLinear):
+            row = replace(row, bytes=layer.weight_folded.nbytes, why=fold.summary, folded_rank=fold.rank)
         yield row
+    if fold:
+        basis, why = model.get_buffer(BASIS), "the basis of the folded layers"
+        yield LayerPlan(
+            component, BASIS, tuple(basis.shape), None, UNQUANTIZED_KERNEL, 0, basis.nbytes, why, Role.OTHER
+        )
     for name, tensor in other_tensors(model).items():
-        why, size = "not a linear layer, a convolution or experts", tensor.nbytes
-        yield LayerPlan(component, name, tuple(tensor.shape), None, UNQUANTIZED_KERNEL, size, size, why, Role.OTHER)
+        if name != BASIS:
+            why, size = "not a linear layer, a convolution or experts", tensor.nbytes
+            yield LayerPlan(component, name, tuple(tensor.shape), None, UNQUANTIZED_KERNEL, size, size, why, Role.OTHER)
 
 
 def device_of(layer: QuantLayer, if_meta: torch.device) -> torch.device:
@@ -95,7 +106,7 @@ def _size_notes(size: ComponentSize, rows: Sequence[LayerPlan], decisions: Mappi
     methods = Counter(row.method for row in rows if row.spec)
     if not methods or size.bytes <= LARGE_SHARE * size.source_bytes:
         return
-    left = [row for row in rows if not row.spec]
+    left = [row for row in rows if row.method == "none"]
     note = f"{size.name or 'The model'} keeps {size.bytes / size.source_bytes:.0%} of its size."
     if reasons := _bytes_by(left, lambda row: row.why).most_common(2):
         note += f" Unquantized: {'; '.join(f'{format_bytes(count)}, {why}' for why, count in reasons)}."

@@ -201,6 +201,7 @@ class Recipe(Setting):
     # Steps, counted from the end if negative, on which the denoiser's activations are `wide_activations`.
     wide_steps: tuple[int, ...] = ()
     wide_activations: str = "none"
+    fold_modulation: bool = True
     calibration: Calibration = Calibration()
     tuned_for: TunedFor | None = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -17,12 +17,15 @@ from dqc.errors import DqcError, RunError, first_line
 from dqc.io import progress
 from dqc.io.keys import entry_version, key_of
 from dqc.layers import quant_layers
+from dqc.loading.folding import Folding
 from dqc.loading.load_plan import LoadPlan
 from dqc.loading.to_memory import allocate, load_into_memory
 from dqc.models.components import is_denoiser
 from dqc.models.groups import stored_models_of
 from dqc.models.request import Request
 from dqc.planning import convert
+from dqc.rewrites.fold.installing import fold_of
+from dqc.rewrites.fold.record import Fold
 from dqc.serving import wire
 from dqc.serving.wire import Peer
 
@@ -40,6 +43,10 @@ def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
             convert.require_not_offloaded(component, model, "Send from a replica that is not.")
     try:
         wanted = wire.receive_json(peer)
+        if isinstance(wanted, list):  # It asks for these models' folds first.
+            folds = {name: fold_of(models[name]) for name in wanted if name in models}
+            wire.send_json(peer, {name: fold.model_dump() for name, fold in folds.items() if fold})
+            wanted = wire.receive_json(peer)
         mismatch = next(filter(None, (_mismatch(name, models.get(name), *keys) for name, keys in wanted.items())), None)
         wire.send_json(peer, mismatch)
         with Request():  # Updates wait, so that all the tensors are one model's.
@@ -59,9 +66,10 @@ def send_weights(pipe_or_module: Any, peer: Peer) -> bool:
 def receive(load_plan: LoadPlan, peer: Peer, device: torch.device, pin: tuple[str, ...]) -> Any:
     """The loaded pipeline or model, or None, with a warning. After None, the files give the same model."""
     _require_group()
-    models = {name: stream.model for name, stream in load_plan.streams.items()}
     updated: dict[str, Any] = {}
     try:
+        load_plan = _with_peers_folds(load_plan, peer)
+        models = {name: stream.model for name, stream in load_plan.streams.items()}
         wire.send_json(peer, {name: (_plan_key(model), _origin(load_plan, name)) for name, model in models.items()})
         mismatch = wire.receive_json(peer)
         updated = wire.receive_json(peer)
@@ -85,6 +93,16 @@ def receive(load_plan: LoadPlan, peer: Peer, device: torch.device, pin: tuple[st
     for name, record in updated.items():
         set_record(models[name], ModelRecord(**record))
     return result
+
+
+def _with_peers_folds(load_plan: LoadPlan, peer: Peer) -> LoadPlan:
+    """Fitting them here would need the source's weights."""
+    if not (drafts := load_plan.choices.drafts):
+        return load_plan
+    wire.send_json(peer, list(drafts))
+    folds = {name: Fold.model_validate(fold) for name, fold in wire.receive_json(peer).items()}
+    foldings = {name: Folding(fold) for name, fold in folds.items() if drafts[name].specs.keys() >= set(fold.layers)}
+    return replace(load_plan, choices=load_plan.choices.with_foldings(foldings))
 
 
 def note_origins(pipe_or_module: Any, load_plan: LoadPlan) -> None:

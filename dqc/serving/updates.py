@@ -13,15 +13,18 @@ from torch import Tensor, distributed, nn
 from dqc.checkpoint.provenance import note_update, record_of
 from dqc.errors import DqcError, RunError, first_line, suggest
 from dqc.layers import QuantLayer, quant_layers
+from dqc.layers.folded import BASIS, CURE, FOLDED_WEIGHT, FoldedLinear, fold_rows, folded_layers
+from dqc.layers.state import Replaced
 from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
 from dqc.models.components import models_of, qualified
 from dqc.models.request import changing_weights
 from dqc.planning import convert
 from dqc.quant_methods.weight import fields_of
+from dqc.rewrites.fold.installing import fold_of
 from dqc.serving.wire import device_of
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
-Targets = dict[str, QuantLayer | Tensor]
+Targets = dict[str, Replaced | Tensor]
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ def update_weights(
     targets = _targets(module, tensors, drop_loras)
     for name, values in tensors.items():
         require_finite(name, values.detach().to(_dtype_of(targets[name])))
+    for name in _embedder_tensors(module, targets):
+        _require_unchanged(name, targets[name], tensors[name])
     with changing_weights():
         _note_updates(module, targets)
         for name, values in tensors.items():
@@ -70,7 +75,8 @@ def _collected(named_tensors: NamedTensors | None) -> dict[str, Tensor]:
 
 def _all_targets(component: str, model: nn.Module) -> Targets:
     targets: Targets = dict(model.state_dict(keep_vars=True))
-    for name, layer in quant_layers(model).items():
+    targets.pop(BASIS, None)
+    for name, layer in (quant_layers(model) | folded_layers(model)).items():
         for field in layer.fields:
             del targets[f"{name}.{field}"]
         targets[layer.weight_name(name)] = layer
@@ -104,7 +110,7 @@ def _targets(module: Any, tensors: Mapping[str, Tensor], drop_loras: bool) -> Ta
     for name, values in tensors.items():
         if (target := known.get(name)) is None:
             raise DqcError(f"The model has no tensor {name!r}.{suggest(name, known)} Nothing was changed.")
-        shape = target.weight_shape if isinstance(target, QuantLayer) else tuple(target.shape)
+        shape = target.weight_shape if isinstance(target, Replaced) else tuple(target.shape)
         is_dense = values.is_floating_point() and values.itemsize > 1
         if values.shape != shape or is_dense != _dtype_of(target).is_floating_point:
             raise DqcError(
@@ -116,17 +122,37 @@ def _targets(module: Any, tensors: Mapping[str, Tensor], drop_loras: bool) -> Ta
     return {name: known[name] for name in tensors}
 
 
-def _dtype_of(target: QuantLayer | Tensor) -> torch.dtype:
-    return target.compute_dtype if isinstance(target, QuantLayer) else target.dtype
+def _embedder_tensors(module: Any, targets: Targets) -> list[str]:
+    """Those of the targets that a fold's basis was fitted to."""
+    layers = {
+        qualified(component, layer)
+        for component, model in (models_of(module) if targets else {}).items()
+        if (fold := fold_of(model))
+        for layer in fold.embedder_layers
+    }
+    return [name for name in targets if name.rpartition(".")[0] in layers]
+
+
+def _require_unchanged(name: str, target: Any, values: Tensor) -> None:
+    if not torch.equal(values.detach().to(target), target):
+        raise DqcError(f"{name} differs, and the modulation is folded for its present values. {CURE}")
+
+
+def _dtype_of(target: Replaced | Tensor) -> torch.dtype:
+    return target.compute_dtype if isinstance(target, Replaced) else target.dtype
 
 
 @torch.no_grad()
-def _write(name: str, target: QuantLayer | Tensor, values: Tensor) -> None:
+def _write(name: str, target: Replaced | Tensor, values: Tensor) -> None:
     if isinstance(target, Tensor):
         target.copy_(values)
         return
     # Rounded first, as a fresh load would.
-    source = target.as_matrix(WeightSource.of(name, values.to(target.compute_dtype)))
+    weight = WeightSource.of(name, values.to(target.compute_dtype))
+    if isinstance(target, FoldedLinear):
+        target.fields[FOLDED_WEIGHT].copy_(fold_rows(weight, target.basis, 0, weight.rows))
+        return
+    source = target.as_matrix(weight)
     for field, new in fields_of(quantize_weight(source, target.spec.weights, target.weight_codes.device)).items():
         target.fields[field].copy_(new)
 
@@ -158,13 +184,31 @@ def _broadcast(
         error = str(problem)
     _agree(RankResult(rank, 0, error), group, DqcError, "No rank was changed")
 
-    _note_updates(module, targets)
-    updated = 0
-    for name, blank in blanks.items():
+    def received(name: str) -> Tensor:
+        is_source = rank == source
         values = (
-            tensors[name].detach().to(device).contiguous() if rank == source else torch.empty_like(blank, device=device)
+            tensors[name].detach().to(device).contiguous()
+            if is_source
+            else torch.empty_like(blanks[name], device=device)
         )
         distributed.broadcast(values, group=group, group_src=source)
+        return values
+
+    frozen, everyones = _embedder_tensors(module, targets), list[Any]([None] * distributed.get_world_size(group))
+    distributed.all_gather_object(everyones, frozen, group=group)
+    for name in sorted(set().union(*everyones)):
+        values = received(name)
+        try:
+            if name in frozen:
+                _require_unchanged(name, targets[name], values)
+        except DqcError as problem:
+            error = str(problem)
+    _agree(RankResult(rank, 0, error), group, DqcError, "No rank was changed")
+
+    _note_updates(module, targets)
+    updated = 0
+    for name in blanks:
+        values = received(name)
         if name in targets and error is None:
             try:
                 _write(name, targets[name], values)

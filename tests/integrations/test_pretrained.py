@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 import dqc
 from dqc.layers import quant_layers
 from dqc.tools.demo import TOY_FLUX
+from tests.support import folding
 from tests.support.families import FAMILIES, wan_as_its_maker_names_it
 from tests.support.mixtures import text_mixture
 from tests.support.models import flux, paint, run_flux, toy
@@ -127,3 +128,18 @@ def test_a_controlnet_built_from_a_quantized_model_saves_as_an_unquantized_one(r
     diffusers.FluxControlNetModel.from_transformer(model, 1, 1, 24, 2).save_pretrained(tmp_path)
     loaded = diffusers.FluxControlNetModel.from_pretrained(tmp_path)
     assert torch.equal(loaded.transformer_blocks[0].attn.to_q.weight, model.transformer_blocks[0].attn.to_q.weight)
+
+
+def test_a_model_is_folded_as_dqc_load_folds_it_also_when_it_is_split(registered, tmp_path):
+    (original := folding.foldable("Qwen-Image")).save_pretrained(tmp_path / "original")
+    expected, kind = folding.run("Qwen-Image", dqc.load(tmp_path / "original", "int8")), type(original)
+    model = kind.from_pretrained(tmp_path / "original", quantization_config=dqc.DqcConfig("int8"))
+    assert folding.folded_rows(dqc.plan_of(model))
+    assert model.num_parameters() == original.num_parameters()
+    with pytest.raises(dqc.DqcError, match="fold_modulation: false"):
+        model.dequantize()
+    model.save_pretrained(tmp_path / "out")
+    places = {name: "cpu" for name, _ in original.named_children()} | {"transformer_blocks": "disk"}
+    split = kind.from_pretrained(tmp_path / "out", device_map=places, offload_folder=tmp_path / "disk")
+    for each in (model, split):
+        assert torch.equal(folding.run("Qwen-Image", each), expected)

@@ -3,6 +3,7 @@ import json
 import pytest
 import torch
 
+from tests.support.folding import foldable
 from tests.support.forks import two_ranks
 from tests.support.models import flux
 
@@ -11,6 +12,7 @@ WARNINGS = {
     "broadcast": "",
     "broadcast_to_a_misfit": "",
     "replica": "",
+    "folded_replica": "",
     "another_plan": "different plans",
     "other_weights": "different weights",
     "silence": "loaded from disk",
@@ -26,7 +28,8 @@ def outcomes(flux_folder, tmp_path_factory):
     other, model = tmp_path_factory.mktemp("other"), flux().to(torch.bfloat16)
     model.load_state_dict({name: tensor * 0.9 for name, tensor in model.state_dict().items()})
     model.save_pretrained(other, max_shard_size="200KB")
-    printed = "".join(two_ranks("-m", "tests.support.two_ranks", flux_folder, other))
+    foldable("MiniMax-H3").save_pretrained(h3 := tmp_path_factory.mktemp("h3"))
+    printed = "".join(two_ranks("-m", "tests.support.two_ranks", flux_folder, other, h3))
     return {(case, rank): rest for case, rank, *rest in map(json.loads, printed.splitlines())}
 
 

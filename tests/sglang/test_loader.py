@@ -12,6 +12,7 @@ from dqc.tools.demo import TOY_FLUX
 from tests.support import sglang_on_cpu as host
 from tests.support.cli import python
 from tests.support.families import FAMILIES
+from tests.support.folding import folded_rows, with_slow_waves
 from tests.support.models import CALIBRATION, EVERY_TECHNIQUE, RECIPES, relative_error, toy
 
 pytestmark = [pytest.mark.sweep, pytest.mark.usefixtures("sglang")]
@@ -136,3 +137,15 @@ def test_a_model_that_rearranges_its_weights_is_refused(monkeypatch):
     monkeypatch.setattr(target, staticmethod(iter), raising=False)
     with pytest.raises(dqc.DqcError, match="rearranges"):
         host.load(TOY, quantization="dqc:int8")
+
+
+def test_a_folded_checkpoint_is_unfolded_and_a_recipe_does_not_fold(tmp_path):
+    family, (config, build, _) = "Qwen-Image", host.FAMILIES["Qwen-Image"]
+    (original := with_slow_waves(build())).save_pretrained(tmp_path / "original")
+    dqc.save(ours := dqc.load(tmp_path / "original", "nvfp4"), tmp_path / "checkpoint")
+    assert folded_rows(dqc.plan_of(ours))
+    unfolded = dqc.load(tmp_path / "original", {"method": "nvfp4", "fold_modulation": False})
+    from_recipe = host.load(tmp_path / "original", config, quantization="dqc:nvfp4")
+    for served, model in ((host.load(tmp_path / "checkpoint", config), ours), (from_recipe, unfolded)):
+        expected, exact = host.output(family, model), host.output(family, original)
+        assert relative_error(host.output(family, served), expected) < 0.1 * relative_error(expected, exact)

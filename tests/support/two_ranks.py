@@ -7,6 +7,7 @@ import sys
 import time
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch import distributed
 
@@ -14,9 +15,10 @@ import dqc
 from dqc.checkpoint.provenance import record_of
 from dqc.loading.stream import Stream
 from dqc.serving import wire
+from tests.support import folding
 from tests.support.models import flux, run_flux
 
-FOLDER, OTHER = sys.argv[1:]
+FOLDER, OTHER, FOLDABLE = sys.argv[1:]
 NEW = {name: tensor * 1.1 for name, tensor in flux().state_dict().items()}
 RECIPE = "nvfp4"
 
@@ -56,6 +58,24 @@ def replica(rank, group):
     model = dqc.load(FOLDER, RECIPE, peer=dqc.Peer(0, group))
     Stream.pieces = pieces
     return is_like(model, True) and record_of(model).is_updated
+
+
+def folded_replica(rank, group):
+    """The second rank fits no basis. Then both refuse a new time embedder, and take other weights."""
+    expected, state = dqc.load(FOLDABLE, "int8"), folding.foldable("MiniMax-H3").state_dict()
+    if rank == 0:
+        dqc.send_weights(model := dqc.load(FOLDABLE, "int8"), dqc.Peer(1, group))
+    else:
+        with patch("dqc.loading.folding.fit_fold", None):
+            model = dqc.load(FOLDABLE, "int8", peer=dqc.Peer(0, group))
+    changed = {name: values * 1.1 for name, values in state.items()}
+    with pytest.raises(dqc.DqcError, match=r"No rank was changed.*folded"):
+        dqc.update_weights(model, None if rank else changed, group=group)
+    is_right = torch.equal(folding.run("MiniMax-H3", model), folding.run("MiniMax-H3", expected))
+    changed |= {name: values for name, values in state.items() if "time_embedder" in name}
+    dqc.update_weights(model, None if rank else changed, group=group)
+    dqc.update_weights(expected, changed)
+    return is_right and torch.equal(folding.run("MiniMax-H3", model), folding.run("MiniMax-H3", expected))
 
 
 def another_plan(rank, group, folder=FOLDER, recipe="mxfp4"):
@@ -125,7 +145,7 @@ class Warnings(logging.Handler):
 logging.getLogger("dqc").addHandler(Warnings())
 distributed.init_process_group("gloo")
 with torch.no_grad():
-    cases = broadcast, broadcast_to_a_misfit, replica, another_plan, other_weights, silence, cut_off
+    cases = broadcast, broadcast_to_a_misfit, replica, folded_replica, another_plan, other_weights, silence, cut_off
     for case in (*cases, nccl_silence, nccl_with_one_fatal_watchdog, nccl_with_harmless_watchdogs):
         warnings = []
         is_right = case(distributed.get_rank(), distributed.new_group())

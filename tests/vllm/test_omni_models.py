@@ -2,6 +2,7 @@
 
 import json
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ import dqc
 import tests.support.vllm_on_cpu  # noqa: F401
 from dqc.integrations.vllm import register_with_omni
 from tests.support.families import FAMILIES
+from tests.support.folding import foldable, folded_rows
 from tests.support.models import relative_error
 from tests.support.omni_cpu.omni_cpu_kernels import supply_cpu_kernels
 
@@ -102,6 +104,20 @@ def test_a_default_checkpoint_computes_what_it_does_in_diffusers(name, tmp_path)
     assert relative_error(omnis_output(name, options_for(tmp_path / "out")), expected) < 0.1 * relative_error(
         expected, unquantized
     )
+
+
+def test_a_folded_checkpoint_is_served_with_its_guards(tmp_path, monkeypatch):
+    family, model = FAMILIES["Qwen-Image"], foldable("Qwen-Image")
+    unquantized = family.run(model)
+    assert folded_rows(dqc.quantize(model, "mxfp4"))
+    dqc.save(model, tmp_path / "out")
+    expected = family.run(model)
+    served = omnis_output("Qwen-Image", options_for(tmp_path / "out"))
+    assert relative_error(served, expected) < 0.1 * relative_error(expected, unquantized)
+    too_late = replace(family, inputs=lambda: family.inputs() | {"timestep": torch.tensor([2.0])})
+    monkeypatch.setitem(FAMILIES, "Qwen-Image", too_late)
+    with pytest.raises(dqc.DqcError, match="not between 0 and 1"):
+        omnis_output("Qwen-Image", options_for(tmp_path / "out"))
 
 
 def test_q_k_and_v_of_wan_keep_their_own_smoothing(tmp_path):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,16 @@ from torch import nn
 from dqc.backends import parse_pin
 from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX
 from dqc.checkpoint.source import Source
-from dqc.checkpoint.stored_model import is_quantized_by_dqc
+from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.errors import DqcError
+from dqc.integrations.servers import guard_fold, unfolded_weights
 from dqc.integrations.sglang import steps
 from dqc.integrations.sglang.config import DqcQuantizationConfig, names_dqc, recipe_of
 from dqc.integrations.sglang.layers import Transplant
 from dqc.io.text import read_json_object
 from dqc.layers import quant_layers
-from dqc.loading.load_plan import LoadPlan
+from dqc.layers.folded import folded_tensor_names
+from dqc.loading.load_plan import LoadPlan, skeleton
 from dqc.models.components import ALONE
 from dqc.planning import convert
 from dqc.planning.recipe import Recipe
@@ -87,6 +90,9 @@ def _load(load_in_sglang: Callable[..., nn.Module], folder: Path, arguments: dic
         raise DqcError(f"SGLang's {model_class.__name__} takes no quantized layers. Serve this model with diffusers.")
     dtype = resolve_precision(server_args, "dit", precision_attr="dit_precision")
     load_plan, component = _plan(folder, recipe, dtype)
+    stored = load_plan.source.models[component]
+    if fold := stored.quantization and stored.quantization.fold:
+        load_plan = replace(load_plan, source=replace(load_plan.source, models={component: _unfolded(stored, dtype)}))
     stream, device, pin = load_plan.stream(component), get_local_torch_device(), parse_pin(None)
     steps.refuse_what_cannot_run(stream.model, recipe, server_args)
     transplant = Transplant(stream, arguments["weight_load_plan"].checkpoint_load_device, device)
@@ -103,11 +109,23 @@ def _load(load_in_sglang: Callable[..., nn.Module], folder: Path, arguments: dic
         )
     convert.choose_backends(nn.ModuleList(quant_layers(model).values()), pin, device)
     steps.apply(model, stream.model)
+    if fold:
+        guard_fold(model, fold, stored.tensors, "SGLang")
     return model
+
+
+def _unfolded(stored: StoredModel, dtype: torch.dtype) -> StoredModel:
+    assert stored.quantization is not None
+    assert stored.quantization.fold is not None
+    folded = folded_tensor_names(skeleton(stored, dtype))
+    tensors = {name: tensor for name, tensor in stored.tensors.items() if name not in folded}
+    tensors |= unfolded_weights(stored.quantization.fold, stored.tensors, dtype)
+    return replace(stored, quantization=replace(stored.quantization, fold=None), tensors=tensors)
 
 
 def _plan(folder: Path, recipe: Recipe | None, dtype: torch.dtype) -> tuple[LoadPlan, str]:
     """The plan, and this model's name in it. A recipe's patterns may name any model of the pipeline."""
+    recipe = recipe and recipe.with_keys(fold_modulation=False)  # SGLang's layers take whole weights.
     if recipe and any((folder.parent / index).is_file() for index in (PIPELINE_INDEX, MODULAR_INDEX)):
         source = Source.open(folder.parent)
         if folder.name in source.models:

@@ -35,13 +35,16 @@ from dqc.checkpoint.source import Source
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.errors import DqcError
 from dqc.integrations import pretrained
+from dqc.integrations.servers import guard_fold, unfolded_weights
 from dqc.integrations.vllm.config import DqcQuantizationConfig
 from dqc.integrations.vllm.linear import SMOOTHING_ALIAS, DqcLinearMethod
 from dqc.io.text import read_json_object
 from dqc.layers import QuantLayer, quant_layers
 from dqc.layers.base import freeze
+from dqc.layers.folded import folded_tensor_names
 from dqc.loading.load_plan import skeleton
 from dqc.models.components import ALONE, is_denoiser
+from dqc.rewrites.fold.installing import fold_of
 
 logger = logging.getLogger(__name__)
 
@@ -111,9 +114,11 @@ def as_the_server_takes_them(tensors: NamedTensors, source: Any, pipeline: nn.Mo
     modules = (module for name, module in pipeline.named_modules() if f"{name}.".startswith(source.prefix))
     methods = (getattr(module, "quant_method", None) for module in modules)
     taken = {name for method in methods if isinstance(method, DqcLinearMethod) for name in method.checkpoint_names}
-    layers = quant_layers(skeleton(stored, stored.dtype))
+    model = skeleton(stored, stored.dtype)
+    layers = quant_layers(model)
     others = {name: layer for name, layer in layers.items() if name not in taken}
     held_back = {source.prefix + key for name, own in others.items() for key in disk_fields(name, own.spec, own.fields)}
+    held_back |= {source.prefix + name for name in folded_tensor_names(model)}
     with verifying(stored.files):
         for name, tensor in tensors:
             if name not in held_back:
@@ -121,6 +126,10 @@ def as_the_server_takes_them(tensors: NamedTensors, source: Any, pipeline: nn.Mo
                 yield f"{owner}.{SMOOTHING_ALIAS}" if field == "mul_scale" else name, tensor
         for name, layer in others.items():
             yield source.prefix + layer.weight_name(name), _dequantized(name, layer, stored)
+        if fold := fold_of(model):
+            guard_fold(pipeline.get_submodule(source.prefix.removesuffix(".")), fold, stored.tensors, "vLLM-Omni")
+            for name, weight in unfolded_weights(fold, stored.tensors, stored.dtype).items():
+                yield source.prefix + name, weight.whole()
     if others:
         logger.warning(
             "vLLM-Omni keeps %d of the %d quantized layers of the %s unquantized, such as %s. They were dequantized, "

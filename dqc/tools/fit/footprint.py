@@ -3,17 +3,20 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
 
 from dqc.generation.offload import WEIGHTS_SHARE, Offload, moves_whole_blocks, stays_on_the_card
+from dqc.generation.schedulers import Scheduler
+from dqc.layers.folded import BASIS, FOLDED_DTYPE
 from dqc.models import structure
 from dqc.models.components import is_denoiser, kinds_of
 from dqc.models.inventory import layer_at, weight_bytes
 from dqc.planning import convert
+from dqc.planning.folding import draft_folds
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import chosen_layers, recipes_by_component, select
 from dqc.tools.fit.activations import Activations
@@ -43,6 +46,7 @@ class Sizer:
     # None: they are not known.
     activations: Mapping[str, Activations] | None
     vram_bytes: int
+    scheduler: Callable[[], Scheduler | None] = lambda: None
     _savings: dict[Any, int] = field(default_factory=dict)
 
     def footprint(self, component: str, setting: Mapping[str, Any]) -> Footprint:
@@ -62,7 +66,7 @@ class Sizer:
         return Footprint(total, resident, own.peak_bytes + scratch, stays)
 
     def _quantized_layers(self, component: str, setting: Mapping[str, Any]) -> dict[str, int]:
-        """Layer -> the bytes that quantizing it saves."""
+        """Layer -> the bytes that quantizing it saves, or at least that folding it does."""
         if setting["method"] == "none":
             return {}
         model = self.models[component]
@@ -77,6 +81,13 @@ class Sizer:
             if kind not in self._savings:
                 self._savings[kind] = weight_bytes(layer) - weight_bytes(convert.build(model, name, spec))
             savings[name] = self._savings[kind]
+        draft = draft_folds(recipe, selection, {component: model}, self.scheduler).get(component)
+        if draft and (fold := draft.bound()):
+            row_bytes = fold.rank * FOLDED_DTYPE.itemsize
+            for name in fold.layers:
+                weight = model.get_parameter(f"{name}.weight")
+                savings[name] = weight.nbytes - len(weight) * row_bytes
+            savings[BASIS] = -draft.curve.width * row_bytes
         return savings
 
     def _resident_bytes(self, model: nn.Module, sizes: Counter[str], total: int) -> int:

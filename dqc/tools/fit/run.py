@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,7 @@ from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.generation.offload import Offload
 from dqc.generation.sampling import Sampling
+from dqc.generation.schedulers import scheduler_of_source
 from dqc.io.text import StrPath
 from dqc.loading.load_plan import skeleton
 from dqc.models import classes
@@ -47,9 +48,8 @@ def fit(
     source = open_source(model, options, headers_only=True)
     dtype = parse_dtype(dtype or (source.dtype if source.dtype.itemsize == 2 else torch.bfloat16))
     activations, notes = _activations(source, dtype, arguments or {})
-    sizer = Sizer(
-        {name: skeleton(stored, dtype) for name, stored in source.models.items()}, activations, card.vram_bytes
-    )
+    models = {name: skeleton(stored, dtype) for name, stored in source.models.items()}
+    sizer = Sizer(models, activations, card.vram_bytes, partial(scheduler_of_source, source))
     found = sorted(_options(source, sizer, card), key=_preference)
     if card.capability is None:
         notes.append("Pass --card to see which formats are native on it. The others save memory, but not time.")

@@ -17,8 +17,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dqc.layers import QuantConv2d, QuantExperts, QuantLayer, quant_layers
+from dqc.layers.folded import folded_layers
+from dqc.layers.state import Replaced
 from dqc.models.components import models_of, qualified
 from dqc.models.experts import GroupedLinear
+from dqc.plan import FOLDED
 from dqc.tools.metrics.tensors import LayerError, tensor_error
 from dqc.tools.runs.base import Model
 
@@ -29,9 +32,9 @@ TOKENS = 8
 
 class LayerProbe:
     def __init__(self, pipe: Any) -> None:
-        self._layers = {name: quant_layers(model) for name, model in models_of(pipe).items()}
-        self._kept: dict[QuantLayer, dict[int, list[Tensor]]] = defaultdict(dict)
-        self._calls: dict[QuantLayer, int] = defaultdict(int)
+        self._layers = {name: quant_layers(model) | folded_layers(model) for name, model in models_of(pipe).items()}
+        self._kept: dict[Replaced, dict[int, list[Tensor]]] = defaultdict(dict)
+        self._calls: dict[Replaced, int] = defaultdict(int)
         self._random = torch.Generator().manual_seed(0)
 
     @contextmanager
@@ -54,10 +57,11 @@ class LayerProbe:
                 weight = read(layer.weight_name(name)) if layer in self._kept else None
                 if weight is not None and weight.shape == layer.weight_shape and weight.itemsize > 1:
                     error = self._error(layer, weight.cpu().float())
-                    rows.append(LayerError(name=qualified(component, name), method=layer.spec.label, relative_l2=error))
+                    method = layer.spec.label if isinstance(layer, QuantLayer) else FOLDED
+                    rows.append(LayerError(name=qualified(component, name), method=method, relative_l2=error))
         return sorted(rows, key=lambda row: -(torch.inf if row.relative_l2 is None else row.relative_l2))
 
-    def _keep(self, layer: QuantLayer, inputs: tuple[Tensor, ...]) -> None:
+    def _keep(self, layer: Replaced, inputs: tuple[Tensor, ...]) -> None:
         """Reservoir sampling, since the number of calls is not known."""
         seen = self._calls[layer]
         self._calls[layer] += 1
@@ -79,14 +83,14 @@ class LayerProbe:
     def _draw(self, count: int) -> int:
         return int(torch.randint(count, (), generator=self._random))
 
-    def _error(self, layer: QuantLayer, weight: Tensor) -> float | None:
+    def _error(self, layer: Replaced, weight: Tensor) -> float | None:
         dense: Callable[..., Tensor]
         if isinstance(layer, QuantExperts):
             dense = GroupedLinear(nn.Parameter(weight), layer.is_transposed)
         else:
             product = layer._conv_forward if isinstance(layer, QuantConv2d) else F.linear
             dense = partial(product, weight=weight, bias=None if layer.bias is None else layer.bias.cpu().float())
-        calls, home = self._kept[layer].values(), layer.weight_codes.device
+        calls, home = self._kept[layer].values(), layer.weight.device
         expected = torch.cat([dense(part.float(), *rest).to(part.dtype).flatten() for part, *rest in calls])
         layer.to(self._device)  # An offloaded layer is brought to the card only when its model runs.
         actual = [layer(*(tensor.to(self._device) for tensor in call)).flatten().cpu() for call in calls]

@@ -90,6 +90,7 @@ class ModelRun:
         return key_of(
             self.model.describe().key,
             [(row.full_name, row.spec.key) for row in self.plan if row.spec],
+            *[(row.full_name, row.folded_rank) for row in self.plan if row.folded_rank],
             self.model.recipe and self.model.recipe.to_dict(),
             self.reference and (self.reference.key, conditions.pin),
             (conditions.dtypes, sampling.scheduler, sampling.arguments, environment),

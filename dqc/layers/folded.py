@@ -45,9 +45,7 @@ class FoldedLinear(nn.Linear):
         if kind != "meta" and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):
                 return FoldedLinear.forward(self, input.to(torch.get_autocast_dtype(kind)))
-        arithmetic = torch.float32 if kind == "cpu" else FOLDED_DTYPE  # Most CPUs only emulate FP16.
-        product = multiply_folded(input, self.basis, self.fields[FOLDED_WEIGHT], arithmetic)
-        return (product if self.bias is None else product + self.bias).to(input.dtype)
+        return folded_output(input, self.basis, self.fields[FOLDED_WEIGHT], self.bias)
 
     @property
     def basis(self) -> Tensor:
@@ -99,6 +97,12 @@ def folded_tensor_names(model: nn.Module) -> list[str]:
     """Those of its state that are held as integers."""
     names = [f"{name}.{FOLDED_WEIGHT}" for name in folded_layers(model)]
     return [*names, BASIS] if names else []
+
+
+def folded_output(input: Tensor, basis: Tensor, folded_weight: Tensor, bias: Tensor | None) -> Tensor:
+    arithmetic = torch.float32 if input.device.type == "cpu" else FOLDED_DTYPE  # Most CPUs only emulate FP16.
+    product = multiply_folded(input, basis, folded_weight, arithmetic)
+    return (product if bias is None else product + bias).to(input.dtype)
 
 
 def multiply_folded(input: Tensor, basis: Tensor, folded_weight: Tensor, arithmetic: torch.dtype) -> Tensor:

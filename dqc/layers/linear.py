@@ -94,7 +94,7 @@ class QuantLinear(MatmulLayer, nn.Linear):  # type: ignore[override, misc]
             if not torch.compiler.is_compiling():  # A change to the layer would invalidate the graph being built.
                 self.prepare(rows.device, rows.dtype)
             problem = self.out_features, self.in_features, rows.dtype, rows.device, self.few_rows
-            backend = _choose_late(self._spec_json, wide, problem, self.pin)
+            backend = choose_late(self._spec_json, wide, problem, self.pin)
         return multiply(BACKENDS[backend], self.spec, self.fields, rows, bias, wide)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -109,7 +109,7 @@ class QuantLinear(MatmulLayer, nn.Linear):  # type: ignore[override, misc]
 
 
 @torch.compiler.assume_constant_result
-def _choose_late(
+def choose_late(
     spec_json: str, wide: bool, problem: tuple[int, int, torch.dtype, torch.device, bool], pin: tuple[str, ...]
 ) -> str:
     """It takes plain values, since torch 2.11 passes no layer or dataclass to a function that it runs while tracing."""

@@ -22,7 +22,7 @@ MAX_DIGITS = 100
 def read_document(path: Path) -> Any:
     text = read_text(path, MAX_BYTES)
     try:
-        return _parse_json(text) if path.suffix.lower() == ".json" else _parse_yaml(text)
+        return _parse_json(text) if path.suffix.lower() == ".json" else parse_yaml(text)
     except (ValueError, OverflowError) as error:
         raise DqcError(f"{path}: {error}") from error
     except RecursionError as error:
@@ -69,7 +69,7 @@ def _parse_json(text: str) -> Any:
         raise ValueError(f"line {error.lineno} is not valid JSON: {error.msg}.") from error
 
 
-def _parse_yaml(text: str) -> Any:
+def parse_yaml(text: str) -> Any:
     from ruamel.yaml import YAML, YAMLError
     from ruamel.yaml.composer import MaxDepthExceededError
     from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor

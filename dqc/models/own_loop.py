@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Hashable, Iterator, Sequence
@@ -10,12 +11,15 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import count
 from types import FrameType
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from dqc.errors import DqcError, warn_once
-from dqc.models.request import NoiseLevel, Request, Step
+from dqc.models.request import Request, Step
+from dqc.models.sampler import Sampler
+from dqc.models.scheduler_probe import sampler_of, stochastic_sampler
 
 Sigmas = Tensor | Sequence[float] | Sequence[Sequence[float]]
 MOST_UNFINISHED = 64
@@ -43,16 +47,29 @@ _unfinished: ContextVar[tuple[_UnnamedLoop, ...]] = ContextVar("unfinished loops
 
 @contextmanager
 def denoising_step(
-    index: int, total: int, *, sigmas: Sigmas | None = None, request: Request | None = None, branch: Hashable = None
+    index: int,
+    total: int,
+    *,
+    sigmas: Sigmas | None = None,
+    scheduler: Any = None,
+    request: Request | None = None,
+    branch: Hashable = None,
 ) -> Iterator[None]:
     """For a loop of your own: denoisers called inside are at step `index`, from 0, of `total`.
 
     `sigmas` are the loop's `total + 1` noise levels, or a row of them for each of the denoiser's outputs. Give them if
     each step adds the output times the change in level, as Euler's does: the step cache then corrects its predictions.
+    If a `scheduler` in diffusers' style takes the steps, its last `total`, give that instead.
     Each thread, task or generator may run a loop. Loops that take turns in any other way each pass a `dqc.Request()`.
     With one, a step may be entered once for each `branch` of guidance, in any order.
     """
-    step = Step(index, total, index, _noise_levels(sigmas, index, total), branch)
+    if scheduler is None:
+        levels = None if sigmas is None else _levels(sigmas, index, total)
+        step = Step(index, total, index, functools.partial(_euler_samplers, levels, total), branch)
+    else:
+        places = _places(scheduler, sigmas, index, total)
+        name = stochastic_sampler(scheduler, {})
+        step = Step(index, total, index, lambda: [sampler_of(scheduler, places)], branch, name)
     caller = sys._getframe(2)  # Past contextlib's.
     generator = caller if caller.f_code.co_flags & inspect.CO_GENERATOR else None
     with _named(request, step, generator) as request, request.running():
@@ -60,16 +77,31 @@ def denoising_step(
         yield
 
 
-def _noise_levels(sigmas: Sigmas | None, index: int, total: int) -> tuple[NoiseLevel, ...]:
-    if sigmas is None:
-        return (NoiseLevel(index),)
+def _levels(sigmas: Sigmas, index: int, total: int) -> tuple[tuple[float, ...], ...]:
     rows = torch.atleast_2d(torch.as_tensor(sigmas, dtype=torch.float64))
     if rows.shape[1:] != (total + 1,) or not 0 <= index < total:
         raise DqcError(
             f"Step {index} of {total} cannot be found in sigmas of shape {list(rows.shape)}. Count from 0, and give "
             f"{total + 1} levels: the one before each step, and the one after the last."
         )
-    return tuple(NoiseLevel(now, abs(now - after)) for now, after in rows[:, index : index + 2].tolist())
+    return tuple(map(tuple, rows.tolist()))
+
+
+@functools.lru_cache(maxsize=16)
+def _euler_samplers(levels: tuple[tuple[float, ...], ...] | None, total: int) -> list[Sampler]:
+    return [Sampler.euler(row) for row in levels] if levels else [Sampler.unknown(total)]
+
+
+def _places(scheduler: Any, sigmas: Sigmas | None, index: int, total: int) -> range:
+    if sigmas is not None:
+        raise DqcError("denoising_step got both sigmas and a scheduler. Give the one that takes the steps.")
+    count = 0 if scheduler.timesteps is None else len(scheduler.timesteps)
+    if not 0 <= index < total <= count:
+        raise DqcError(
+            f"Step {index} of {total} cannot be found in a scheduler with {count} timesteps. "
+            "Call its set_timesteps first, and count from 0."
+        )
+    return range(count - total, count)
 
 
 @contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,19 +11,10 @@ import torch
 from torch import nn
 
 from dqc.models.pipeline_info import pipeline_bases, schedulers_of
-from dqc.models.request import NoiseLevel, Request, Step, current_request
+from dqc.models.request import Request, Step, current_request
+from dqc.models.sampler import Sampler
+from dqc.models.scheduler_probe import sampler_of, stochastic_sampler
 from dqc.models.tuned_for import check_call
-
-# Schedulers that draw new noise on every step, by their class names.
-STOCHASTIC = re.compile(r"Ancestral|SDE|Sde|DDPM|LCM|TCD|SCM|SASolver|Stochastic|Consistency|UnCLIP|RePaint|XDPM")
-
-
-def stochastic_sampler(scheduler: Any, arguments: Mapping[str, Any]) -> str | None:
-    """The scheduler's name, if it draws new noise on every step of a call with these arguments."""
-    config, name = getattr(scheduler, "config", {}), type(scheduler).__name__
-    is_sde = str(config.get("algorithm_type")).startswith("sde") or config.get("stochastic_sampling")
-    has_eta = arguments.get("eta") and "eta" in inspect.signature(scheduler.step).parameters
-    return name if STOCHASTIC.search(name) or is_sde or has_eta else None
 
 
 class _PipelineRequest(Request):
@@ -67,6 +57,8 @@ class _PipelineRequest(Request):
         for counter in ("step_index", "begin_index"):
             if (place := getattr(scheduler, counter, None)) is not None:
                 return place
+        if self.step and (taken := getattr(scheduler, "counter", 0)):  # PNDM's, which repeats timesteps.
+            return self.places.start + taken
         now = None if timestep is None else torch.as_tensor(timestep).flatten()[0].item()
         place = self.times.index(now) if now in self.times else None
         if not hasattr(scheduler, "step_index"):
@@ -88,22 +80,15 @@ class _PipelineRequest(Request):
 
     def _step_at(self, schedulers: list[Any], place: int) -> Step:
         """The schedulers take their steps together. One that this call gave no timesteps takes none."""
-        position, order = place - self.places.start, getattr(schedulers[0], "order", 1)
-        total = -(-len(self.places) // order)
-        stepping = [scheduler for scheduler in schedulers if place < len(self._times_of(scheduler))]
-        noise_levels = tuple(self._noise_level(scheduler, place, total) for scheduler in stepping)
-        samplers = (stochastic_sampler(scheduler, self.arguments) for scheduler in stepping)
-        sampler = next(filter(None, samplers), None)
-        return Step(position // order, total, position, noise_levels, stochastic_sampler=sampler)
+        places, order = self.places, getattr(schedulers[0], "order", 1)
+        position, total = place - places.start, -(-len(places) // order)
+        stepping = [scheduler for scheduler in schedulers if places.stop <= len(self._times_of(scheduler))]
+        names = (stochastic_sampler(scheduler, self.arguments) for scheduler in stepping)
 
-    def _noise_level(self, scheduler: Any, place: int, total: int) -> NoiseLevel:
-        times, length = self._times_of(scheduler), 0.0
-        # One that takes the output for the picture does not sum the outputs.
-        is_sum = getattr(scheduler, "config", {}).get("prediction_type") != "sample"
-        if is_sum and len(self.places) == total and len(times) > 1:
-            start = min(place, len(times) - 2)
-            length = abs(times[start] - times[start + 1])
-        return NoiseLevel(times[place], length)
+        def samplers() -> list[Sampler]:
+            return [sampler_of(scheduler, places) for scheduler in stepping]
+
+        return Step(position // order, total, position, samplers, stochastic_sampler=next(filter(None, names), None))
 
 
 def watch_pipelines() -> None:

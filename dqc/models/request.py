@@ -7,26 +7,20 @@ any other loop through `denoising_step`. Speed-ups only read them.
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from fasteners import ReaderWriterLock
 from torch import nn
 
 from dqc.errors import DqcError, warn_once
+from dqc.models.sampler import Sampler
 
 # The highest that a recipe may list.
 MAX_STEP = 10_000
-
-
-class NoiseLevel(NamedTuple):
-    # In any unit, such as sigmas or timesteps.
-    time: float
-    # How much of that time the step covers. 0 if it is not known, or if the sampler does not sum the outputs.
-    length: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -36,8 +30,8 @@ class Step:
     total: int
     # A second-order sampler has two timesteps in a step. This counts timesteps.
     position: int
-    # For each of the denoiser's outputs. The last serves all that follow it.
-    noise_levels: tuple[NoiseLevel, ...]
+    # Gives one for each of the denoiser's outputs, of which the last serves all that follow it. Few callers need them.
+    samplers: Callable[[], Sequence[Sampler]]
     # Which of a step's calls this is, such as the unconditional one, if the host says.
     branch: Hashable = None
     # The sampler's name, if it draws new noise on every step.
@@ -131,7 +125,7 @@ def step_of(model: nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any], 
 @contextmanager
 def rehearsal(is_listed: bool) -> Iterator[None]:
     request = Request()
-    request.advance(Rehearsal(0, 1, 0, (), is_listed=is_listed))
+    request.advance(Rehearsal(0, 1, 0, tuple, is_listed=is_listed))
     with request.running():
         yield
 

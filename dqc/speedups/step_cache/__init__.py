@@ -11,40 +11,42 @@ from torch import nn
 from dqc.errors import DqcError
 from dqc.models.components import is_denoiser
 from dqc.models.patterns import Patterns
-from dqc.models.pipeline_hooks import stochastic_sampler
+from dqc.models.scheduler_probe import stochastic_sampler
 from dqc.speedups.base import Speedup
 from dqc.speedups.step_cache import forward
-from dqc.speedups.step_cache.schedule import StepSchedule, computed_steps, parse_schedule
+from dqc.speedups.step_cache.schedule import computed_steps
+from dqc.speedups.step_cache.setting import Setting, keys_of, parse_setting
 
 
 class StepCache(Speedup):
-    """The setting and the state are both a schedule."""
+    """The state is the setting."""
 
     key, skips_steps = "step_cache", True
 
-    def parse(self, given: Any) -> StepSchedule | None:
-        return parse_schedule(given)
+    def parse(self, given: Any) -> Setting | None:
+        return parse_setting(given)
 
-    def state_for(self, setting: StepSchedule, component: str, model: nn.Module, ignore: Patterns) -> StepSchedule:
+    def state_for(self, setting: Setting, component: str, model: nn.Module, ignore: Patterns) -> Setting:
         if not is_denoiser(component, model):
             raise DqcError(f"step_cache is for denoisers, and {component} has no steps. Remove it there.")
         forward.refuse_other_cache(model)
         return setting
 
-    def apply(self, model: nn.Module, state: StepSchedule | None) -> None:
-        forward.set_schedule(model, state)
+    def apply(self, model: nn.Module, state: Setting | None) -> None:
+        forward.set_setting(model, state)
 
-    def state_of(self, model: nn.Module) -> StepSchedule | None:
-        return forward.schedule_of(model)
+    def state_of(self, model: nn.Module) -> Setting | None:
+        return forward.setting_of(model)
 
     def trials(self, steps: int, scheduler: Any, arguments: Mapping[str, Any]) -> list[float]:
         """Shares, with just enough digits to compute each number of steps."""
         forward.refuse_fresh_noise(scheduler and stochastic_sampler(scheduler, arguments))
         return [round(count / steps, max(len(str(steps)), 2)) for count in range(2, steps)]
 
-    def computed_steps(self, setting: StepSchedule, total: int) -> int:
-        return len(computed_steps(setting, total)) if isinstance(setting, float) else len(setting)
+    def computed_steps(self, setting: Setting, total: int) -> int:
+        return len(setting) if isinstance(setting, tuple) else len(computed_steps(setting, total))
 
-    def note(self, component: str, state: StepSchedule, device: torch.device) -> str:
-        steps = f"{state:.0%} of the steps" if isinstance(state, float) else f"{len(state)} listed steps"
-        return f"{component or 'The model'} computes {steps}; the step cache predicts the others."
+    def note(self, component: str, state: Setting, device: torch.device) -> str:
+        steps = keys_of(state)["steps"]
+        computed = f"{steps:.0%} of the steps" if isinstance(steps, float) else f"{len(steps)} listed steps"
+        return f"{component or 'The model'} computes {computed}; the step cache predicts the others."

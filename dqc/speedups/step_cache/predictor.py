@@ -1,24 +1,20 @@
-"""Predict a denoiser's output from its last two: linear extrapolation, with a corrector.
-
-Once the next step has been computed, the outputs that were extrapolated can be interpolated instead, which is far
-closer. The scheduler has already used them, so the difference is added to the output just computed. This is the
-predictor-corrector scheme of ODE solvers, and costs no call of the model.
-"""
+"""One call's computed outputs, and their mixes in the form that the denoiser returns. `mixing` says how to mix."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from dqc.errors import DqcError
-from dqc.models.request import NoiseLevel
+from dqc.speedups.step_cache.mixing import KEPT
 
 # Arguments with such a name say what is drawn. A call with other values in them is another call.
 CONDITIONING = ("encoder_hidden_states", "pooled_projections", "class_labels", "cap_feats", "context")
@@ -46,30 +42,6 @@ class CallIdentity:
         return self.layout == other.layout and all(a is b or torch.equal(a, b) for a, b in pairs)
 
 
-class _Curve:
-    """One output tensor, along its own noise levels."""
-
-    def __init__(self, value: Tensor, level: NoiseLevel) -> None:
-        self.value, self.time = value, level.time
-        # The change of the value for a unit of time.
-        self.slope = torch.zeros_like(value)
-        # Over the steps predicted since: the sum of each one's distance in time from here, times its length.
-        self.lag = 0.0
-
-    def predict(self, level: NoiseLevel) -> Tensor:
-        distance = level.time - self.time
-        self.lag += distance * level.length
-        return self.value.add(self.slope, alpha=distance)
-
-    def update(self, value: Tensor, level: NoiseLevel) -> Tensor:
-        """Take a computed value, and return a copy that is corrected for the steps before it."""
-        # A second-order scheduler visits each time twice.
-        slope = self.slope if level.time == self.time else (value - self.value) / (level.time - self.time)
-        corrected = value.add(slope - self.slope, alpha=self.lag / level.length if level.length else 0)
-        self.value, self.time, self.slope, self.lag = value, level.time, slope, 0.0
-        return corrected
-
-
 class _GivenCache(NamedTuple):
     """Stands for a KV cache that the denoiser hands back as it got it."""
 
@@ -90,11 +62,18 @@ class Predictor:
     `caches` are the `kv_caches` of that call's arguments. None is ever copied or kept.
     """
 
-    def __init__(self, identity: CallIdentity, levels: Sequence[NoiseLevel], output: Any, caches: list[Any]) -> None:
-        self.identity = identity
-        self.curves = list(map(_Curve, self._copies(self._take_apart(output, caches)), _for_each_output(levels)))
+    def __init__(self, identity: CallIdentity, position: int) -> None:
+        self.identity, self.first_position = identity, position
+        # For each of the last computed calls, its floating-point tensors.
+        self.outputs: deque[list[Tensor]] = deque(maxlen=KEPT)
 
-    def predict(self, levels: Sequence[NoiseLevel], caches: list[Any]) -> Any:
+    def keep(self, output: Any, caches: list[Any]) -> None:
+        """As copies, since pipelines change outputs in place and CUDA graphs overwrite them."""
+        pairs = zip(self._take_apart(output, caches), self.slots, strict=True)
+        self.outputs.append([leaf.clone() for leaf, slot in pairs if isinstance(slot, torch.dtype)])
+
+    def predict(self, mixes: Sequence[np.ndarray], caches: list[Any]) -> Any:
+        """`mixes` weigh the outputs so far. There is one for each tensor, and the last serves all that follow it."""
         for slot in self.slots:
             if isinstance(slot, type):
                 raise DqcError(
@@ -102,14 +81,13 @@ class Predictor:
                     "floating-point tensors that a sampler uses. Remove step_cache."
                 )
         leaves = [caches[slot.place] if isinstance(slot, _GivenCache) else slot for slot in self.slots]
-        return self._put_together(leaves, list(map(_Curve.predict, self.curves, _for_each_output(levels))))
+        return self._put_together(leaves, mixes)
 
-    def update(self, levels: Sequence[NoiseLevel], output: Any, caches: list[Any]) -> Any:
-        """Take a computed output, and return it corrected for the steps before it."""
-        needs_correcting = any(curve.lag for curve in self.curves) and any(level.length for level in levels)
-        leaves = self._take_apart(output, caches)
-        corrected = list(map(_Curve.update, self.curves, self._copies(leaves), _for_each_output(levels)))
-        return self._put_together(leaves, corrected) if needs_correcting else output
+    def correct(self, mixes: Sequence[np.ndarray], output: Any, caches: list[Any]) -> Any:
+        """The output that was just kept, with what it shows of the steps before it."""
+        if all(np.allclose(mix[:-1], 0) for mix in mixes):
+            return output
+        return self._put_together(self._take_apart(output, caches), mixes)
 
     def _take_apart(self, output: Any, caches: list[Any]) -> list[Any]:
         """Return its leaves, and keep a slot for each.
@@ -123,19 +101,22 @@ class Predictor:
         self.slots = [slots[id(leaf)] if id(leaf) in slots else _slot_for(leaf) for leaf in leaves]
         return leaves
 
-    def _copies(self, leaves: list[Any]) -> list[Tensor]:
-        """In FP32. They are copies, since pipelines change outputs in place and CUDA graphs overwrite them."""
+    def _put_together(self, leaves: list[Any], mixes: Sequence[np.ndarray]) -> Any:
+        histories = enumerate(zip(*self.outputs, strict=True))
+        mixed = (_mixed(history, mixes[min(number, len(mixes) - 1)]) for number, history in histories)
         pairs = zip(leaves, self.slots, strict=True)
-        return [leaf.to(torch.float32, copy=True) for leaf, slot in pairs if isinstance(slot, torch.dtype)]
-
-    def _put_together(self, leaves: list[Any], values: list[Tensor]) -> Any:
-        each, pairs = iter(values), zip(leaves, self.slots, strict=True)
-        filled = [next(each).to(slot) if isinstance(slot, torch.dtype) else leaf for leaf, slot in pairs]
+        filled = [next(mixed) if isinstance(slot, torch.dtype) else leaf for leaf, slot in pairs]
         return tree_unflatten(filled, self.structure)
 
 
-def _for_each_output(levels: Sequence[NoiseLevel]) -> Iterator[NoiseLevel]:
-    return chain(levels, repeat(levels[-1]))
+def _mixed(history: Sequence[Tensor], mix: np.ndarray) -> Tensor:
+    """In FP32, and from differences, so that what does not change stays exact."""
+    newest = history[-1].float()
+    result = newest.clone()
+    for older, weight in zip(history[:-1], mix[-len(history) : -1].tolist(), strict=True):
+        if abs(weight) > 1e-9:
+            result.add_(older - newest, alpha=weight)
+    return result.to(history[-1].dtype)
 
 
 def _slot_for(leaf: Any) -> Any:

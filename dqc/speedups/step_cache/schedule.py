@@ -2,63 +2,77 @@
 
 from __future__ import annotations
 
-import json
-import re
-from contextlib import suppress
-from typing import Any
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
 
 from dqc.errors import DqcError
-from dqc.models.request import MAX_STEP
-
-# Where the gaps are long, the last steps are predicted too, which shortens every gap. That tail is at most these shares
-# of a gap and of the run. With 5 to 11 of 28 steps computed, it gains 1 to 6 dB on the toy and on a UNet.
-TAIL_OF_GAP, TAIL_OF_RUN = 0.4, 0.1
-# The share of the steps that are computed, or those steps, counted from the end if negative.
-StepSchedule = float | tuple[int, ...]
+from dqc.models.sampler import Sampler
+from dqc.speedups.step_cache.setting import Setting, keys_of
 
 
-def parse_schedule(given: Any) -> StepSchedule | None:
-    """None if every step is computed. Text is read as a flag gives it: 0.5, 50%, 0,1,3,-1 or none."""
-    value = _from_text(given) if isinstance(given, str) else given
-    if value is None or value is False:
-        return None
-    if type(value) in (int, float) and 0 < value <= 1:
-        return None if value == 1 else float(value)
-    if not isinstance(value, list | tuple) or not all(type(step) is int and abs(step) <= MAX_STEP for step in value):
-        raise DqcError(
-            f"step_cache cannot be {given!r:.80}. Write the share of the steps to compute, such as 0.5, "
-            "or a list of them, such as [0, 1, 3, -1]."
-        )
-    if 0 not in value:
-        raise DqcError("step_cache must compute the first step, since nothing comes before it. Add 0 to the list.")
-    return tuple(sorted(set(value), key=lambda step: (step < 0, step)))
+class Spacing(NamedTuple):
+    """How a share is spread over the steps."""
+
+    # Above 1, the first gaps are the shorter. Guidance bends those steps most, and gains up to 2 dB on the toy.
+    power: float = 1
+    # Where the gaps are long, the last steps are predicted too, which shortens every gap. That tail is at most these
+    # shares of a gap and of the run. With 5 to 11 of 28 steps computed, it gains 1 to 6 dB on the toy and on a UNet.
+    tail_of_gap: float = 0.4
+    tail_of_run: float = 0.1
+
+    @classmethod
+    def suiting(cls, sampler: Sampler, is_guided: bool) -> Spacing:
+        """The last steps of a model that predicts the noise change little."""
+        power = 1.2 if is_guided else 1
+        return cls(power) if sampler.is_flow or sampler.sigmas is None else cls(power, 0.47, 0.11)
+
+    def last_step(self, count: int, total: int) -> int:
+        return total - 1 - int(min(self.tail_of_gap * (total - 1) / max(count - 1, 1), self.tail_of_run * total))
 
 
-def computed_steps(schedule: StepSchedule, total: int) -> frozenset[int]:
-    """A share is spread evenly from the first step. No uneven spacing that was tried did better."""
-    if isinstance(schedule, float):
-        count = max(int(schedule * total + 0.5), 2)
-        last = total - 1 - int(min(TAIL_OF_GAP * (total - 1) / (count - 1), TAIL_OF_RUN * total))
-        return frozenset(round(number * last / (count - 1)) for number in range(count))
-    if outside := [step for step in schedule if not -total <= step < total]:
+EVEN = Spacing()
+
+
+def computed_steps(setting: Setting, total: int, spacing: Spacing = EVEN) -> tuple[int, ...]:
+    keys = keys_of(setting)
+    steps, made_for = keys["steps"], keys.get("of", total)
+    if isinstance(steps, float):
+        count = _count(steps, total)
+        return spread(count, spacing.last_step(count, total), spacing.power)
+    if outside := [step for step in steps if not -made_for <= step < made_for]:
         raise DqcError(
             f"step_cache lists step {outside[0]}, but this run has {total} steps, from 0. Run the number of steps "
             "that the list was made for, or give a share such as 0.5, which fits any number."
         )
-    return frozenset(step % total for step in schedule)
+    listed = tuple(sorted({step % made_for for step in steps}))
+    return listed if made_for == total else _stretched(listed, made_for, total)
 
 
-def _from_text(text: str) -> Any:
-    word = text.strip().lower()
-    if re.fullmatch(r"[01]?,\d+", word):
-        raise DqcError(
-            f"step_cache {word:.40} could be a share or a list of steps. "
-            f"Write {word.replace(',', '.'):.40} for the share, or [{word:.40}] for the list."
-        )
-    with suppress(ValueError, RecursionError):
-        if word.endswith("%"):
-            return float(word[:-1].replace(",", ".")) / 100
-        if "," in word or word.startswith("["):
-            return json.loads(f"[{word.strip('[],')}]")
-        return None if word == "none" else float(word)
-    return text
+def positions_of(steps: Iterable[int], total: int, timesteps: int) -> tuple[int, ...]:
+    """The timesteps of those steps. A second-order sampler has two in each but the last."""
+    order = -(-timesteps // total)
+    return tuple(place for step in steps for place in range(step * order, min((step + 1) * order, timesteps)))
+
+
+def spread(count: int, last: int, power: float) -> tuple[int, ...]:
+    return _distinct((number**power * last / max(count - 1, 1) ** power for number in range(count)), last + 1)
+
+
+def _count(share: float, total: int) -> int:
+    return min(max(int(share * total + 0.5), 2), total)
+
+
+def _stretched(listed: tuple[int, ...], made_for: int, total: int) -> tuple[int, ...]:
+    """The same share of another number of steps, spaced alike."""
+    along = np.linspace(0, len(listed) - 1, _count(len(listed) / made_for, total))
+    return _distinct(np.interp(along, range(len(listed)), listed) * (total - 1) / max(made_for - 1, 1), total)
+
+
+def _distinct(places: Iterable[float], total: int) -> tuple[int, ...]:
+    """The nearest steps, moved apart where two places round to one."""
+    nearest = np.rint(list(places)).astype(int)
+    numbers = np.arange(len(nearest))
+    skipped_before = np.maximum.accumulate(nearest - numbers).clip(0, total - len(nearest))
+    return tuple((numbers + skipped_before).tolist())

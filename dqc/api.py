@@ -11,7 +11,7 @@ import torch
 
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.checkpoint.location import HubOptions
+from dqc.checkpoint.location import HubOptions, Replacements
 from dqc.checkpoint.lora import Loras
 from dqc.checkpoint.model_files import SHARD_BYTES
 from dqc.checkpoint.save import save_checkpoint
@@ -45,6 +45,7 @@ def load(
     dtype: DtypesLike | None = None,
     backend: str | None = None,
     lora: Loras | None = None,
+    components: Replacements | None = None,
     cache: StrPath | None = None,
     peer: Peer | None = None,
     config: StrPath | None = None,
@@ -63,6 +64,7 @@ def load(
     denoiser is stored in. It may be one for each component: {"vae": "float32", "default": "bfloat16"}.
     `backend` pins the kernels.
     `lora` is merged before quantizing: "FILE[:SCALE][@COMPONENT]", a list of those, or {file: scale}.
+    `components` puts files or folders, here or on the hub, in the place of a pipeline's models: {"vae": FILE}.
     `cache` is a folder or an fsspec URL that keeps the quantized weights for the next load. `peer` is a running rank
     that calls `send_weights`. If either fails, there is a warning, and the source is read.
     `config` names the diffusers model that a single-file checkpoint is a version of.
@@ -73,7 +75,7 @@ def load(
     recipe = None if recipe is None else Recipe.of(recipe)
     device, pin = parse_device(device), parse_pin(backend)
     dtype = None if dtype is None else parse_dtypes(dtype)
-    options = HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config, workflow)
+    options = HubOptions(revision, variant, subfolder, token, local_files_only, cache_dir, config, workflow, components)
     load_plan = LoadPlan.of(open_source(model, options, headers_only=bool(cache or peer)), recipe, dtype, lora)
     if dtype is None:
         load_plan.warn_if_fp32(device)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from pathlib import Path
 
+from dqc.checkpoint.assembly import Assembly
 from dqc.checkpoint.lora import Loras, parse_loras
 from dqc.checkpoint.manifest import checksum
 from dqc.checkpoint.source import Source
@@ -30,21 +31,20 @@ def content_key(source: Source, components: list[str], loras: Loras | None, whol
     """The same on every machine: a hub model's commit, or the checksums of a folder's files."""
     location, merged = source.location, [(_digest(lora.path), lora.settings) for lora in parse_loras(loras)]
     models = source.models if whole_pipeline else {name: source.models[name] for name in components}
-    if location.is_hub and all(
-        model.origin.is_relative_to(location.root) and model.origin.is_dir() for model in models.values()
-    ):
+    commits = {name: _commit_of(source, name) for name in models}
+    is_one_commit = all(commit and commit[:2] == (location.name, location.root.name) for commit in commits.values())
+    if is_one_commit and not isinstance(source, Assembly):
         return key_of(location.name, location.root.name, location.options.subfolder, location.options.variant, merged)
-    files = {name: [_digest(path) for path in model.files] for name, model in models.items()}
+    files = {name: commits[name] or [_digest(path) for path in model.files] for name, model in models.items()}
     small = [_digest(path) for path in _small_files(source)] if whole_pipeline else []
     return key_of({name: model.config for name, model in models.items()}, files, small, merged)
 
 
 def sampled_key(source: Source, component: str, loras: Loras | None) -> str:
     """Tells one training's files from another's in milliseconds. It would miss a change to a few tensors."""
-    model, location = source.models[component], source.location
-    is_hub = location.is_hub and model.origin.is_dir()  # Its commit says all, and its files may not be here.
-    digest = hashlib.sha256(location.root.name.encode() * is_hub)
-    files: list[tuple[Path, object]] = [] if is_hub else [(path, None) for path in model.files]
+    model, commit = source.models[component], _commit_of(source, component)
+    digest = hashlib.sha256(repr(commit).encode() if commit else b"")
+    files: list[tuple[Path, object]] = [] if commit else [(path, None) for path in model.files]
     for path, settings in (*files, *((lora.path, lora.settings) for lora in parse_loras(loras))):
         size = path.stat().st_size
         digest.update(repr((size, settings)).encode())
@@ -53,6 +53,14 @@ def sampled_key(source: Source, component: str, loras: Loras | None) -> str:
                 file.seek(size * place // SAMPLES)
                 digest.update(file.read(SAMPLE_BYTES))
     return digest.hexdigest()
+
+
+def _commit_of(source: Source, name: str) -> tuple[str, str, str, str | None] | None:
+    """Of a model that is a folder on the hub. That says all, and its files may not be here."""
+    component, origin = source.components.get(name), source.models[name].origin
+    if component is None or not (location := component.location).is_hub or origin != component.folder:
+        return None
+    return location.name, location.root.name, origin.relative_to(location.root).as_posix(), component.variant
 
 
 def _small_files(source: Source) -> list[Path]:

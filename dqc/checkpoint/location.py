@@ -6,7 +6,7 @@ import glob
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -39,6 +39,8 @@ _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 WEIGHT_SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".msgpack", ".h5", ".onnx", ".onnx_data", ".pb")
 # Weights in any format, and what comes with exports to other runtimes.
 NOT_SMALL_FILES = (*(f"*{suffix}" for suffix in WEIGHT_SUFFIXES), "*.gguf", "*openvino*", "*.py")
+# Component -> the file or folder that takes its place; or "COMPONENT=FILE", as on the command line.
+Replacements = Mapping[str, StrPath] | Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class HubOptions:
     config: StrPath | None = None
     # Of a modular pipeline. Only its components are read.
     workflow: str | None = None
+    components: Replacements | None = None
 
 
 class Location:
@@ -87,6 +90,9 @@ class Location:
         """Those that the repository has, side by side."""
         if self.is_hub and (absent := [path for path in paths if not path.exists()]):
             self._download([glob.escape(self._name_of(path)) for path in absent])
+
+    def fetch_matching(self, folder: Path, pattern: str) -> None:
+        self._download([PurePosixPath(glob.escape(self._name_of(folder)), pattern).as_posix()])
 
     def obtain(self, path: Path) -> bool:
         """Whether a file that is needed exists. Unlike `fetch`, this does not hide that the hub failed."""

@@ -34,6 +34,8 @@ class Provenance(BaseModel):
     recipe: dict[str, Any] | None = None
     # Those that were merged into the weights, in order.
     loras: list[dict[str, Any]] = []
+    # Component -> the file that took its place: its name, or its path on the hub.
+    components: dict[str, str] = {}
 
     @field_serializer("recipe")
     def _public_recipe(self, recipe: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -133,6 +133,8 @@ def model_card(provenance: Provenance, layout: str = "dqc") -> str:
         blocks += ["## Recipe", _fenced(yaml_text(recipe), "yaml")]
         if "calibration" in recipe:
             blocks.append("Any prompts and pictures that it was calibrated on are left out.")
+    if provenance.components:
+        blocks += ["## Components from other files", _fenced(yaml_text(provenance.components), "yaml")]
     if provenance.loras:
         blocks += ["## Merged LoRAs", _fenced(yaml_text(provenance.loras), "yaml")]
     usage = 'import dqc\n\nmodel = dqc.load("PATH", device="cuda")  # This folder, or its hub id.\n'

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 from torch import nn
 
+from dqc.checkpoint.assembly import Assembly
 from dqc.checkpoint.lora import Loras, describe_loras
 from dqc.checkpoint.manifest import Manifest, Provenance, folder_with_manifest
 from dqc.checkpoint.source import Source
@@ -34,6 +35,8 @@ class ModelRecord:
     loras: list[tuple[int, dict[str, Any]]] = field(default_factory=list)
     # Whether it has taken other weights since it was loaded.
     is_updated: bool = False
+    # The file that it came from, if that took the place of the pipeline's own.
+    file: str | None = None
 
 
 def provenance_of_source(source: Source, lora: Loras | None = None) -> Provenance:
@@ -43,17 +46,39 @@ def provenance_of_source(source: Source, lora: Loras | None = None) -> Provenanc
 
 
 def _recorded(source: Source) -> Provenance:
-    """What a dqc checkpoint recorded, or else only the model's name."""
-    origin = source.models[main_component(source.kinds)].origin
+    if not isinstance(source, Assembly) or not source.replaced:
+        return _recorded_with(source, main_component(source.kinds), is_taken_out=ALONE in source.models)
+    records = {name: _recorded_with(source, name, is_taken_out=True) for name in source.models}
+    loras: dict[tuple[Any, Any], dict[str, Any]] = {}
+    for name, record in records.items():
+        # An export's files all carry one record.
+        is_shared = source.models[name].origin.is_file()
+        for lora in record.loras:
+            if not is_shared or _is_in(lora, name) or _is_in(lora, ALONE):
+                entry = loras.setdefault((lora.get("sha256"), lora.get("scale")), lora | {"components": []})
+                entry["components"].append(name)
+    earlier = {name: record.components[name] for name, record in records.items() if name in record.components}
+    changes = {"loras": list(loras.values()), "components": earlier | source.replaced}
+    return records[main_component(source.kinds)].model_copy(update=changes)
+
+
+def _recorded_with(source: Source, component: str, is_taken_out: bool) -> Provenance:
+    """What dqc recorded where it wrote that model, or else only a name. `is_taken_out` of its pipeline."""
+    origin = source.models[component].origin
     if (folder := folder_with_manifest(origin)) and _lists(manifest := Manifest.read(folder), origin, folder):
-        is_taken_out = ALONE in source.models and folder != origin
-        loras = [lora for lora in manifest.provenance.loras if not is_taken_out or _is_in(lora, origin.name)]
-        return manifest.provenance.model_copy(update={"loras": loras})
+        if not is_taken_out or folder == origin:
+            return manifest.provenance
+        loras = [lora for lora in manifest.provenance.loras if _is_in(lora, origin.name)]
+        file = manifest.provenance.components.get(origin.name)
+        replaced = {component: file} if component and file else {}
+        return manifest.provenance.model_copy(update={"loras": loras, "components": replaced})
     if origin.is_file():
         with suppress(DqcError, KeyError, ValidationError):  # Only an export of dqc's has it.
             return Provenance.model_validate_json(read_metadata(origin)["dqc"])
         return Provenance(base_model=origin.name)
-    return Provenance(base_model=public_name(source.location.name))
+    is_replaced = isinstance(source, Assembly) and component in source.replaced
+    location = source.components[component].location if is_replaced else source.location
+    return Provenance(base_model=public_name(location.name))
 
 
 def provenance_of_live(pipe_or_module: Any) -> Provenance:
@@ -68,7 +93,9 @@ def provenance_of_live(pipe_or_module: Any) -> Provenance:
         for place, lora in record.loras:
             entry = loras.setdefault((place, str(lora.get("sha256"))), {})
             entry |= lora | {"components": [*entry.get("components", ()), name]}
-    return Provenance(base_model=base_model, recipe=recipe, loras=[loras[key] for key in sorted(loras)])
+    files = {name: record.file for name, record in records.items() if name and record.file}
+    in_order = [loras[key] for key in sorted(loras)]
+    return Provenance(base_model=base_model, recipe=recipe, loras=in_order, components=files)
 
 
 def note_provenance(models: Mapping[str, nn.Module], provenance: Provenance) -> None:
@@ -79,7 +106,8 @@ def note_provenance(models: Mapping[str, nn.Module], provenance: Provenance) -> 
             for place, lora in enumerate(provenance.loras)
             if name == ALONE or _is_in(lora, name) or (name == main and _is_in(lora, ALONE))
         ]
-        set_record(model, ModelRecord(provenance.base_model, provenance.model_dump()["recipe"], loras))
+        recipe, file = provenance.model_dump()["recipe"], provenance.components.get(name)
+        set_record(model, ModelRecord(provenance.base_model, recipe, loras, file=file))
         follow_tuning(model, provenance)
 
 
@@ -87,7 +115,7 @@ def note_update(model: nn.Module, is_whole: bool) -> None:
     """The weights are no longer the base model's. Of a merged LoRA, nothing is left, or nobody knows how much."""
     record = record_of(model) or ModelRecord()
     loras = [] if is_whole else [(place, lora | {"overwritten": "possibly"}) for place, lora in record.loras]
-    set_record(model, replace(record, base_model=None, loras=loras, is_updated=True))
+    set_record(model, replace(record, base_model=None, loras=loras, is_updated=True, file=None))
 
 
 def record_of(model: nn.Module) -> ModelRecord | None:

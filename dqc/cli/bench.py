@@ -33,6 +33,7 @@ def bench(
     height: options.Side = None,
     width: options.Side = None,
     arg: options.PipelineArgument = None,
+    components: options.Components = None,
     device: options.Device = None,
     backend: options.Backend = None,
     as_json: options.Json = False,
@@ -59,6 +60,7 @@ def bench(
             rounds=rounds,
             blocks=blocks,
             backend=backend,
+            components=components,
             arguments=options.pipeline_arguments(arg, height=height, width=width),
         )
         current.show(result.model_dump(mode="json"), lambda console: print_benchmark(console, result))

@@ -19,7 +19,7 @@ from dqc.tools.runs.options import SamplingOptions
 if TYPE_CHECKING:
     from dqc.tools.report.schema import Report
 
-GENERATING = ("prompts", "lora", "dtype", "backend", *dict(SamplingOptions()))
+GENERATING = ("prompts", "lora", "components", "config", "dtype", "backend", *dict(SamplingOptions()))
 
 
 @options.with_flags(*options.SCORED_RUN)

@@ -39,6 +39,7 @@ def fit(
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
     config: options.Config = None,
+    components: options.Components = None,
     workflow: options.Workflow = None,
     offline: options.Offline = False,
     as_json: options.Json = False,
@@ -47,6 +48,7 @@ def fit(
     """List the recipes and the offloading that fit a card. It needs no GPU, and downloads no weights."""
     with session(as_json, debug) as current:
         from dqc.checkpoint.location import HubOptions
+        from dqc.checkpoint.replacements import parse_replacements
         from dqc.io.publish import only_with_force, publish_files
         from dqc.planning.recipe import RECIPE_SUFFIXES, Recipe
         from dqc.tools.fit import run
@@ -54,7 +56,7 @@ def fit(
 
         if out is not None and (out.suffix.lower() not in RECIPE_SUFFIXES or out.is_dir()):
             raise DqcError(f"{out} is no name for a recipe. Name a file that ends in .yaml or .json.")
-        hub = HubOptions(revision, variant, subfolder, local_files_only=offline, config=config, workflow=workflow)
+        hub = HubOptions(revision, variant, subfolder, None, offline, None, config, workflow, components)
         arguments = options.pipeline_arguments(arg, height=height, width=width, image=image)
         result = run.fit(model, Card.of(vram, card), arguments, dtype, hub)
         best = result.options[0]
@@ -66,7 +68,8 @@ def fit(
 
         source = {"revision": revision, "variant": variant, "subfolder": subfolder, "config": config}
         source["workflow"] = workflow
-        given = {name: value for name, value in source.items() if value} | {"dtype": result.dtype}
+        given: dict[str, Any] = {name: value for name, value in source.items() if value} | {"dtype": result.dtype}
+        given |= {"components": parse_replacements(components)} if components else {}
         usages = [_usage(model, given, option, written if option is best else None) for option in result.options]
         document: dict[str, Any] = result.model_dump(mode="json") | {"out": written and str(written)}
         document["options"] = [option | usage for option, usage in zip(document["options"], usages, strict=True)]
@@ -75,7 +78,7 @@ def fit(
             raise typer.Exit(GATE_FAILED)
 
 
-def _usage(model: str, given: dict[str, str], option: Option, file: Path | None) -> dict[str, str | None]:
+def _usage(model: str, given: dict[str, Any], option: Option, file: Path | None) -> dict[str, str | None]:
     """The command that makes the checkpoint, if one is needed, and the call that serves it."""
     recipe, command = option.recipe, None
     if recipe != {"method": "none"}:
@@ -84,7 +87,8 @@ def _usage(model: str, given: dict[str, str], option: Option, file: Path | None)
             flags = ["-m", recipe["method"], *(["--weight-only"] if "activations" in recipe else [])]
         elif file is None:
             start = f"echo {shlex.quote(json.dumps(recipe))} > recipe.json && "
-        flags += [word for name, value in given.items() for word in (f"--{name}", value)]
+        flags += [word for name, value in given.items() if name != "components" for word in (f"--{name}", value)]
+        flags += [word for pair in given.get("components", {}).items() for word in ("--with", "=".join(pair))]
         command = start + shlex.join(["dqc", "quantize", model, *flags, "-o", CHECKPOINT])
         model, given = CHECKPOINT, {}
     keywords = given | {"device": "cuda"} | ({} if option.offload == "none" else {"offload": option.offload})

@@ -20,6 +20,7 @@ def inspect(
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
     config: options.Config = None,
+    components: options.Components = None,
     offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
@@ -27,16 +28,18 @@ def inspect(
     """Show what a checkpoint or a model holds, from its configs and headers."""
     with session(as_json, debug) as current:
         from dqc.checkpoint import manifest
+        from dqc.checkpoint.file_parts import is_single_file
         from dqc.checkpoint.location import HubOptions
-        from dqc.checkpoint.single_file import is_single_file, open_source
+        from dqc.checkpoint.single_file import open_source
         from dqc.errors import DqcError
         from dqc.loading.load_plan import LoadPlan
 
         if verify and is_single_file(model):
             raise DqcError("A single file carries no checksums. Leave --verify out, or name a checkpoint's folder.")
-        source = open_source(
-            model, HubOptions(revision, variant, subfolder, None, offline, config=config), headers_only=not verify
-        )
+        if verify and components:
+            raise DqcError("--verify checks one checkpoint's folder. Leave --with out, and verify each by itself.")
+        hub = HubOptions(revision, variant, subfolder, None, offline, config=config, components=components)
+        source = open_source(model, hub, headers_only=not verify)
         plan = LoadPlan.of(source, None).plan
         verified = manifest.verify(source.location.folder) if verify else None
 

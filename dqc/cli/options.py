@@ -57,7 +57,7 @@ def _flag(group: type[Options], name: str) -> Any:
     return _flags(group)[name].annotation.__metadata__[0]
 
 
-Model = Annotated[str, Argument(metavar="MODEL", help="A hub id or a folder.", show_default=False)]
+Model = Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder or a file.", show_default=False)]
 Method = Annotated[
     str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4, nvfp4, w3a8, w4a8, w5a8, w6a8 or none.")
 ]
@@ -70,9 +70,8 @@ Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and other libraries' warnings.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of dqc.")]
 Subfolder = Annotated[str | None, Option(help="One model inside MODEL.", rich_help_panel=LoadingOptions.heading)]
-Config = Annotated[
-    str | None, Option(help="For a single file: its diffusers model.", rich_help_panel=LoadingOptions.heading)
-]
+Config = Annotated[str | None, _flag(LoadingOptions, "config")]
+Components = Annotated[list[str] | None, _flag(LoadingOptions, "components")]
 Device = Annotated[str | None, _flag(LoadingOptions, "device")]
 Offload = Annotated[str, _flag(LoadingOptions, "offload")]
 Backend = Annotated[str | None, _flag(LoadingOptions, "backend")]

@@ -64,7 +64,7 @@ class Sampling:
         if (index := source.pipeline_index) is None:
             raise DqcError(
                 f"{source.location.name} is a single model, and pictures need a whole pipeline. "
-                "Name the folder that holds model_index.json."
+                "Name the folder that holds model_index.json, and give this model to --with (components=)."
             )
         own = None
         if kind := source.accessories.get("scheduler"):

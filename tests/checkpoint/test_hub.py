@@ -1,12 +1,5 @@
 """The hub's real client, against a hub on the loopback interface."""
 
-import hashlib
-import json
-import shutil
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
-
 import diffusers
 import huggingface_hub
 import pytest
@@ -15,61 +8,14 @@ import torch
 import dqc
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.source import Source
-from dqc.tools.demo import TOY_FLUX
+from tests.support.hub import REPOSITORY, serving
 from tests.support.models import paint, toy
-
-REPOSITORY, COMMIT = "owner/model", "c0ffee" + "0" * 34
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        path, server = unquote(urlparse(self.path).path), self.server
-        files = {
-            p.relative_to(server.folder).as_posix(): p.read_bytes() for p in server.folder.rglob("*") if p.is_file()
-        }
-        tags = {name: hashlib.sha1(content).hexdigest() for name, content in files.items()}
-        if path.startswith("/api/models/") and server.refusals:
-            self.answer(server.refusals.pop(), b"busy")
-        elif "/tree/" in path:
-            tree = [{"type": "file", "path": name, "size": len(files[name]), "oid": tags[name]} for name in files]
-            self.answer(200, json.dumps(tree).encode())
-        elif path.startswith("/api/models/"):
-            info = {"id": REPOSITORY, "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
-            self.answer(200, json.dumps(info).encode())
-        elif (name := path.split("/", 5)[-1]) in files:
-            self.answer(200, files[name], ETag=f'"{tags[name]}"')
-        else:
-            self.answer(404, b"", **{"X-Error-Code": "EntryNotFound"})
-
-    do_HEAD = do_GET
-
-    def answer(self, status, body, **headers):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), "X-Repo-Commit": COMMIT, **headers}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(body if self.command == "GET" else b"")
-
-    def log_message(self, *arguments):
-        pass
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.refusals = shutil.copytree(TOY_FLUX, tmp_path / "remote"), []
-        (server.folder / "LICENSE.md").write_text("Terms")
-        endpoint = f"http://127.0.0.1:{server.server_port}"
-        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
-        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
-        monkeypatch.setattr("dqc.checkpoint.location.FIRST_WAIT_SECONDS", 0.01)
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    with serving(tmp_path / "remote", monkeypatch) as server:
         yield server
-        server.shutdown()
 
 
 def load(tmp_path, **options):

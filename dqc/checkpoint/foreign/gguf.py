@@ -143,12 +143,16 @@ def architecture_of(path: Path) -> Any:
         return header.fields.get("general.architecture")
 
 
-def _shards_of(path: Path) -> list[Path]:
+def shard_names(path: Path) -> list[str]:
     if not (match := _SHARD.fullmatch(path.stem)) or not (count := int(match["count"])):
-        return [path]
-    shards = [path.with_stem(f"{match['stem']}-{number:05}-of-{count:05}") for number in range(1, count + 1)]
-    if absent := next((shard for shard in shards if not shard.is_file()), None):
-        raise DqcError(f"{path} is one of {count} shards. Put {absent.name} beside it, and the others too.")
+        return [path.name]
+    return [f"{match['stem']}-{number:05}-of-{count:05}{path.suffix}" for number in range(1, count + 1)]
+
+
+def _shards_of(path: Path) -> list[Path]:
+    shards = list(map(path.with_name, shard_names(path)))
+    if absent := next((shard for shard in shards if shard != path and not shard.is_file()), None):
+        raise DqcError(f"{path} is one of {len(shards)} shards. Put {absent.name} beside it, and the others too.")
     return shards
 
 

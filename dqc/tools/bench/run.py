@@ -21,6 +21,7 @@ from dqc import api
 from dqc.backends.hardware import best_device, parse_device
 from dqc.backends.timing import Timing, seconds_a_call, time_in_turns
 from dqc.checkpoint.layout import dtype_name, parse_dtype
+from dqc.checkpoint.location import Replacements
 from dqc.errors import DqcError, first_line
 from dqc.io import progress
 from dqc.models.roles import Role
@@ -78,16 +79,19 @@ def bench(
     blocks: int | None = None,
     backend: str | None = None,
     arguments: workloads.Inputs | None = None,
+    components: Replacements | None = None,
 ) -> Benchmark:
     """`model` is a name in ARCHITECTURES, or a pipeline."""
     device = parse_device(device or best_device())
     dtype = parse_dtype(dtype or (torch.float32 if device.type == "cpu" else torch.bfloat16))
     if rounds < 1 or (blocks is not None and (blocks < 1 or model not in ARCHITECTURES)):
         raise DqcError(f"--rounds and --blocks must be at least 1, and --blocks is for {', '.join(ARCHITECTURES)}.")
+    if model in ARCHITECTURES and components:
+        raise DqcError(f"{model} is a shape with random weights. Name a pipeline, or leave --with out.")
     if model in ARCHITECTURES:
         workload = ARCHITECTURES[model].build(model, device, dtype, blocks)
     else:
-        workload = workloads.from_pipeline(model, device, dtype, arguments or {})
+        workload = workloads.from_pipeline(model, device, dtype, arguments or {}, components)
     peers = installed_peers() if peers is None else peers
     # Nobody serves FP32 on a card, and it would take twice the room.
     dense = list(dict.fromkeys([dtype, torch.bfloat16, *([torch.float32] if device.type == "cpu" else [])]))

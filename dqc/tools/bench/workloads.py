@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from dqc import api
-from dqc.checkpoint.source import Source
+from dqc.checkpoint.location import HubOptions, Replacements
+from dqc.checkpoint.single_file import open_source
 from dqc.errors import DqcError
 from dqc.generation.generator import Generator
 from dqc.generation.sampling import Sampling
@@ -117,10 +118,12 @@ class _CapturedError(DqcError):
     """Stops the pipeline at its denoiser's first call."""
 
 
-def from_pipeline(model: str, device: torch.device, dtype: torch.dtype, arguments: Inputs) -> Workload:
+def from_pipeline(
+    model: str, device: torch.device, dtype: torch.dtype, arguments: Inputs, components: Replacements | None = None
+) -> Workload:
     """A real model's denoiser, with the inputs that its pipeline gives it."""
-    sampling = Sampling.of(Source.open(model), arguments=arguments)
-    pipe = api.load(model, device=device, dtype=dtype)
+    sampling = Sampling.of(open_source(model, HubOptions(components=components)), arguments=arguments)
+    pipe = api.load(model, device=device, dtype=dtype, components=components)
     captured: list[Workload] = []
 
     def capture(denoiser: nn.Module, args: tuple[Any, ...], kwargs: Inputs) -> None:

@@ -11,8 +11,10 @@ from torch import nn
 
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
-from dqc.checkpoint.location import HubOptions
-from dqc.checkpoint.single_file import is_single_file, open_source
+from dqc.checkpoint.file_parts import is_single_file
+from dqc.checkpoint.location import ENTRY_FILES, HubOptions
+from dqc.checkpoint.manifest import MANIFEST
+from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.prompts import Prompts
@@ -22,7 +24,7 @@ from dqc.models.pipeline_info import workflow_of
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
 from dqc.tools.ranks import Ranks
 from dqc.tools.runs.base import Conditions, Model
-from dqc.tools.runs.command import distinct, without_local_path
+from dqc.tools.runs.command import distinct, files_in_list, without_local_path
 from dqc.tools.runs.models import LiveModel, StoredModel
 from dqc.tools.runs.options import LoadingOptions, SamplingOptions
 
@@ -37,13 +39,14 @@ def find_reference(
     """A live pipeline keeps its own device, and any model its own dtypes, unless others are asked for."""
     model: Model
     if isinstance(given, str | os.PathLike):
-        offline = loading.local_files_only
-        hub = HubOptions(loading.revision, loading.variant, local_files_only=offline, workflow=loading.workflow)
-        model = StoredModel(REFERENCE, open_source(given, hub), loading.lora)
+        source = open_source(given, loading.hub_options(), needs_pipeline=True)
+        model = StoredModel(REFERENCE, source, loading.lora)
     elif not _is_pipeline(given):
         raise DqcError(f"Pictures need a hub id, a folder or a whole pipeline, not a {type(given).__name__}.")
     elif loading.lora:
         raise DqcError("A live pipeline is run as it is. Call its load_lora_weights, and leave lora= out.")
+    elif loading.components or loading.config:
+        raise DqcError("A live pipeline is run as it is. Pass components= and config= to dqc.load, and not here.")
     elif loading.workflow not in (None, workflow_of(given.config)):
         raise DqcError("A live pipeline is run as it is. Pass workflow= to dqc.load, and leave it out here.")
     else:
@@ -90,14 +93,44 @@ def _resolve(given: Any, reference: Model, name: str) -> Model:
         return LiveModel(name, given, is_taken_as_it_is=True)
     if not isinstance(given, str | os.PathLike) or _is_recipe(given):
         return reference.with_recipe(name, Recipe.of(given))
-    path, at, component = str(given).rpartition("@")
-    if not (at and component.isidentifier()) or Path(given).expanduser().exists():
-        path, component = str(given), ""
+    files, candidate, filled = _files_of(str(given), reference), reference, set[str]()
+    for path, component in files:
+        checkpoint = _open_checkpoint(path, reference)
+        if checkpoint.pipeline_index is not None:
+            if len(files) > 1:
+                raise DqcError(f"{name} lists a whole pipeline among other files. Name one model's folder there.")
+            return _whole_pipeline(reference, name, checkpoint)
+        shown = name if len(files) == 1 else name_of(path)
+        if (place := _place_of(reference, shown, checkpoint, component)) in filled:
+            raise DqcError(f"{name} has two files for the {place}. Keep one.")
+        filled.add(place)
+        candidate = candidate.with_component(name, place, checkpoint)
+    return candidate
+
+
+def _files_of(given: str, reference: Model) -> list[tuple[str, str]]:
+    """Each checkpoint that a candidate names, with the component that it replaces, if that is said."""
+    path = Path(given).expanduser()
+    is_export = (path / MANIFEST).is_file() and not any((path / entry).is_file() for entry in ENTRY_FILES)
+    if is_export and (files := sorted(filter(is_single_file, path.iterdir()))):
+        # `--format comfyui` ends a file's name with its component, wherever there could be doubt.
+        endings, classes = [file.stem.rpartition("-")[2] for file in files], reference.describe().classes
+        return [(str(file), ending if ending in classes else "") for file, ending in zip(files, endings, strict=True)]
+    if os.path.exists(path):
+        return [(given, "")]
+    listed = []
+    for text in files_in_list(given):
+        file, at, component = text.rpartition("@")
+        listed.append((file, component) if at and component.isidentifier() else (text, ""))
+    return listed
+
+
+def _open_checkpoint(path: str, reference: Model) -> Source:
     hub = HubOptions(workflow=reference.describe().workflow)
     checkpoint = open_source(path, reference.single_file_options()) if is_single_file(path) else Source.open(path, hub)
     for stored in checkpoint.models.values():
         stored.require_hosts_arithmetic()
-    return _in_place_of(reference, name, checkpoint, component)
+    return checkpoint
 
 
 def _is_recipe(given: str | os.PathLike[str]) -> bool:
@@ -110,28 +143,29 @@ def _is_recipe(given: str | os.PathLike[str]) -> bool:
     return not is_checkpoint and (is_word or path.is_file() or text.endswith(RECIPE_SUFFIXES))
 
 
-def _in_place_of(reference: Model, name: str, checkpoint: Source, component: str) -> Model:
-    """A checkpoint of one model takes that model's place in the reference's pipeline."""
-    description = reference.describe()
-    ours, classes = description.pipeline_name, description.classes
-    if checkpoint.pipeline_index is not None:
-        if (theirs := checkpoint.pipeline_index["_class_name"]) != ours:
-            raise DqcError(f"{name} is a {theirs}, but the reference is a {ours}. Compare it with its own original.")
-        if (workflow := workflow_of(checkpoint.pipeline_index)) != description.workflow:
-            raise DqcError(f"{name} holds one workflow alone. Load the reference with --workflow {workflow}.")
-        settings = checkpoint.scheduler_settings.items()
-        if missing := {key: value for key, value in settings if reference.scheduler_config().get(key) != value}:
-            raise DqcError(
-                f"{name} needs a scheduler with {missing}, but every checkpoint is run with the reference's. "
-                "Compare it with its own original."
-            )
-        return StoredModel(name, checkpoint)
-    model = checkpoint.models[ALONE]
-    places = [place for place, model_class in classes.items() if model_class is model.model_class]
-    if len(places := [place for place in places if component in ("", place)]) != 1:
+def _whole_pipeline(reference: Model, name: str, checkpoint: Source) -> Model:
+    description, index = reference.describe(), checkpoint.pipeline_index or {}
+    if (theirs := index["_class_name"]) != (ours := description.pipeline_name):
+        raise DqcError(f"{name} is a {theirs}, but the reference is a {ours}. Compare it with its own original.")
+    if (workflow := workflow_of(index)) != description.workflow:
+        raise DqcError(f"{name} holds one workflow alone. Load the reference with --workflow {workflow}.")
+    settings = checkpoint.scheduler_settings.items()
+    if missing := {key: value for key, value in settings if reference.scheduler_config().get(key) != value}:
+        raise DqcError(
+            f"{name} needs a scheduler with {missing}, but every checkpoint is run with the reference's. "
+            "Compare it with its own original."
+        )
+    return StoredModel(name, checkpoint)
+
+
+def _place_of(reference: Model, name: str, checkpoint: Source, component: str) -> str:
+    """The component of the reference that a checkpoint of one model replaces."""
+    model_class, classes = checkpoint.models[ALONE].model_class, reference.describe().classes
+    places = [place for place in classes if classes[place] is model_class and component in ("", place)]
+    if len(places) != 1:
         cure = f"Say which it replaces: {name}@{places[-1]}." if places else "Compare it with its own original."
         raise DqcError(
-            f"{name} is a lone {model.model_class.__name__}, and the reference has {len(places)} of those"
+            f"{name} is a lone {model_class.__name__}, and the reference has {len(places)} of those"
             f"{f' as its {component}' * bool(component)}. {cure}"
         )
-    return reference.with_component(name, places[0], checkpoint)
+    return places[0]

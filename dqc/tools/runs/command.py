@@ -37,7 +37,12 @@ def without_local_path(word: str) -> str:
         parsed = json.loads(value)
         shown = public_value(parsed)
         return word if shown == parsed else name + json.dumps(shown, ensure_ascii=False)
-    return name + public_value(value)
+    return name + ",".join(map(public_value, files_in_list(value)))
+
+
+def files_in_list(text: str) -> list[str]:
+    """A candidate may be several files, with commas between them. Any other comma is part of a name."""
+    return re.sub(r"(?i)(\.safetensors|\.sft|\.gguf|@\w+),(?=\S)", "\\1\0", text).split("\0")
 
 
 def distinct(names: Iterable[str]) -> list[str]:

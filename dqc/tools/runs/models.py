@@ -57,7 +57,7 @@ class StoredModel(Model):
             pipeline_name=(source.pipeline_index or {}).get("_class_name", ""),
             classes={name: model.model_class for name, model in source.models.items()},
             dtypes=self.dtypes or _dtypes_as_loaded(source),
-            folders=(source.location.folder,),
+            folders=(source.location.folder, *(model.origin for model in source.models.values())),
             notes=source.notes if self.recipe is None else (),
             workflow=workflow_of(source.pipeline_index),
         )
@@ -72,12 +72,13 @@ class StoredModel(Model):
         return self.source.scheduler_config() if "scheduler" in self.source.accessories else {}
 
     def single_file_options(self) -> HubOptions:
-        return replace(self.source.location.options, config=self.source.location.name)
+        return replace(self.source.location.options, config=self.source.location.name, components=None)
 
     def with_component(self, name: str, component: str, checkpoint: Source) -> Model:
         source = replace(self.source, models=self.source.models | {component: checkpoint.models[ALONE]})
         dtypes = self.describe().dtypes | {component: _dtypes_as_loaded(checkpoint)[ALONE]}
-        return StoredModel(name, source, recorded=provenance_of_source(checkpoint), dtypes=dtypes)
+        recorded = _joined([*filter(None, [self.recorded]), provenance_of_source(checkpoint)])
+        return StoredModel(name, source, recorded=recorded, dtypes=dtypes)
 
     def plan(self, conditions: Conditions) -> Plan:
         return self._load_plan(conditions).plan
@@ -119,8 +120,8 @@ class LiveModel(Model):
     """
 
     pipe: Any
-    # A component, and the checkpoint that takes its place.
-    replacement: tuple[str, Model] | None = None
+    # Component -> the checkpoint that takes its place.
+    replacements: Mapping[str, Model] = field(default_factory=dict)
     # A pipeline that was passed as a candidate keeps its own device, dtype and scheduler, and is not compiled.
     is_taken_as_it_is: bool = False
     # Nothing on disk can say what a live model holds, so its work is shared within one run only.
@@ -148,14 +149,16 @@ class LiveModel(Model):
             has_additions=any(hasattr(module, name) for module in modules for name in ADDITIONS),
             workflow=workflow_of(self.pipe.config),
         )
-        if not self.replacement:
-            return live
-        component, stored = self.replacement[0], self.replacement[1].describe()
-        key, dtypes = (live.key, component, stored.key), live.dtypes | {component: stored.dtypes[ALONE]}
-        return replace(live, key=key, dtypes=dtypes, folders=stored.folders, notes=stored.notes)
+        for component, checkpoint in self.replacements.items():
+            stored = checkpoint.describe()
+            key, dtypes = (live.key, component, stored.key), live.dtypes | {component: stored.dtypes[ALONE]}
+            folders, notes = (*live.folders, *stored.folders), (*live.notes, *stored.notes)
+            live = replace(live, key=key, dtypes=dtypes, folders=folders, notes=notes)
+        return live
 
     def provenance(self) -> Provenance:
-        return self.replacement[1].provenance() if self.replacement else provenance_of_live(self.pipe)
+        records = [checkpoint.provenance() for checkpoint in self.replacements.values()]
+        return _joined(records) if records else provenance_of_live(self.pipe)
 
     def sampling(self, **options: Any) -> Sampling:
         return Sampling.of_live(self.pipe, **options)
@@ -169,7 +172,7 @@ class LiveModel(Model):
         return HubOptions(config=folder)
 
     def with_component(self, name: str, component: str, checkpoint: Source) -> Model:
-        return replace(self, name=name, replacement=(component, StoredModel(name, checkpoint)))
+        return replace(self, name=name, replacements={**self.replacements, component: StoredModel(name, checkpoint)})
 
     def adjusted(self, conditions: Conditions) -> Conditions:
         if conditions.offload in (Offload.MODEL, Offload.BLOCK):
@@ -191,8 +194,7 @@ class LiveModel(Model):
         pipe = (
             copy_sharing_weights(self.pipe) if self.recipe or conditions.compile or is_moved else copy.copy(self.pipe)
         )
-        if self.replacement:
-            name, checkpoint = self.replacement
+        for name, checkpoint in self.replacements.items():
             setattr(pipe, name, checkpoint.open(replace(conditions, dtype=wanted[name], other_dtypes={})))
         for name, dtype in wanted.items() if is_moved else ():
             # Only where it differs, since a cast would also round the parts that a model keeps in FP32.
@@ -212,6 +214,15 @@ class LiveModel(Model):
     def weight_reader(self, component: str) -> Callable[[str], Tensor | None]:
         model = models_of(self.pipe).get(component, nn.Module())
         return {name: weight for name, weight in model.named_parameters() if not weight.is_meta}.get
+
+
+def _joined(records: list[Provenance]) -> Provenance:
+    """Of a candidate's files. Each file of one export lists all its LoRAs."""
+    first, loras = records[0], list(records[0].loras)
+    for lora in (lora for record in records[1:] for lora in record.loras):
+        if lora not in loras:
+            loras.append(lora)
+    return first.model_copy(update={"loras": loras})
 
 
 def _dtypes_as_loaded(source: Source) -> dict[str, torch.dtype]:

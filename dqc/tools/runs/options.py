@@ -13,6 +13,7 @@ from dqc.tools.keywords import Options, option
 if TYPE_CHECKING:
     import torch
 
+    from dqc.checkpoint.location import HubOptions, Replacements
     from dqc.checkpoint.lora import Loras
     from dqc.loading.dtypes import DtypesLike
 
@@ -33,6 +34,10 @@ class LoadingOptions(Options):
 
     dtype: DtypesLike | None = option(None, str, "To compute in. Default: as stored. By component: bf16,vae=fp32.")
     lora: Loras | None = option(None, list[str], "Merge it first; repeatable.", "FILE[:SCALE][@COMPONENT]")
+    components: Replacements | None = option(
+        None, list[str], "Take that model from a file, or owner/repo/file; repeatable.", "COMPONENT=FILE", "--with"
+    )
+    config: str | None = option(None, str, "For a single file: its diffusers model.", "MODEL")
     device: torch.device | str | None = option(None, str, "cpu, cuda, cuda:1... Default: the best one here.")
     offload: str = option("auto", str, "For a small GPU. auto goes by the free VRAM.", Offload.choices())
     backend: str | None = option(None, str, "Pin the kernels: names, with commas.")
@@ -41,3 +46,9 @@ class LoadingOptions(Options):
     workflow: str | None = option(None, str, "Of a modular pipeline: load only what it needs.", "NAME")
     local_files_only: bool = option(False, bool, "Use only files that are here.", None, "--offline")
     distributed: bool = False
+
+    def hub_options(self) -> HubOptions:
+        from dqc.checkpoint.location import HubOptions
+
+        names = "revision", "variant", "local_files_only", "config", "workflow", "components"
+        return HubOptions(**{name: getattr(self, name) for name in names})

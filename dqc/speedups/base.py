@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -11,6 +11,9 @@ from torch import nn
 
 from dqc.models.patterns import Patterns
 from dqc.plan import LayerPlan
+
+# The error of a setting on so many samples, in no fixed unit. It is infinite once `tune` will pay for no more.
+Trial = Callable[[Any, int], float]
 
 
 class Speedup(ABC):
@@ -50,6 +53,10 @@ class Speedup(ABC):
 
     def computed_steps(self, setting: Any, total: int) -> int:
         return total
+
+    def search(self, even: Any, count: int, denoisers: Iterable[nn.Module], trial: Trial) -> Sequence[Any]:
+        """For one that skips steps: settings that beat `even` of its `trials`, from `count` computed steps down."""
+        return ()
 
     def layers(self, model: nn.Module) -> Collection[str]:
         """Those that `ignore` can take out."""

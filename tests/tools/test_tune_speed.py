@@ -10,8 +10,10 @@ import torch
 
 import dqc
 from dqc.generation.generator import Generator
-from dqc.speedups import states_of
+from dqc.speedups import SPEEDUPS, states_of
+from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.tune import sensitivity, speed_options
+from dqc.tools.tune.schedule_trials import ScheduleTrials
 from tests.support import pipelines
 from tests.support.cli import dqc_command
 from tests.support.forks import two_ranks
@@ -77,7 +79,7 @@ def test_it_keeps_only_the_step_cache_where_quantizing_is_slower_and_resumes(mod
     assert device["steps"].count(8) == 2 + 2  # The reference: once for each sample of the search and the confirmation.
 
     found, recipe = json.loads(result.stdout), dqc.Recipe.of(out)
-    speed, calls = found["speed"], round(8 * recipe.step_cache)
+    speed, calls = found["speed"], SPEEDUPS["step_cache"].computed_steps(recipe.step_cache, 8)
     assert (recipe.method, recipe.attention, found["confirmed"]["psnr"]["mean"] >= 30) == ("none", "none", True)
     assert speed["speedup"] == pytest.approx(8.5 / (0.5 + calls))
     assert set(speed["slower"]) == {"int8", "int8 attention", "fp8 attention"}
@@ -116,6 +118,41 @@ def test_a_size_limit_keeps_a_slower_method_and_says_so(model, device):
     tuning = dqc.tune(model, min_psnr=10, max_size=limit, **WEIGHTS_ALONE)
     assert (tuning.passed, tuning.recipe.method, tuning.confirmed.weight_bytes <= limit) == (True, "int8", True)
     assert "slower than the reference" in " ".join(tuning.notes)
+
+
+@pytest.mark.slow
+def test_a_searched_schedule_replaces_the_even_one_within_its_budget(model, device, monkeypatch, tmp_path):
+    """The made-up error is that of the even schedule, but for a shape that is two moves away from it."""
+    score, best, calls_before = Scorer.score, ScheduleTrials.best, []
+
+    def favouring(self, name, expected, actual):
+        setting = device["setting"]
+        count = SPEEDUPS["step_cache"].computed_steps(setting, 12) if setting else 12
+        gain = isinstance(setting, dict) and (setting["steps"][-1] < 10) + ("slope" in setting)
+        return score(self, name, expected, actual).model_copy(update={"psnr": 10.0 * count + 6 * gain})
+
+    def counted(self):
+        calls_before.append(sum(device["steps"]))
+        found = best(self)
+        assert sum(device["steps"]) - calls_before[0] == self.spent
+        assert 0 < self.spent + 2 * self.calls <= 12 * 12
+        return found
+
+    def noting_the_setting(self, *arguments, **keys):
+        device["setting"] = states_of(self.pipe.unet).get("step_cache")
+        return generate(self, *arguments, **keys)
+
+    generate = Generator.generate
+    monkeypatch.setattr(Generator, "generate", noting_the_setting)
+    monkeypatch.setattr(Scorer, "score", favouring)
+    monkeypatch.setattr(ScheduleTrials, "best", counted)
+    keys = SAMPLING | {"steps": 12, "goal": "speed", "attention": "none", "min_psnr": 49, "out": tmp_path / "r.yaml"}
+    tuning = dqc.tune(model, "none", **keys)
+    found = dqc.Recipe.of(tmp_path / "r.yaml").step_cache
+    assert tuning.passed
+    assert (len(found["steps"]), found["of"], "slope" in found) == (4, 12, True)
+    assert "5 computed steps met the budget" in " ".join(tuning.notes)
+    assert {point.name for point in tuning.speed.tried} == {"unquantized", "unquantized, searched steps"}
 
 
 def test_a_scheduler_that_adds_noise_gets_no_step_cache(model):

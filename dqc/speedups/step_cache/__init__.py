@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -12,9 +12,10 @@ from dqc.errors import DqcError
 from dqc.models.components import is_denoiser
 from dqc.models.patterns import Patterns
 from dqc.models.scheduler_probe import stochastic_sampler
-from dqc.speedups.base import Speedup
+from dqc.speedups.base import Speedup, Trial
 from dqc.speedups.step_cache import forward
 from dqc.speedups.step_cache.schedule import computed_steps
+from dqc.speedups.step_cache.search import search
 from dqc.speedups.step_cache.setting import Setting, keys_of, parse_setting
 
 
@@ -44,7 +45,13 @@ class StepCache(Speedup):
         return [round(count / steps, max(len(str(steps)), 2)) for count in range(2, steps)]
 
     def computed_steps(self, setting: Setting, total: int) -> int:
-        return len(setting) if isinstance(setting, tuple) else len(computed_steps(setting, total))
+        """A list is counted even if it does not fit `total`, which may be a guess."""
+        keys = keys_of(setting)
+        is_plain_list = isinstance(keys["steps"], tuple) and "of" not in keys
+        return len(keys["steps"] if is_plain_list else computed_steps(setting, total))
+
+    def search(self, even: Setting, count: int, denoisers: Iterable[nn.Module], trial: Trial) -> list[Setting]:
+        return search(even, count, denoisers, trial)
 
     def note(self, component: str, state: Setting, device: torch.device) -> str:
         steps = keys_of(state)["steps"]

@@ -57,7 +57,7 @@ class History:
         first = predictor.first_position
         computed = first, *self._computed[bisect.bisect_right(self._computed, first) :]
         count = bisect.bisect_right(computed, step.position)
-        rows = [mixes(sampler, computed, self._rule)[step.position, :count] for sampler in self.samplers]
+        rows = [mixes(sampler, computed, self.rule)[step.position, :count] for sampler in self.samplers]
         return Call(self, predictor, caches, rows, is_predicted=computed[count - 1] != step.position)
 
     def _take_predictor(self, identity: CallIdentity) -> Predictor | None:
@@ -78,8 +78,8 @@ class History:
         steps = computed_steps(self.setting, total, Spacing.suiting(sampler, self.is_guided))
         return positions_of(steps, total, len(sampler.times))
 
-    @cached_property
-    def _rule(self) -> Rule:
+    @property
+    def rule(self) -> Rule:
         keys = keys_of(self.setting)
         return Rule(keys.get("predict"), keys.get("slope"), self.is_guided)
 

@@ -114,7 +114,7 @@ def _causes_table(tuning: Tuning, speed: Speed) -> Table:
     steps = f"{speed.result.computed_steps} of {speed.reference.computed_steps} steps"
     names = {COMPILING: "compiling the blocks", WEIGHTS: f"weights: {tuning.recipe.method}"}
     for key, setting in tuning.recipe.speedups.items():
-        names[key] = f"{SPEEDUPS[key].title}: {steps if SPEEDUPS[key].skips_steps else setting}"
+        names[key] = f"{SPEEDUPS[key].title}: {steps if SPEEDUPS[key].skips_steps else _setting_text(setting)}"
     rows = [
         [
             names[stage.cause],
@@ -127,6 +127,12 @@ def _causes_table(tuning: Tuning, speed: Speed) -> Table:
     ]
     header = ["Cause", "Its speed-up", "Speed so far", f"Its change in {speed.result.headline.title}", "Score so far"]
     return Table("Where the speed and the error come from", header, rows, "Each row adds to the one above it.")
+
+
+def _setting_text(setting: Any) -> str:
+    if isinstance(setting, dict):
+        return ", ".join(f"{key.replace('_', ' ')} {value}" for key, value in setting.items())
+    return str(setting)
 
 
 def _layers_table(tuning: Tuning, count: int | None) -> Table:

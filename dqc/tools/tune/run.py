@@ -32,7 +32,7 @@ from dqc.tools.tune.page import worst_pairs
 from dqc.tools.tune.schema import Tuning
 from dqc.tools.tune.search import tune_for_size
 from dqc.tools.tune.speed_options import SpeedOptions
-from dqc.tools.tune.speed_search import tune_for_speed
+from dqc.tools.tune.speed_outcome import tune_for_speed
 from dqc.tools.tune.task import Task, sets_of_samples
 
 MOST_CALIBRATION_PROMPTS = 32

@@ -20,7 +20,7 @@ settings.load_profile("seeded")
 # The user's own cache and pins must neither change the tests nor be changed by them.
 _cache = tempfile.TemporaryDirectory(prefix="dqc-tests-")
 os.environ["DQC_CACHE"] = _cache.name
-for _name in ("DQC_BACKEND", "DQC_LPIPS_WEIGHTS"):
+for _name in ("DQC_API_KEY", "DQC_BACKEND", "DQC_LPIPS_WEIGHTS"):
     os.environ.pop(_name, None)
 
 # The C++ kernels are keyed by dqc's source, so all workers and all runs can share one build.

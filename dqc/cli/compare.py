@@ -14,7 +14,7 @@ from dqc.cli import options
 from dqc.cli.printing import print_report
 from dqc.cli.session import GATE_FAILED, Session, session
 from dqc.errors import DqcError
-from dqc.tools.runs.options import SamplingOptions
+from dqc.tools.runs.options import TIMEOUT, SamplingOptions
 
 if TYPE_CHECKING:
     from dqc.tools.report.schema import Report
@@ -25,7 +25,9 @@ GENERATING = ("prompts", "lora", "components", "config", "dtype", "backend", *di
 @options.with_flags(*options.SCORED_RUN)
 def compare(
     model: Annotated[str, Argument(metavar="MODEL", help="A hub id, a folder, or a folder of pictures.")],
-    candidates: Annotated[list[str], Argument(metavar="CANDIDATE...", help="Methods, recipe files or checkpoints.")],
+    candidates: Annotated[
+        list[str], Argument(metavar="CANDIDATE...", help="Methods, recipe files, checkpoints or http://HOST:PORT.")
+    ],
     out: Annotated[Path, Option("--out", "-o", metavar="DIR", help="The report's folder.")],
     compile: Annotated[bool, Option("--compile", help="Also run each model compiled, and judge that.")] = False,
     compile_fallback: Annotated[
@@ -33,6 +35,7 @@ def compare(
     ] = False,
     probes: Annotated[int, Option(metavar="N", help="Samples that also get trajectories and baselines.")] = 4,
     cache: Annotated[bool, Option(help="Keep and reuse the reference's outputs.")] = True,
+    timeout: Annotated[float, Option(metavar="SECONDS", help="For each picture from a server.")] = TIMEOUT,
     as_json: options.Json = False,
     debug: options.Debug = False,
     **flags: Any,
@@ -44,7 +47,8 @@ def compare(
 
         if not folders.holds_pictures(model):
             compiling = {"compile": compile or compile_fallback, "compile_fallback": compile_fallback}
-            report = run.compare(model, candidates, out=out, probes=probes, cache=cache, **compiling, **keywords)
+            running = {"probes": probes, "cache": cache, "timeout": timeout}
+            report = run.compare(model, candidates, out=out, **running, **compiling, **keywords)
         elif compile or compile_fallback or any(keywords[name] for name in GENERATING):
             raise DqcError(f"{model} holds pictures, so nothing is generated. Leave out the flags for that.")
         else:

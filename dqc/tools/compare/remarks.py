@@ -8,9 +8,14 @@ from typing import Any
 from dqc.errors import DqcError
 from dqc.generation import bf16
 from dqc.models.tuned_for import departures
+from dqc.tools.metrics.scores import Scores
 from dqc.tools.report.schema import Report
 from dqc.tools.runs.base import Model
 from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.runs.served import ServedRun
+
+# A server whose PSNR is no further than this above another seed's has probably drawn from other noise.
+OTHER_NOISE_DB = 3
 
 
 def require_same_loras(reference: Model, candidates: list[Model]) -> None:
@@ -26,7 +31,10 @@ def require_same_loras(reference: Model, candidates: list[Model]) -> None:
 def warnings(runs: list[ModelRun], report: Report) -> Iterator[str]:
     """The first run is the reference's."""
     reference = runs[0].model
-    for run in runs[1:]:
+    other_seed = report.reference.against_other_seed
+    for run, entry in zip(runs[1:], report.candidates, strict=True):
+        if isinstance(run, ServedRun) and other_seed:
+            yield from _like_another_seed(run, entry, other_seed)
         yield from _outside_its_tuning(run)
         for component in run.facts().unscored:
             yield (
@@ -35,13 +43,20 @@ def warnings(runs: list[ModelRun], report: Report) -> Iterator[str]:
             )
         if run.model.recipe is None:
             yield from _not_as_served(run, reference)
-    other_seed = report.reference.against_other_seed
     for metric, limit in report.gates.limits.items():
         if other_seed and (summary := other_seed.of(metric)) and not metric.is_past(summary.mean, limit):
             yield (
                 f"{metric.flag} {limit:g} is so loose that a different output, the reference with "
                 "another seed, would pass it. Tighten it."
             )
+
+
+def _like_another_seed(run: ServedRun, scores: Scores, other_seed: Scores) -> Iterator[str]:
+    if scores.psnr.mean < other_seed.psnr.mean + OTHER_NOISE_DB:
+        yield (
+            f"{run.model.name} is about as far from the reference as another seed is. Check that it serves this "
+            f"model, takes a seed, and runs in {run.conditions.dtypes_text}: another dtype may draw other noise."
+        )
 
 
 def _outside_its_tuning(run: ModelRun) -> Iterator[str]:
@@ -89,6 +104,8 @@ def notes(runs: list[ModelRun], report: Report) -> Iterator[str]:
         yield from (f"{name}: {note}" for note in run.model.describe().notes)
         if run.conditions.dtypes_text != conditions.dtypes_text:
             yield f"{name} ran in its own dtype, {run.conditions.dtypes_text}."
+        if isinstance(run, ServedRun):
+            yield f"{name} took {run.latency:.3f} s for a picture (median), on hardware that dqc does not know."
         if run.reused:
             yield f"{name}: {run.reused} outputs, with their times, come from an earlier run on this hardware."
         for block, reason in entry.compiled.fallbacks.items() if entry.compiled else ():

@@ -20,11 +20,12 @@ from dqc.tools.metrics.scores import Gates
 from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.ranks import Ranks, joined
 from dqc.tools.report.output import ReportFolder, report_folder
-from dqc.tools.report.schema import Report
+from dqc.tools.report.schema import CandidateReport, ReferenceReport, Report
 from dqc.tools.runs.candidates import Candidates, find_reference, name_of, resolve
 from dqc.tools.runs.command import python_call
 from dqc.tools.runs.model_run import ModelRun
-from dqc.tools.runs.options import LoadingOptions, SamplingOptions
+from dqc.tools.runs.options import TIMEOUT, LoadingOptions, SamplingOptions
+from dqc.tools.runs.served import ServedModel, ServedRun
 
 
 @with_flat_keywords
@@ -38,6 +39,7 @@ def compare(
     compile_fallback: bool = False,
     probes: int = 4,
     cache: bool = True,
+    timeout: float = TIMEOUT,
     command: str | None = None,
     notes: Sequence[str] = (),
     gates: Gates,
@@ -47,11 +49,11 @@ def compare(
 ) -> Report:
     """Generate with the model and with each candidate, and score the differences. See docs/reports.md.
 
-    `model` is a hub id, a folder or a live pipeline, which is run as it is. A candidate is a recipe, a checkpoint or
-    a live pipeline; give a dict to name them. By default each runs in the dtypes that `dqc.load` gives it. `lora` is
-    merged into the model and so into each recipe's candidate. With `out`, the report's files are written there and an
-    interrupted run resumes. With `distributed`, every rank of a `torchrun` job must make this call. `command` and
-    `notes` are shown in the report.
+    `model` is a hub id, a folder or a live pipeline, which is run as it is. A candidate is a recipe, a checkpoint, a
+    live pipeline, or the address of a server, which gets `timeout` seconds for each picture; give a dict to name them.
+    By default each runs in the dtypes that `dqc.load` gives it. `lora` is merged into the model and so into each
+    recipe's candidate. With `out`, the report's files are written there and an interrupted run resumes. With
+    `distributed`, every rank of a `torchrun` job must make this call. `command` and `notes` are shown in the report.
     """
     command = command or python_call(compare, locals())
     if probes < 0:
@@ -61,7 +63,7 @@ def compare(
         reference, conditions = find_reference(model, prompts, sampling, loading, ranks)
         conditions = replace(conditions, compile=compile, compile_fallback=compile_fallback, probes=probes)
         scorer = Scorer.create(gates, metrics, conditions.device, not loading.local_files_only)
-        others = resolve(candidates, reference)
+        others = resolve(candidates, reference, timeout)
         remarks.require_same_loras(reference, others)
         inputs = [candidate.describe().folders for candidate in (reference, *others)]
         folder = stack.enter_context(report_folder(out, sum(inputs, ()), ranks.is_first))
@@ -70,7 +72,9 @@ def compare(
         references.prune()
         is_kept = cache and inputs[0]  # Only files can show that a model is still the same.
         runs = [ModelRun.prepare(reference, conditions, references if is_kept else work)]
-        runs += [ModelRun.prepare(candidate, conditions, work, runs[0]) for candidate in others]
+        for candidate in others:
+            kind = ServedRun if isinstance(candidate, ServedModel) else ModelRun
+            runs.append(kind.prepare(candidate, conditions, work, runs[0]))
         for run in runs:
             run.run(ranks.share(conditions.sampling.samples))
         scored = _score(runs, scorer, ranks, folder)
@@ -79,9 +83,7 @@ def compare(
         if ranks.is_first:
             baseline = results.reference_report(runs[0], scored[0])
             applied = results.applied_gates(gates, [first.report for first in scored[0]])
-            entries = [
-                results.candidate_report(*pair, baseline, applied) for pair in zip(runs[1:], scored[1:], strict=True)
-            ]
+            entries = [_entry(*pair, baseline, applied) for pair in zip(runs[1:], scored[1:], strict=True)]
             report = results.report_of(
                 entries,
                 scorer,
@@ -98,6 +100,13 @@ def compare(
         report = ranks.from_first(report)
         assert report is not None
         return report
+
+
+def _entry(run: ModelRun, scored: list[results.Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:
+    """Of a server, only the pictures are known."""
+    if isinstance(run, ServedRun):
+        return results.judge(run.model.name, [sample.report for sample in scored], gates, reference.failures)
+    return results.candidate_report(run, scored, reference, gates)
 
 
 def _score(runs: list[ModelRun], scorer: Scorer, ranks: Ranks, folder: ReportFolder) -> list[list[results.Scored]]:

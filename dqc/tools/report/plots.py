@@ -71,7 +71,7 @@ def _quality_against_speed(report: Report) -> Plot:
 
 
 def _quality_against_size(report: Report) -> Plot:
-    sizes = [(candidate.weight_bytes or 0) / 1e6 for candidate in report.candidates]
+    sizes = [candidate.weight_bytes and candidate.weight_bytes / 1e6 for candidate in report.candidates]
     axes = _quality_axes(report, "Weights (MB)", sizes, (report.reference.weight_bytes or 0) / 1e6)
     return finish(axes, "Quality against size", "The weights of the whole pipeline.")
 

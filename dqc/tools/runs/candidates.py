@@ -25,11 +25,13 @@ from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLik
 from dqc.tools.ranks import Ranks
 from dqc.tools.runs.base import Conditions, Model
 from dqc.tools.runs.command import distinct, files_in_list, without_local_path
+from dqc.tools.runs.image_api import ImageApi, is_address
 from dqc.tools.runs.models import LiveModel, StoredModel
-from dqc.tools.runs.options import LoadingOptions, SamplingOptions
+from dqc.tools.runs.options import TIMEOUT, LoadingOptions, SamplingOptions
+from dqc.tools.runs.served import ServedModel
 
 REFERENCE = "reference"
-# Recipes, checkpoints and live pipelines. A dict names them.
+# Recipes, checkpoints, live pipelines and servers' addresses. A dict names them.
 Candidates = Sequence[RecipeLike | Any] | Mapping[str, RecipeLike | Any] | str
 
 
@@ -38,6 +40,8 @@ def find_reference(
 ) -> tuple[Model, Conditions]:
     """A live pipeline keeps its own device, and any model its own dtypes, unless others are asked for."""
     model: Model
+    if is_address(given):
+        raise DqcError("A server can only be a candidate. Name the model first: dqc compare MODEL http://HOST:PORT.")
     if isinstance(given, str | os.PathLike):
         source = open_source(given, loading.hub_options(), needs_pipeline=True)
         model = StoredModel(REFERENCE, source, loading.lora)
@@ -63,14 +67,15 @@ def find_reference(
     )
 
 
-def resolve(candidates: Candidates, reference: Model) -> list[Model]:
+def resolve(candidates: Candidates, reference: Model, timeout: float = TIMEOUT) -> list[Model]:
+    """`timeout` is for servers."""
     if isinstance(candidates, Mapping) and "method" not in candidates:
-        return [_resolve(given, reference, name) for name, given in candidates.items()]
+        return [_resolve(given, reference, name, timeout) for name, given in candidates.items()]
     is_one = isinstance(candidates, str | os.PathLike | Mapping | Recipe | nn.Module) or _is_pipeline(candidates)
     if not (given := [candidates] if is_one else list(candidates)):
         raise DqcError("There is nothing to compare with. Name a method, a recipe file or a checkpoint folder.")
     names = distinct([REFERENCE, *map(name_of, given)])[1:]
-    return [_resolve(candidate, reference, name) for candidate, name in zip(given, names, strict=True)]
+    return [_resolve(candidate, reference, name, timeout) for candidate, name in zip(given, names, strict=True)]
 
 
 def name_of(given: Any) -> str:
@@ -88,7 +93,9 @@ def _is_pipeline(thing: object) -> bool:
     return callable(thing) and isinstance(getattr(thing, "components", None), dict)
 
 
-def _resolve(given: Any, reference: Model, name: str) -> Model:
+def _resolve(given: Any, reference: Model, name: str, timeout: float) -> Model:
+    if is_address(given):
+        return ServedModel(name, ImageApi.at(given, timeout))
     if _is_pipeline(given):
         return LiveModel(name, given, is_taken_as_it_is=True)
     if not isinstance(given, str | os.PathLike) or _is_recipe(given):

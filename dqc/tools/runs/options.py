@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from dqc.checkpoint.lora import Loras
     from dqc.loading.dtypes import DtypesLike
 
+# The seconds that a server gets for one picture. Its first may include compiling.
+TIMEOUT = 600
+
 
 @dataclass(frozen=True)
 class SamplingOptions(Options):

@@ -17,7 +17,7 @@ from dqc.models.scheduler_probe import sampler_of, stochastic_sampler
 from dqc.models.tuned_for import check_call
 
 
-class _PipelineRequest(Request):
+class PipelineRequest(Request):
     def __init__(self, pipe: Any, arguments: Mapping[str, Any]) -> None:
         super().__init__()
         self.pipe, self.arguments = pipe, arguments
@@ -112,10 +112,10 @@ def _watch(pipeline_class: Any) -> None:
 
     @functools.wraps(call)
     def call_as_request(pipe: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not isinstance(current_request.get(), _PipelineRequest | None):  # A step that was declared holds.
+        if not isinstance(current_request.get(), PipelineRequest | None):  # A step that was declared holds.
             return call(pipe, *args, **kwargs)
         check_call(pipe, args, kwargs)
-        with _PipelineRequest(pipe, kwargs) as request, request.running():
+        with PipelineRequest(pipe, kwargs) as request, request.running():
             return call(pipe, *args, **kwargs)
 
     if inspect.isfunction(call) and call.__code__ is not call_as_request.__code__:  # type: ignore[attr-defined]

@@ -36,6 +36,8 @@ class Step:
     branch: Hashable = None
     # The sampler's name, if it draws new noise on every step.
     stochastic_sampler: str | None = None
+    # Whether guidance combines several outputs, if the host says. Otherwise the denoiser's calls must show it.
+    is_guided: bool | None = None
 
     def is_among(self, steps: Collection[int]) -> bool:
         """Negative steps count from the end."""

@@ -34,7 +34,7 @@ class History:
         self.setting, self.first_step, self.parameters = setting, step, parameters
         self.samplers = step.samplers()
         # The first step shows it. That is always computed, so nothing needs to know sooner.
-        self.is_guided = False
+        self.is_guided = bool(step.is_guided)
         self.position = -1
         # How many calls in a row had no like call in the step before.
         self.unmatched = 0
@@ -47,7 +47,7 @@ class History:
             self.before, self.now = self.now if step.position == self.position + 1 else [], []
             self.position = step.position
         arguments = dict(zip(self.parameters, args, strict=False)) | dict(kwargs)
-        if step.position == self.first_step.position:
+        if step.position == self.first_step.position and step.is_guided is None:
             self.is_guided |= bool(self.now) or step.branch is not None or repeats_a_latent(arguments)
         identity, caches = CallIdentity.of(arguments, step.branch), kv_caches(arguments)
         predictor = self._take_predictor(identity)

@@ -148,6 +148,17 @@ class Convolver : Convolution {
     }
   }
 
+  // A panel is a short piece of each pixel, which the processor does not foresee.
+  void prefetch(int64_t first_pixel, int64_t count, int64_t first_channel) const {
+    const int64_t size = is_bf16 ? 2 : 4;
+    for (int64_t m = 0; m < count; ++m)
+      for (int64_t byte = 0; byte < PANEL_ROWS * size; byte += 64) {
+        const int64_t offset = ((first_pixel + m * zoom) * out_channels + first_channel) * size + byte;
+        __builtin_prefetch(static_cast<char*>(out) + offset);
+        if (residual) __builtin_prefetch(static_cast<const char*>(residual) + offset);
+      }
+  }
+
   template <class Value>
   void store(const float* totals, int64_t first_pixel, int64_t count, int64_t first_channel) const {
     const float *scales = channel_scales + first_channel, *shifts = bias + first_channel;
@@ -173,9 +184,10 @@ class Convolver : Convolution {
         for (int64_t column = 0; column < patch.width; column += MICRO_ROWS) {
           alignas(64) float totals[MICRO_ROWS * PANEL_ROWS] = {};
           const int64_t count = std::min(MICRO_ROWS, patch.width - column);
-          sum_taps(patch, packed + part * taps * tap_lanes, row * rows.stride + down, column * columns.stride + across, count, totals);
           const int64_t y = ((patch.sample * frames.outputs + patch.frame) * rows.outputs + patch.top + row) * zoom + down;
           const int64_t pixel = (y * columns.outputs + patch.left + column) * zoom + across;
+          prefetch(pixel, count, first_channel);
+          sum_taps(patch, packed + part * taps * tap_lanes, row * rows.stride + down, column * columns.stride + across, count, totals);
           if (is_bf16) store<uint16_t>(totals, pixel, count, first_channel);
           else store<float>(totals, pixel, count, first_channel);
         }

@@ -31,6 +31,8 @@ Sizes = int | Sequence[int]
 
 
 class QuantConv(QuantLayer, nn.modules.conv._ConvNd):  # type: ignore[override, misc]
+    # All that it holds beyond the original's. A subclass has settings of its own, which dequantizing must keep.
+    ATTRIBUTES = ("spec", "compute_dtype", "weight_shape", "_true_dtypes", "pin")
     pin: tuple[str, ...] = ()
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dqc.errors import DqcError
-from dqc.layers.base import CODING_KEY, ROTATION_KEY, QuantLayer
+from dqc.layers.base import CHANNELS_LAST_KEY, CODING_KEY, MARKS, ROTATION_KEY, QuantLayer
 from dqc.layers.folded import FOLDED_WEIGHT, FoldedLinear
 
 # The layers that store something else in place of their weight.
@@ -45,7 +45,7 @@ class _State(OrderedDict[str, Tensor]):
         names = dict.fromkeys(self)
         for name, layer in self.model.named_modules():
             if isinstance(layer, Replaced) and (weight := _key(layer.weight_name(name))) in wanted and weight in self:
-                for field in (*layer.fields, ROTATION_KEY):
+                for field in (*layer.fields, *MARKS):
                     names.pop(_key(f"{name}.{field}"), None)
                 names[weight] = None
         return names.keys()
@@ -113,9 +113,12 @@ def _misfit(layer: nn.Module, given: dict[str, Tensor], metadata: dict[str, Any]
         return "it is folded there, and not in this model"
     if not isinstance(layer, QuantLayer):
         return "it is quantized there, and not in this model" if "weight_codes" in given else None
-    rotation = given.pop(ROTATION_KEY, None)
+    rotation, is_channels_last = given.pop(ROTATION_KEY, None), given.pop(CHANNELS_LAST_KEY, None) is not None
     if not given:
         return None
+    if is_channels_last != (layer.spec.layout != "dense"):
+        theirs = "W8A8 with channels last" if is_channels_last else "weight-only (`activations: none`)"
+        return f"it is {theirs} there, and {layer.coding} in this model"
     # safetensors drops the metadata, and the first release wrote none.
     if (coding := metadata.get(CODING_KEY, layer.coding)) != layer.coding:
         return f"it is {coding} there, and {layer.coding} in this model"

@@ -11,11 +11,12 @@ from torch import nn
 
 from dqc.checkpoint.provenance import record_of, set_record
 from dqc.errors import DqcError
-from dqc.layers import REPLACEMENTS, QuantExperts, quant_layers
+from dqc.layers import QuantConv, QuantExperts, quant_layers
 from dqc.layers.experts import QuantSwiGLUExperts
 from dqc.layers.folded import CURE, folded_layers
 from dqc.layers.step_policy import stop_following_steps
 from dqc.models.components import ALONE
+from dqc.models.mixins import original_class
 from dqc.models.request import changing_weights
 from dqc.planning import convert
 from dqc.speedups import apply_states, states_of
@@ -50,8 +51,10 @@ def _restore(model: nn.Module, name: str) -> None:
         delattr(owner := model.get_submodule(parent), attribute)
         owner.register_parameter(attribute, weight)
         return
-    layer.__class__ = next(plain for plain in REPLACEMENTS if isinstance(layer, plain))
+    plain = nn.Linear(1, 1, device="meta")
+    # A layer that is quantized again would inherit these, such as the choice of backend.
+    added = QuantConv.ATTRIBUTES if isinstance(layer, QuantConv) else vars(layer).keys() - vars(plain).keys()
+    layer.__class__ = original_class(type(layer))
     layer._parameters = {"weight": weight, "bias": layer.bias}
-    # A layer that is quantized again would inherit the rest, such as the choice of backend.
-    for attribute in vars(layer).keys() - vars(type(layer)(1, 1, 1, device="meta")).keys():
-        delattr(layer, attribute)
+    for attribute in added:
+        vars(layer).pop(attribute, None)

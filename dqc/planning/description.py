@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from dqc.backends import BACKENDS, expected
+from dqc.backends import BACKENDS, convolution, expected
 from dqc.backends.hardware import best_device
 from dqc.io.sizes import format_bytes
-from dqc.layers import MatmulLayer, QuantLayer, quant_layers
+from dqc.layers import MatmulLayer, QuantConv, QuantLayer, quant_layers
 from dqc.layers.folded import BASIS, FoldedLinear
 from dqc.models.components import is_denoiser, kind_of, qualified
 from dqc.models.inventory import other_tensors, weight_bytes, weighted_layers
@@ -78,6 +78,9 @@ def rows_of(
             problem = layer.problem(device_of(layer, device), layer.compute_dtype)
             backend = BACKENDS[layer.backend] if layer.backend else expected(problem)
             row = replace(row, kernel=backend.label, emulated=not backend.native, relative_time=layer.relative_time)
+        elif isinstance(layer, QuantConv) and not layer.is_weight_only:
+            chosen, time = convolution.expected(layer.problem(device_of(layer, device), layer.compute_dtype), layer.pin)
+            row = replace(row, kernel=chosen.label, emulated=not chosen.native, relative_time=time)
         if fold and isinstance(layer, FoldedLinear):
             row = replace(row, bytes=layer.weight_folded.nbytes, why=fold.summary, folded_rank=fold.rank)
         yield row

@@ -58,3 +58,5 @@ def test_the_plan_names_the_pinned_kernel(pin, label):
     recipe = {"method": "none", "overrides": {"0": {"method": "int8", "activations": "int8"}}}
     (row,) = dqc.quantize(nn.Sequential(nn.Conv2d(16, 8, 3)), recipe, backend=pin)
     assert row.kernel == label
+    assert row.emulated == (pin == "reference")
+    assert (row.relative_time is None) == (pin == "reference")

@@ -100,6 +100,23 @@ def test_a_weight_comes_back_from_its_matrix(layout):
     torch.testing.assert_close(weight_of_matrix(matrix_of_weight(weight, layout), weight.shape, layout), weight)
 
 
+@pytest.mark.parametrize("forget", [dict, copy.copy], ids=["safetensors", "torch.save"])
+def test_codes_in_one_order_never_load_into_a_layer_that_reads_another(forget):
+    """With 16 channels and 3 taps, both layers rotate alike and store the same shapes."""
+
+    def model(recipe):
+        holder = nn.Sequential(nn.Conv2d(16, 6, (1, 3)))
+        dqc.quantize(holder, recipe)
+        return holder
+
+    for theirs, ours in ((W8A8, "int8"), ("int8", W8A8)):
+        with pytest.raises(dqc.DqcError, match="with channels last"):
+            model(ours).load_state_dict(forget(model(theirs).state_dict()))
+    source, target, x = model(W8A8), model(W8A8), torch.randn(1, 16, 4, 4)
+    target.load_state_dict(forget(source.state_dict()))
+    assert torch.equal(target(x), source(x))
+
+
 def test_grouped_layers_and_other_formats_stay_weight_only_and_computed_weights_unquantized():
     layers = nn.Conv2d(16, 16, 3, groups=4), Causal(16, 4, 3), nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 1))
     overrides = {"[02]": {"method": "int8", "activations": "int8"}, "1": {"method": "fp8", "activations": "fp8"}}

@@ -13,6 +13,7 @@ from diffusers.hooks import apply_group_offloading
 import dqc
 from dqc.backends import convolution
 from dqc.layers import quant_layers
+from dqc.loading.dequantize import dequantize_in_place
 from tests.support.models import paint, relative_error, toy, unet
 
 CPU = torch.device("cpu")
@@ -156,6 +157,14 @@ def test_new_weights_get_the_codes_of_a_fresh_load():
     dqc.update_weights(model, newer.state_dict())
     dqc.quantize(newer, "int8")
     assert torch.equal(decoded(model, latents), decoded(newer, latents))
+
+
+def test_dequantizing_gives_the_models_own_classes_back():
+    (model, latents), original = autoencoder("Qwen-Image", "int8"), autoencoder("Qwen-Image")[0]
+    dequantize_in_place(model)
+    for module, expected in zip(model.decoder.modules(), original.decoder.modules(), strict=True):
+        assert (type(module), vars(module).keys()) == (type(expected), vars(expected).keys())
+    assert relative_error(decoded(model, latents), decoded(original, latents)) < INT8_ERROR
 
 
 def test_a_small_wan_vae_comes_to_under_60_percent():

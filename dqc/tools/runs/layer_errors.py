@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqc.layers import QuantConv2d, QuantExperts, QuantLayer, quant_layers
+from dqc.layers import QuantConv, QuantExperts, QuantLayer, quant_layers
 from dqc.layers.folded import folded_layers
 from dqc.layers.state import Replaced
 from dqc.models.components import models_of, qualified
@@ -72,28 +72,45 @@ class LayerProbe:
         if isinstance(layer, QuantExperts):  # Each of the tokens stays with its expert.
             places = torch.randperm(len(inputs[0]), generator=self._random)[:TOKENS].sort().values.to(inputs[0].device)
             part, routing = inputs[0][places], [torch.searchsorted(places, inputs[1].long()).cpu()]
-        elif isinstance(layer, QuantConv2d):
-            top, left = (self._draw(max(side - TOKENS, 0) + 1) for side in inputs[0].shape[-2:])
-            part = inputs[0][-1:, :, top : top + TOKENS, left : left + TOKENS].clone()
+        elif isinstance(layer, QuantConv):
+            part = self._patch(layer, inputs[0])
         else:
             rows = inputs[0].reshape(-1, inputs[0].shape[-1])
             part = rows[torch.randperm(len(rows), generator=self._random)[:TOKENS]]
         self._kept[layer][slot], self._device = [part.cpu(), *routing], part.device  # They would fill a small card.
+
+    def _patch(self, layer: QuantConv, x: Tensor) -> Tensor:
+        """It wraps around where it would be smaller than the kernel, since a subclass pads its input only later."""
+        patch = x[-1:].flatten(2, x.ndim - len(layer.weight_shape) + 2)  # Some 2-D layers take a video of one frame.
+        for axis, (taps, gap) in enumerate(zip(layer.kernel_size, layer.dilation, strict=True), 2):
+            side = patch.shape[axis]
+            start, length = self._draw(max(side - TOKENS, 0) + 1), max(min(side, TOKENS), gap * (taps - 1) + 1)
+            patch = patch.index_select(axis, torch.arange(start, start + length, device=x.device) % side)
+        return patch
 
     def _draw(self, count: int) -> int:
         return int(torch.randint(count, (), generator=self._random))
 
     def _error(self, layer: Replaced, weight: Tensor) -> float | None:
         dense: Callable[..., Tensor]
+        quantized: Callable[..., Tensor] = layer
         if isinstance(layer, QuantExperts):
             dense = GroupedLinear(nn.Parameter(weight), layer.is_transposed)
         else:
-            product = layer._conv_forward if isinstance(layer, QuantConv2d) else F.linear
+            product: Callable[..., Tensor] = F.linear
+            if isinstance(layer, QuantConv):  # Without a subclass's own `forward`, which may keep state.
+                product = partial(_dense_convolution, layer)
+                quantized = partial(QuantConv.forward, layer, upsample=layer.spec.layout == "upsampling")
             dense = partial(product, weight=weight, bias=None if layer.bias is None else layer.bias.cpu().float())
         calls, home = self._kept[layer].values(), layer.weight.device
         expected = torch.cat([dense(part.float(), *rest).to(part.dtype).flatten() for part, *rest in calls])
         layer.to(self._device)  # An offloaded layer is brought to the card only when its model runs.
-        actual = [layer(*(tensor.to(self._device) for tensor in call)).flatten().cpu() for call in calls]
+        actual = [quantized(*(tensor.to(self._device) for tensor in call)).flatten().cpu() for call in calls]
         layer.to(home)
         error = tensor_error(expected, torch.cat(actual))
         return error.relative_l2 if error else None
+
+
+def _dense_convolution(layer: QuantConv, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    upsampled = F.interpolate(x, scale_factor=2) if layer.spec.layout == "upsampling" else x
+    return layer._conv_forward(upsampled, weight, bias)

@@ -98,13 +98,15 @@ def _usage(model: str, given: dict[str, Any], option: Option, file: Path | None)
 
 def _print(console: Console, result: Fit, usage: dict[str, str | None], written: Path | None) -> None:
     best, card = result.options[0], result.card
+    has_decoder = any(_component_setting(option, is_autoencoder=True) for option in result.options)
+    columns = {"Text encoder": False} | ({"VAE": True} if has_decoder else {})
     print_table(
         console,
-        ["Denoiser", "Text encoder", "Offload", *best.components, "Peak VRAM", "Fits", "Native"],
+        ["Denoiser", *columns, "Offload", *best.components, "Peak VRAM", "Fits", "Native"],
         (
             [
                 _label(option.recipe),
-                _label(next(iter(option.recipe.get("components", {}).values()), None)),
+                *(_label(_component_setting(option, is_autoencoder)) for is_autoencoder in columns.values()),
                 option.offload,
                 *map(format_bytes, [*option.components.values(), option.peak_bytes]),
                 "yes" if option.fits else "no",
@@ -122,6 +124,12 @@ def _print(console: Console, result: Fit, usage: dict[str, str | None], written:
         lines = [f"Recommended for {room}: the first row." + (f" Wrote its recipe to {written}." if written else "")]
         lines += [f"  {line}" for line in usage.values() if line]
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _component_setting(option: Option, is_autoencoder: bool) -> dict[str, Any] | None:
+    """All the text encoders share one, and so do all the autoencoders."""
+    settings = option.recipe.get("components", {}).items()
+    return next((setting for name, setting in settings if (name in option.autoencoders) == is_autoencoder), None)
 
 
 def _label(setting: dict[str, Any] | None) -> str:

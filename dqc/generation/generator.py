@@ -17,6 +17,7 @@ from dqc.errors import DqcError, RunError, first_line
 from dqc.generation.bf16 import fast_bf16
 from dqc.generation.media import Media
 from dqc.generation.sampling import Sample, Sampling
+from dqc.generation.stages import Stopwatch
 from dqc.layers import step_policy
 from dqc.models.components import Kind, kind_of, models_of
 from dqc.models.pipeline_info import hide_progress_bars, rehearsal_steps
@@ -30,6 +31,8 @@ StepHook = Callable[[Tensor], Tensor]
 class Generation:
     media: Media
     seconds: float
+    # Stage -> its part of those.
+    stage_seconds: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -45,17 +48,19 @@ class Generator:
         generator = torch.Generator("cpu").manual_seed(sample.seed)
         checks: list[Tensor] = []
         results: list[Any] = []
+        stopwatch = Stopwatch(self.device)
         hide_progress_bars(self.pipe)
         with ExitStack() as stack:
             stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
             torch.manual_seed(sample.seed)
             stack.enter_context(self._watching(checks, on_step))
+            stack.enter_context(stopwatch.watching(models_of(self.pipe)))
             stack.enter_context(torch.no_grad())
             stack.enter_context(fast_bf16(self.device, self.dtype))
             seconds = seconds_a_call(lambda: results.append(self._call(generator=generator, **arguments)), self.device)
         pipeline = self.sampling.pipeline
         media = Media.of_outputs(pipeline.outputs(results[0]), pipeline.name, *pipeline.rates(self.pipe, arguments))
-        return Generation(replace(media, finite=media.finite and all(map(bool, checks))), seconds)
+        return Generation(replace(media, finite=media.finite and all(map(bool, checks))), seconds, stopwatch.seconds)
 
     def warm_up(self, sample: Sample) -> None:
         """A few steps meet every shape, unless the arguments tie the pipeline to its own number of steps."""

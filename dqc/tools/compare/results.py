@@ -117,8 +117,10 @@ def _run(scored: list[Scored], job: Job) -> Run | None:
     facts = [one.facts[job] for one in scored if job in one.facts]
     if not facts:
         return None
+    stages = [stage for stage in facts[0].stage_seconds if all(stage in fact.stage_seconds for fact in facts)]
     return Run(
         seconds=median(fact.seconds for fact in facts),
+        stage_seconds={stage: median(fact.stage_seconds[stage] for fact in facts) for stage in stages},
         peak_memory_bytes=max(fact.peak_memory_bytes for fact in facts),
         compile_seconds=max(fact.compile_seconds for fact in facts),
         graphs=max(fact.graphs for fact in facts),

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -33,7 +34,7 @@ from dqc.tools.fit.schema import Fit, Option
 OFFLOADS = (Offload.NONE, Offload.MODEL, Offload.BLOCK)
 # Block offloading sends every weight to the card on every step, so it is preferred only to formats below this.
 LEAST_SNR_DB = 20.0
-# A text encoder below this share of the denoiser, or of the largest encoder, is not worth quantizing: FLUX's CLIP.
+# A text encoder or an autoencoder below this share of the largest model is not worth quantizing: FLUX's CLIP.
 SMALL_SHARE = 0.1
 
 
@@ -90,18 +91,21 @@ def _activations(
 def _options(source: Source, sizer: Sizer, card: Card) -> Iterator[Option]:
     """For each method of the denoiser, its best option, and a faster one that needs no offloading."""
     is_quantized = any(stored.quantization for stored in source.models.values())
-    encoders = [] if is_quantized else _large_text_encoders(sizer)
+    encoders = [] if is_quantized else _large(sizer, Kind.TEXT_ENCODER)
+    decoders = [] if is_quantized else [name for name in _large(sizer, Kind.AUTOENCODER) if _takes_int8(sizer, name)]
     offloads = OFFLOADS if source.pipeline_index else (Offload.NONE, Offload.BLOCK)
 
     @cache
     def footprint(component: str, choice: Choice) -> Footprint:
         return sizer.footprint(component, choice.to_dict())
 
-    def option(denoiser: Choice, encoder: Choice, offload: Offload) -> Option:
-        choices = dict.fromkeys(source.denoisers, denoiser) | dict.fromkeys(encoders, encoder)
+    def option(denoiser: Choice, encoder: Choice, decoder: Choice, offload: Offload) -> Option:
+        others = dict.fromkeys(encoders, encoder) | dict.fromkeys(decoders, decoder)
+        choices = dict.fromkeys(source.denoisers, denoiser) | others
         parts = {name: footprint(name, choices.get(name, Choice())) for name in source.models}
-        components = {"components": dict.fromkeys(encoders, encoder.to_dict())} if encoder != Choice() else {}
-        peak, snr = peak_bytes(parts, offload), combined_snr(denoiser, encoder)
+        settings = {name: choice.to_dict() for name, choice in others.items() if choice != Choice()}
+        components = {"components": settings} if settings else {}
+        peak, snr = peak_bytes(parts, offload), combined_snr(denoiser, encoder, decoder)
         return Option(
             recipe=denoiser.to_dict() | components,
             offload=offload,
@@ -109,24 +113,31 @@ def _options(source: Source, sizer: Sizer, card: Card) -> Iterator[Option]:
             peak_bytes=peak,
             fits=peak <= card.vram_bytes,
             components={name or "model": part.weight_bytes for name, part in parts.items()},
+            autoencoders=decoders,
             native=None if is_quantized else denoiser.native,
             snr_db=snr if math.isfinite(snr) else None,
         )
 
     for denoiser in [Choice()] if is_quantized else denoiser_choices(card.capability):
         encoder_choices = text_encoder_choices() if encoders else [Choice()]
-        own = sorted((option(denoiser, one, mode) for one in encoder_choices for mode in offloads), key=_preference)
+        ways = product(encoder_choices, decoder_choices(card.capability) if decoders else [Choice()], offloads)
+        own = sorted((option(denoiser, *way) for way in ways), key=_preference)
         resident = next((one for one in own if one.fits and one.offload == Offload.NONE), own[0])
         yield from [own[0]] if resident is own[0] else [own[0], resident]
 
 
-def _large_text_encoders(sizer: Sizer) -> list[str]:
+def _large(sizer: Sizer, kind: Kind) -> list[str]:
     sizes = {name: weight_bytes(model) for name, model in sizer.models.items()}
-    return [
-        name
-        for name in named(kinds_of(sizer.models), Kind.TEXT_ENCODER)
-        if sizes[name] >= SMALL_SHARE * max(sizes.values())
-    ]
+    return [name for name in named(kinds_of(sizer.models), kind) if sizes[name] >= SMALL_SHARE * max(sizes.values())]
+
+
+def _takes_int8(sizer: Sizer, component: str) -> bool:
+    """Not if it has no layer to quantize, as many of sound's have not."""
+    try:
+        sizer.footprint(component, Choice("int8").to_dict())
+    except DqcError:
+        return False
+    return True
 
 
 def _preference(option: Option) -> tuple[float, ...]:
@@ -186,6 +197,11 @@ def denoiser_choices(capability: tuple[int, int] | None) -> list[Choice]:
 def text_encoder_choices() -> list[Choice]:
     """A text encoder runs once a picture, so only its size matters."""
     return [Choice(), *(Choice(method, True) for method in TEXT_ENCODER_METHODS)]
+
+
+def decoder_choices(capability: tuple[int, int] | None) -> list[Choice]:
+    is_emulated = capability is not None and capability < TRAITS["int8"].native_from
+    return [Choice(), Choice("int8", is_emulated)]
 
 
 def combined_snr(*choices: Choice) -> float:

@@ -19,6 +19,8 @@ class Option(BaseModel):
     fits: bool
     # Component -> the bytes of its weights.
     components: dict[str, int]
+    # Those of them that are autoencoders, and large enough to be worth quantizing.
+    autoencoders: list[str] = []
     # Whether the card multiplies the denoiser's format as it is. None: the card is not known.
     native: bool | None
     # What options are ranked by: the signal-to-noise of their formats on Gaussian values. None: nothing is quantized.

@@ -44,6 +44,8 @@ class Run(BaseModel):
 
     # The median for one sample, after warm-up.
     seconds: float
+    # The medians of its parts: "text encoders", "denoiser" and "decoder", of those that the pipeline has.
+    stage_seconds: dict[str, float] = {}
     peak_memory_bytes: int
     compile_seconds: float
     graphs: int

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from dqc.generation.stages import Stage
 from dqc.io.sizes import format_bytes
 from dqc.speedups import SPEEDUPS
 from dqc.tools.metrics import METRICS
@@ -124,8 +125,8 @@ def _gains(candidate: CandidateReport) -> str:
 
 
 def detail_tables(report: Report) -> list[Table]:
-    tables = [_sources_table(report), _paired_table(report), _runs_table(report), _latents_table(report)]
-    return [table for table in tables if table.rows]
+    makers = _sources_table, _paired_table, _runs_table, _stages_table, _latents_table
+    return [table for make in makers if (table := make(report)).rows]
 
 
 def layers_table(candidate: CandidateReport, count: int | None = TOP_LAYERS) -> Table:
@@ -177,16 +178,32 @@ def _runs_table(report: Report) -> Table:
             ", ".join(f"{count} × {kernel}" for kernel, count in run.kernels.items()) or "unquantized",
         ]
 
-    models: list[tuple[str, ModelReport, bool]] = [("reference", report.reference, not report.reference.failures)]
-    models += [(candidate.name, candidate, candidate.speedup is not None) for candidate in report.candidates]
-    rows = [
-        row(f"{name}, {mode}", run, is_sound)
-        for name, model, is_sound in models
-        for mode, run in (("eager", model.eager), ("compiled", model.compiled))
-        if run
-    ]
+    rows = [row(*labelled) for labelled in _labelled_runs(report)]
     caption = "Latency is the median for one sample, after a warm-up. On a CPU, memory is the whole process's."
     return Table("Speed and memory", ["Run", "Latency", "Compiling", "Peak memory", "Kernels"], rows, caption)
+
+
+def _stages_table(report: Report) -> Table:
+    def cell(run: Run, stage: Stage) -> str:
+        seconds = run.stage_seconds.get(stage)
+        return ABSENT if seconds is None else f"{seconds:.3f} s ({seconds / run.seconds:.0%})"
+
+    rows = [
+        {"Run": label} | {stage.capitalize(): cell(run, stage) for stage in Stage}
+        for label, run, is_sound in _labelled_runs(report)
+        if is_sound and run.stage_seconds
+    ]
+    return Table.of("Where the time goes", rows, "The denoiser's time includes the scheduler's.")
+
+
+def _labelled_runs(report: Report) -> Iterator[tuple[str, Run, bool]]:
+    """Each with whether its outputs were sound. If not, its time means nothing."""
+    models: list[tuple[str, ModelReport, bool]] = [("reference", report.reference, not report.reference.failures)]
+    models += [(candidate.name, candidate, candidate.speedup is not None) for candidate in report.candidates]
+    for name, model, is_sound in models:
+        for mode, run in (("eager", model.eager), ("compiled", model.compiled)):
+            if run:
+                yield f"{name}, {mode}", run, is_sound
 
 
 def _latents_table(report: Report) -> Table:

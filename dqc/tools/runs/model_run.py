@@ -203,6 +203,7 @@ class ModelRun:
             trajectory = [tensor_error(self._matching(guide, step, own), own) for step, own in enumerate(latents)]
         facts = Facts(
             seconds=result.seconds - (stats.seconds - compile_seconds),
+            stage_seconds=result.stage_seconds,
             peak_memory_bytes=peak.bytes,
             compile_seconds=stats.seconds,
             graphs=stats.graphs,

@@ -20,6 +20,7 @@ class Facts(BaseModel):
     """What was measured while one sample was made."""
 
     seconds: float
+    stage_seconds: dict[str, float] = {}
     peak_memory_bytes: int
     # Of the model that made the sample, up to then.
     compile_seconds: float

@@ -14,7 +14,7 @@ from dqc.tools.report.page import CLIP_BYTES, TEMPLATES
 from dqc.tools.report.plots import Plot, finish, new_axes
 from dqc.tools.report.wording import Table
 from dqc.tools.runs.model_run import ModelRun
-from dqc.tools.tune.schema import COMPILING, WEIGHTS, Point, Speed, TimedPoint, Tuning
+from dqc.tools.tune.schema import COMPILING, DECODER, WEIGHTS, Point, Speed, TimedPoint, Tuning
 from dqc.tools.tune.task import Task
 
 MOST_PAIRS, SIDE = 6, 512
@@ -112,7 +112,7 @@ def _speed_table(speed: Speed) -> Table:
 
 def _causes_table(tuning: Tuning, speed: Speed) -> Table:
     steps = f"{speed.result.computed_steps} of {speed.reference.computed_steps} steps"
-    names = {COMPILING: "compiling the blocks", WEIGHTS: f"weights: {tuning.recipe.method}"}
+    names = {COMPILING: "compiling the blocks", WEIGHTS: f"weights: {tuning.recipe.method}", DECODER: "the decoder"}
     for key, setting in tuning.recipe.speedups.items():
         names[key] = f"{SPEEDUPS[key].title}: {steps if SPEEDUPS[key].skips_steps else _setting_text(setting)}"
     rows = [

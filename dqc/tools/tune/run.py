@@ -88,7 +88,7 @@ def tune(
             if ranks.is_first:  # The others then find it in the cache, if they share one.
                 reference.prepare_recipe(base, "the base recipe")
             ranks.from_first(None)
-        outcome = tune_for_speed(task, choices, compile) if choices else tune_for_size(task, base or fixed)
+        outcome = tune_for_speed(task, choices, compile, base) if choices else tune_for_size(task, base or fixed)
 
         failures = [*outcome.confirmed.failures, *outcome.failures]
         usage = ranks.from_first(reference.usage(unseen[outcome.tries - 1][0]) if ranks.is_first else None)

@@ -14,7 +14,7 @@ from dqc.tools.metrics.scores import Gates, Scores
 from dqc.tools.report.schema import LpipsSetup, read_report
 
 # The causes of speed, beside the speed-ups' keys.
-COMPILING, WEIGHTS = "compiling", "weights"
+COMPILING, WEIGHTS, DECODER = "compiling", "weights", "decoder"
 
 
 class Point(Scores):

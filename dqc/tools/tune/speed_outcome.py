@@ -10,14 +10,15 @@ from dqc.generation.sampling import Sample
 from dqc.planning.recipe import Recipe
 from dqc.speedups import SPEEDUPS
 from dqc.tools.runs.model_run import ModelRun
-from dqc.tools.tune.schema import COMPILING, WEIGHTS, Point, Speed, Stage, TimedPoint
+from dqc.tools.tune.decoders import Decoders, changes_something, decoders_of, decoders_to_try, label_of, without
+from dqc.tools.tune.schema import COMPILING, DECODER, WEIGHTS, Point, Speed, Stage, TimedPoint
 from dqc.tools.tune.speed_options import SpeedOptions
 from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch
 from dqc.tools.tune.task import MARGINS, Outcome, Task
 
 
-def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
-    search = SpeedSearch(task, options, compile)
+def tune_for_speed(task: Task, options: SpeedOptions, compile: bool, base: Recipe | None) -> Outcome:
+    search = SpeedSearch(task, options, compile, decoders_to_try(task.reference, base))
     for tries, (margin, samples) in enumerate(zip(MARGINS, task.unseen, strict=True), 1):  # noqa: B007
         found = search.fastest(margin)
         choice = found or _closest(search)
@@ -30,8 +31,8 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool) -> Outcome:
     reference, calls = task.reference, choice.calls
     exact = _timed(task, reference, samples, "reference", options.steps)
     stages = [
-        Stage(cause=cause, **dict(_timed(task, search.run(own, compile), samples, _name(own, compile), steps)))
-        for cause, own, steps in _stages(recipe, compile, options.steps, calls)
+        Stage(cause=cause, **dict(_timed(task, search.run(part, compile), samples, _name(part, compile, task), steps)))
+        for cause, part, steps in _stages(recipe, decoders_of(recipe, reference), compile, options.steps, calls)
     ]
     fewer = _with_fewer_steps(search, calls)
     speed = Speed(
@@ -54,9 +55,11 @@ def _closest(search: SpeedSearch) -> Choice:
     return min(fitting, key=lambda one: fitting[one].badness)
 
 
-def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[tuple[str, Recipe, int]]:
+def _stages(
+    whole: Recipe, decoders: Decoders, compile: bool, steps: int, calls: int
+) -> Iterator[tuple[str, Recipe, int]]:
     """From the reference to the recipe, adding one thing at a time, and skipping steps first."""
-    so_far = Recipe(method="none")
+    so_far, recipe = Recipe(method="none"), without(whole, decoders)
     if compile:
         yield COMPILING, so_far, steps
     settings = {key: setting for key, setting in recipe.speedups.items() if setting}
@@ -66,10 +69,13 @@ def _stages(recipe: Recipe, compile: bool, steps: int, calls: int) -> Iterator[t
         yield key, recipe if (key, recipe.method) == (keys[-1], "none") else so_far, calls
     if recipe.method != "none":
         yield WEIGHTS, recipe, calls
+    if any(map(changes_something, decoders.values())):
+        yield DECODER, whole, calls
 
 
-def _name(recipe: Recipe, compile: bool) -> str:
-    return ("unquantized" if recipe.label == "none" else recipe.label) + ", compiled" * compile
+def _name(recipe: Recipe, compile: bool, task: Task) -> str:
+    parts = ["unquantized" if recipe.label == "none" else recipe.label, label_of(decoders_of(recipe, task.reference))]
+    return ", ".join(filter(None, parts)) + ", compiled" * compile
 
 
 def _timed(task: Task, run: ModelRun, samples: Sequence[Sample], name: str, steps: int) -> TimedPoint:
@@ -98,7 +104,7 @@ def _tried(search: SpeedSearch, reference_seconds: float) -> Iterator[TimedPoint
 
     scale = reference_seconds / seconds(task.reference)
     for choice, (point, _) in search.scored.items():
-        name = _name(choice.recipe, False)
+        name = _name(choice.recipe, False, task)
         if choice.raised:
             name += f", {len(choice.raised)} layers changed"
         if choice.is_searched:

@@ -3,7 +3,7 @@
 Skipping steps gives the most, so it goes first, on unquantized weights: evenly, and then with a searched schedule. Each
 method and each other speed-up is then timed with those steps, and only those that prove faster are scored. If one of
 them needs more computed steps to stay within the budget, its most sensitive layers are promoted, which may be the
-cheaper cure.
+cheaper cure. The decoder comes last.
 """
 
 from __future__ import annotations
@@ -14,8 +14,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from dqc.errors import DqcError
+from dqc.generation.stages import Stage
 from dqc.planning.recipe import Recipe
 from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.tune.decoders import Decoders, changes_something, label_of
 from dqc.tools.tune.schedule_trials import ScheduleTrials
 from dqc.tools.tune.schema import RaisedLayer
 from dqc.tools.tune.search import MOST_RECIPES, Search
@@ -59,6 +61,7 @@ class SpeedSearch:
     task: Task
     options: SpeedOptions
     compile: bool
+    decoders: list[Decoders]
     scored: dict[Choice, Scored] = field(default_factory=dict)
     timed: dict[Choice, float] = field(default_factory=dict)
     # What was timed and dropped, with its time over that of the same recipe without it.
@@ -94,7 +97,7 @@ class SpeedSearch:
                 best = found
             if found != contender and may_promote and contender.recipe.method != "none":
                 waiting[:0], may_promote = self._promoted(contender, is_last_hope=best is None), False
-        return best
+        return best and self._with_decoder(best, margin)
 
     def at(self, choice: Choice, calls: int) -> Choice:
         """With the best schedule that is known for so many computed steps."""
@@ -104,7 +107,7 @@ class SpeedSearch:
 
     def run(self, recipe: Recipe, compile: bool = False) -> ModelRun:
         reference = self.task.reference
-        run = reference if _changes_nothing(recipe) else reference.prepare_recipe(recipe, recipe.label)
+        run = reference.prepare_recipe(recipe, recipe.label) if changes_something(recipe) else reference
         return run.under(compile=True) if compile else run
 
     def seconds(self, choice: Choice) -> float:
@@ -122,12 +125,32 @@ class SpeedSearch:
         return self.scored[choice]
 
     def _meets(self, choice: Choice, margin: float) -> bool:
-        if any(choice.key == failed.key and choice.calls <= failed.calls for failed in self.failed):
+        if self._has_failed(choice):
             return False
-        if _changes_nothing(choice.whole_recipe):
+        if not changes_something(choice.whole_recipe):
             return True
         is_affordable = choice in self.scored or len(self.scored) < MOST_RECIPES
         return is_affordable and self.task.meets(self.score(choice), margin)
+
+    def _has_failed(self, choice: Choice) -> bool:
+        return any(choice.key == failed.key and choice.calls <= failed.calls for failed in self.failed)
+
+    def _with_decoder(self, best: Choice, margin: float) -> Choice:
+        """The first that is faster and meets the gates. None is tried where decoding is too short to matter."""
+        timings = self.task.timings(self.run(best.whole_recipe, self.compile), self.task.searched[:TIMED_SAMPLES])
+        if all(
+            facts.stage_seconds.get(Stage.DECODER, facts.seconds) < (1 - CLEAR_WIN) * facts.seconds for facts in timings
+        ):
+            return best
+        for decoders in self.decoders:
+            recipe = best.recipe.model_copy(update={"components": best.recipe.components | decoders})
+            if (choice := replace(best, recipe=recipe)) == best or self._has_failed(choice):
+                continue
+            if (ratio := self.seconds(choice) / self.seconds(best)) >= CLEAR_WIN:
+                self.slower[label_of(decoders)] = ratio
+            elif self.task.meets(self.score(choice), margin):
+                return choice
+        return best
 
     def _fewest_steps(self, choice: Choice, most: float, margin: float) -> Choice | None:
         """By bisection, from the choice's own steps to `most`. The error falls as a power of the steps."""
@@ -210,7 +233,3 @@ class SpeedSearch:
             self._rankings[choice.key] = [Choice(search.recipe(n), search.changed_layers(n)) for n in ordered]
         found = self._rankings.get(choice.key, [])
         return [self.at(promoted, choice.calls) for promoted in (found if is_last_hope else found[:-1])]
-
-
-def _changes_nothing(recipe: Recipe) -> bool:
-    return recipe.method == "none" and not any(recipe.speedups.values())

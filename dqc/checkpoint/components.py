@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -105,7 +106,14 @@ def _standard(index: dict[str, Any], location: Location) -> dict[str, Component]
         if member := MEMBER_CLASSES.get(kind.__name__):
             names = member_names(group, lambda name: (location.folder / name).is_dir())
             kinds |= dict.fromkeys(names, classes.find_class("diffusers", member))
-    return {name: Component(kind, location, name, location.options.variant) for name, kind in kinds.items()}
+    components = {name: Component(kind, location, name, location.options.variant) for name, kind in kinds.items()}
+    parameters = inspect.signature(classes.find_class("diffusers", index["_class_name"]).__init__).parameters
+    # diffusers lists a scheduler that the pipeline makes for itself, and saves no file for it.
+    if "scheduler" in components and "scheduler" in parameters and parameters["scheduler"].default is None:
+        scheduler = components["scheduler"]
+        if not (scheduler.folder / scheduler.kind.config_name).is_file():
+            del components["scheduler"]
+    return components
 
 
 def _modular(index: dict[str, Any], location: Location) -> dict[str, Component]:

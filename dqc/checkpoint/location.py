@@ -58,6 +58,8 @@ class HubOptions:
     # Of a modular pipeline. Only its components are read.
     workflow: str | None = None
     components: Replacements | None = None
+    # Whether a single file stands for its pipeline, with what it lacks from `config`.
+    needs_pipeline: bool = False
 
 
 class Location:

@@ -22,20 +22,16 @@ logger = logging.getLogger(__name__)
 
 
 def open_source(
-    model: StrPath,
-    options: HubOptions | None = None,
-    headers_only: bool = False,
-    model_class: Any = None,
-    needs_pipeline: bool = False,
+    model: StrPath, options: HubOptions | None = None, headers_only: bool = False, model_class: Any = None
 ) -> Source:
-    """With `model_class`, it is read as that one model. With `needs_pipeline`, `config` gives what a file lacks."""
+    """With `model_class`, it is read as that one model."""
     options, is_file = options or HubOptions(), is_single_file(model)
     if not is_file and Path(model).expanduser().is_file():
         refuse_other_file(model)
     if options.config and not is_file:
         raise DqcError(f"--config is for a single-file checkpoint, and {model} is not a file. Leave it out.")
     source: Source
-    if options.components or (is_file and needs_pipeline):
+    if options.components or (is_file and options.needs_pipeline):
         source = Assembly.of(model, options, headers_only)
     elif is_file:
         source = _open_file(FileParts.read(local_file(model, options)), options, model_class)

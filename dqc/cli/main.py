@@ -17,11 +17,13 @@ from dqc.cli.compare import compare
 from dqc.cli.demo import demo
 from dqc.cli.doctor import doctor
 from dqc.cli.fit import fit
+from dqc.cli.generate import generate
 from dqc.cli.inspect import inspect
 from dqc.cli.quantize import quantize
 from dqc.cli.tune import tune
 
 EXAMPLES: dict[Callable[..., None], str] = {
+    generate: 'dqc generate black-forest-labs/FLUX.1-dev --vram 12GB --prompt "a fox in snow" -o fox.png',
     fit: "dqc fit black-forest-labs/FLUX.1-dev --vram 12GB --card rtx4070 -o recipe.yaml",
     quantize: "dqc quantize black-forest-labs/FLUX.1-dev -m fp8 -o out/flux-fp8",
     compare: "dqc compare black-forest-labs/FLUX.1-dev out/flux-fp8 int8 --max-lpips 0.1 -o out/report",

@@ -100,13 +100,16 @@ def with_flags(*groups: type[Options]) -> Callable[[Command], Command]:
 
 def python_keywords(flags: dict[str, Any]) -> dict[str, Any]:
     """What `dqc.compare` and `dqc.tune` take for the flags of `SCORED_RUN`."""
+    return input_keywords(flags) | {"distributed": True, "command": command_line()}
+
+
+def input_keywords(flags: dict[str, Any]) -> dict[str, Any]:
+    """The flags, with those of `Inputs` as `prompts` and `arguments`."""
     keywords = dict(flags)
     inputs = Inputs(**{keyword.name: keywords.pop(keyword.name) for keyword in Inputs.keywords()})
     return keywords | {
         "prompts": all_prompts(inputs.prompts, inputs.prompt),
         "arguments": pipeline_arguments(inputs.arg, height=inputs.height, width=inputs.width, image=inputs.image),
-        "distributed": True,
-        "command": command_line(),
     }
 
 

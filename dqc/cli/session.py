@@ -23,6 +23,7 @@ from dqc.io.public import without_secrets
 from dqc.io.text import json_text
 
 GATE_FAILED, BAD_INPUT, RUN_FAILED, INTERRUPTED = 1, 2, 3, 130
+RESUMES = "Nothing was harmed, and the same command goes on from here."
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Session:
 
 
 @contextmanager
-def session(as_json: bool, debug: bool) -> Iterator[Session]:
+def session(as_json: bool, debug: bool, after_interrupt: str = RESUMES) -> Iterator[Session]:
     current = Session(as_json, sys.stdout)
     try:
         with ExitStack() as stack:
@@ -55,7 +56,7 @@ def session(as_json: bool, debug: bool) -> Iterator[Session]:
     except typer.Exit:
         raise
     except KeyboardInterrupt:
-        print("Interrupted. Nothing was harmed, and the same command goes on from here.", file=sys.stderr)
+        print(f"Interrupted. {after_interrupt}", file=sys.stderr)
         raise typer.Exit(INTERRUPTED) from None
     except Exception as error:
         if debug:

@@ -60,7 +60,9 @@ class Sampling:
         steps: int | None = None,
         scheduler: str | None = None,
         arguments: Mapping[str, Any] | None = None,
+        first_seed: int = 0,
     ) -> Sampling:
+        """`first_seed` is for the prompts that name none."""
         if (index := source.pipeline_index) is None:
             raise DqcError(
                 f"{source.location.name} is a single model, and pictures need a whole pipeline. "
@@ -70,7 +72,8 @@ class Sampling:
         if kind := source.accessories.get("scheduler"):
             own = kind, source.scheduler_config()
         mode = picture_mode(source.models["vae"].config if "vae" in source.models else {})
-        return cls._of(PipelineInfo.of_index(index), index, own, mode, prompts, seeds, steps, scheduler, arguments)
+        pipeline = PipelineInfo.of_index(index)
+        return cls._of(pipeline, index, own, mode, prompts, seeds, steps, scheduler, arguments, first_seed)
 
     @classmethod
     def of_live(cls, pipe: Any, **options: Any) -> Sampling:
@@ -90,6 +93,7 @@ class Sampling:
         steps: int | None,
         scheduler: str | None,
         arguments: Mapping[str, Any] | None,
+        first_seed: int = 0,
     ) -> Sampling:
         condition, rows = pipeline.condition, _prompts(prompts, pipeline)
         if seeds is None:
@@ -103,7 +107,8 @@ class Sampling:
         for row in rows:
             pipeline.check({**shared, **row.arguments})
             key = key_of(with_pictures(row.arguments, mode)) if row.arguments else ""
-            firsts.append(Sample(0, row.text if condition else None, row.seed or 0, row.arguments, key))
+            seed = first_seed if row.seed is None else row.seed
+            firsts.append(Sample(0, row.text if condition else None, seed, row.arguments, key))
         samples = (replace(first, seed=first.seed + more) for more in range(seeds) for first in firsts)
         return cls(
             tuple(replace(sample, index=number) for number, sample in enumerate(samples)),

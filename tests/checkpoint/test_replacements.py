@@ -13,7 +13,6 @@ from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.provenance import provenance_of_source
 from dqc.checkpoint.replacements import local_file
 from dqc.checkpoint.single_file import open_source
-from dqc.loading.file_to_file import quantize_files
 from dqc.tools.demo import TOY_FLUX
 from dqc.tools.runs.candidates import resolve
 from dqc.tools.runs.command import without_local_path
@@ -27,6 +26,7 @@ from tests.support.models import paint, toy
 from tests.support.single_files import PREFIX, assert_holds, maker_state, prefixed, write
 
 EXACT = {"rtol": 0, "atol": 0}
+TEXT_ENCODERS = ("text_encoder", "text_encoder_2")
 CLIP = {"height": 16, "width": 16, "num_frames": 1, "max_sequence_length": 16}
 
 
@@ -122,6 +122,15 @@ def test_a_vision_tower_comes_along_in_one_precision(hub):
     assert hub.asked == {"other/files/vl.gguf", "other/files/mmproj-F16.gguf"}
 
 
+@pytest.mark.slow
+def test_generate_downloads_only_once_its_output_can_be_written(hub, tmp_path):
+    flags = "other/files/split/tuned.safetensors", "--config", REPOSITORY, "--prompt", "a circle", *ONE_STEP_FLAGS
+    assert dqc_command("generate", *flags, "-o", tmp_path / "a.wav").exit_code == 2
+    assert weights_among(hub.downloaded) == {flags[0]}
+    assert dqc_command("generate", *flags, "-o", tmp_path / "a.png").exit_code == 0
+    assert {name.split("/")[2] for name in weights_among(hub.downloaded)} == {"split", *TEXT_ENCODERS, "vae"}
+
+
 def test_files_take_the_place_of_weights_that_are_absent(tuned, tmp_path):
     base = shutil.copytree(TOY_FLUX, tmp_path / "base")
     for name in files_in(tuned[1]):
@@ -133,7 +142,8 @@ def test_files_take_the_place_of_weights_that_are_absent(tuned, tmp_path):
 
 @pytest.mark.slow
 def test_a_checkpoint_holds_the_replacements_and_names_them_without_paths(tuned, tmp_path):
-    quantize_files(TOY_FLUX, dqc.Recipe.of("int8"), tmp_path / "out", HubOptions(components=files_in(tuned[1])))
+    flags = flags_for(files_in(tuned[1]))
+    assert dqc_command("quantize", TOY_FLUX, "-m", "int8", *flags, "-o", tmp_path / "out").exit_code == 0
     live = dqc.load(TOY_FLUX, "int8", components=files_in(tuned[1]))
     assert torch.equal(paint(dqc.load(tmp_path / "out")), paint(live))
     dqc.save(live, tmp_path / "saved")
@@ -178,7 +188,7 @@ def test_two_experts_load_and_are_compared_together(tmp_path):
     assert_holds(swapped.transformer, original.transformer_2.state_dict(), **EXACT)
     assert_holds(swapped.transformer_2, original.transformer.state_dict(), **EXACT)
     with pytest.raises(dqc.DqcError, match="could be the transformer or the transformer_2"):
-        open_source(high, HubOptions(config=base), needs_pipeline=True)
+        open_source(high, HubOptions(config=base, needs_pipeline=True))
 
     assert dqc_command("quantize", base, "-m", "fp8", "--format", "comfyui", "-o", tmp_path / "out").exit_code == 0
     exported = resolve([tmp_path / "out"], StoredModel("reference", open_source(base)))[0].source.models

@@ -35,6 +35,8 @@ class Hub(BaseHTTPRequestHandler):
             self.answer(200, json.dumps(info).encode())
         elif (name := path.split("/", 5)[-1]) in files:
             server.asked.add(f"{repository}/{name}")
+            if self.command == "GET" and "Range" not in self.headers:
+                server.downloaded.add(f"{repository}/{name}")
             self.answer(200, files[name], ETag=f'"{tags[name]}"')
         else:
             self.answer(404, b"", **{"X-Error-Code": "EntryNotFound"})
@@ -55,7 +57,9 @@ class Hub(BaseHTTPRequestHandler):
 @contextmanager
 def serving(root, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.root, server.refusals, server.asked = root, [], set()
+        server.root, server.refusals = root, []
+        # The files that were asked about in any way, and those that were fetched whole.
+        server.asked, server.downloaded = set(), set()
         server.folder = shutil.copytree(TOY_FLUX, root / REPOSITORY)
         (server.folder / "LICENSE.md").write_text("Terms")
         endpoint = f"http://127.0.0.1:{server.server_port}"

@@ -4,19 +4,15 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from fractions import Fraction
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
+from dqc.generation.media import Media
+from dqc.generation.saving import H264_OPTIONS, Stream, encode, frame_rate, sound_stream
 
-from dqc.generation.media import Media, Track
-
-# Where neither the pipeline nor the file gives one.
-USUAL_RATE = 16
 # A small frame is enlarged without blurring, or the codec's artefacts would pass for the candidate's.
 LEAST_SIDE, MOST_SIDE = 256, 960
-VIDEO_OPTIONS = {"crf": "17", "preset": "veryfast", "threads": "2", "colorspace": "smpte170m"}
-SOUND_RATE, SOUND_BITS = 48_000, 192_000
+VIDEO_OPTIONS = H264_OPTIONS | {"preset": "veryfast", "threads": "2"}
 
 
 def mp4(media: Media) -> bytes:
@@ -24,20 +20,14 @@ def mp4(media: Media) -> bytes:
 
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
-        streams: list[tuple[Any, Iterator[Any]]] = []
-        if media.sound:
-            layout = "mono" if len(media.sound[0].samples) == 1 else "stereo"
-            sound = container.add_stream("aac", SOUND_RATE, layout=layout, bit_rate=SOUND_BITS)
-            streams.append((sound, _sound_frames(media.sound[0], layout)))
+        streams: list[Stream] = []
+        for track in media.sound[:1]:
+            streams.append(sound_stream(container, replace(track, samples=track.samples[:2]), "aac"))
         if media.is_video:
-            rate = Fraction(media.rate or USUAL_RATE).limit_denominator(1001)
-            video = container.add_stream("libx264", rate, VIDEO_OPTIONS, pix_fmt="yuv420p")
+            video = container.add_stream("libx264", frame_rate(media), VIDEO_OPTIONS, pix_fmt="yuv420p")
             video.height, video.width = _size(*media.frames.shape[1:3])
             streams.append((video, _video_frames(media, video.width, video.height)))
-        for stream, frames in streams:
-            for frame in frames:
-                container.mux(stream.encode(frame))
-            container.mux(stream.encode(None))
+        encode(container, streams)
     return file.getvalue()
 
 
@@ -55,14 +45,4 @@ def _video_frames(media: Media, width: int, height: int) -> Iterator[Any]:
         frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
         frame = frame.reformat(width, height, "yuv420p", interpolation=interpolation)
         frame.pts = index
-        yield frame
-
-
-def _sound_frames(track: Track, layout: str) -> Iterator[Any]:
-    import av
-
-    for start in range(0, track.samples.shape[1], track.rate):
-        second = np.ascontiguousarray(track.samples[:2, start : start + track.rate].clip(-1, 1))
-        frame = av.AudioFrame.from_ndarray(second, "fltp", layout)
-        frame.sample_rate, frame.pts, frame.time_base = track.rate, start, Fraction(1, track.rate)
         yield frame

@@ -43,7 +43,7 @@ def find_reference(
     if is_address(given):
         raise DqcError("A server can only be a candidate. Name the model first: dqc compare MODEL http://HOST:PORT.")
     if isinstance(given, str | os.PathLike):
-        source = open_source(given, loading.hub_options(), needs_pipeline=True)
+        source = open_source(given, loading.hub_options())
         model = StoredModel(REFERENCE, source, loading.lora)
     elif not _is_pipeline(given):
         raise DqcError(f"Pictures need a hub id, a folder or a whole pipeline, not a {type(given).__name__}.")

@@ -72,7 +72,8 @@ class StoredModel(Model):
         return self.source.scheduler_config() if "scheduler" in self.source.accessories else {}
 
     def single_file_options(self) -> HubOptions:
-        return replace(self.source.location.options, config=self.source.location.name, components=None)
+        location = self.source.location
+        return replace(location.options, config=location.name, components=None, needs_pipeline=False)
 
     def with_component(self, name: str, component: str, checkpoint: Source) -> Model:
         source = replace(self.source, models=self.source.models | {component: checkpoint.models[ALONE]})

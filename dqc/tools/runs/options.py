@@ -54,4 +54,4 @@ class LoadingOptions(Options):
         from dqc.checkpoint.location import HubOptions
 
         names = "revision", "variant", "local_files_only", "config", "workflow", "components"
-        return HubOptions(**{name: getattr(self, name) for name in names})
+        return HubOptions(**{name: getattr(self, name) for name in names}, needs_pipeline=True)

@@ -1,0 +1,1 @@
+"""Make pictures, clips or sound, and write them as files."""

@@ -51,6 +51,19 @@ def test_it_is_smaller_and_no_further_off_than_quantized_modulation(name):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FOLDING)
+def test_nor_in_bf16_over_many_timesteps(name, tmp_path):
+    (original := foldable(name)).save_pretrained(tmp_path)
+    count, last = len(FOLDING[name].inputs()["timestep"]), 1000 if name == "HunyuanVideo 1.5" else 1
+    times = (last * torch.rand(40, count, generator=torch.Generator().manual_seed(0))).bfloat16().float()
+    models = original, *(dqc.load(tmp_path, recipe, dtype="bfloat16") for recipe in ("int8", UNFOLDED))
+    expected, folded, unfolded = (
+        torch.stack([run(name, model, timestep=t).float() for t in times]) for model in models
+    )
+    assert relative_error(folded, expected) < 10 ** (0.5 / 20) * relative_error(unfolded, expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 def test_at_every_timestep_it_is_as_close_as_the_plan_says_and_closer_than_int8(h3_folder, dtype):
     times = torch.cat([torch.tensor([0, 1]), torch.rand(500, generator=torch.Generator().manual_seed(0))])

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqc.layers.folded import FOLDED_DTYPE, fold_rows, multiply_folded
+from dqc.layers.folded import FOLDED_DTYPE, PIECE, fold_rows, multiply_folded
 from dqc.layers.product import dense_weight
 from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
 from dqc.quant_methods import QuantSpec
@@ -102,8 +102,8 @@ def fit_fold(model: nn.Module, draft: Draft, weights: Weights) -> tuple[Fold, Te
         embedder = _Embedder(model, draft.curve, weights)
         timesteps = _timesteps(draft)
         fitted, unseen = timesteps[0::2], timesteps[1::2]
-        points = embedder.inputs_at(unseen)
         directions = fit_basis(embedder.inputs_at(fitted))
+        points = embedder.inputs_at(unseen)
         errors = worst_errors(directions, points)
         best: tuple[Fold, Tensor] | None = None
         for rank in _ranks(errors, draft):
@@ -128,28 +128,32 @@ def _no_worse_than_quantized(draft: Draft, weights: Weights, basis: Tensor, poin
     return {name: folded for name, (folded, quantized) in errors.items() if folded <= quantized}
 
 
+@dataclass(frozen=True)
 class _Embedder:
-    def __init__(self, model: nn.Module, curve: Curve, weights: Weights) -> None:
-        self.sinusoid, self.steps = model.get_submodule(curve.sinusoid), curve.all_steps
-        self.parameters: dict[str, list[Tensor]] = {}
-        for layer in curve.layers:
-            sources = [weights(name) for name, _ in model.get_submodule(layer).named_parameters(layer)]
-            weight, *bias = (source.read(0, source.rows).to(CPU) for source in sources)
-            self.parameters[layer] = [weight, *(values.flatten() for values in bias)]
-            for source, values in zip(sources, self.parameters[layer], strict=True):
-                require_finite(source.name, values)
+    """Its weights are read a few rows at a time, as all others are."""
+
+    model: nn.Module
+    curve: Curve
+    weights: Weights
 
     def inputs_at(self, timesteps: Tensor, precision: torch.dtype = torch.float32) -> Tensor:
         """What the folded layers get, if the embedder runs in that precision."""
+        values = self.model.get_submodule(self.curve.sinusoid)(timesteps).to(precision)
+        for step in self.curve.all_steps:
+            values = self._linear(step, values) if isinstance(step, str) else step(values)
+        return values.float()
 
-        def rounded(values: Tensor) -> Tensor:
-            return values.to(precision).float()
-
-        values = rounded(self.sinusoid(timesteps))
-        for step in self.steps:
-            is_layer = isinstance(step, str)
-            values = rounded(F.linear(values, *map(rounded, self.parameters[step])) if is_layer else step(values))  # type: ignore[index, operator]
-        return values
+    def _linear(self, layer: str, inputs: Tensor) -> Tensor:
+        sources = [self.weights(name) for name, _ in self.model.get_submodule(layer).named_parameters(layer)]
+        rows, step = sources[0].rows, max(PIECE // sources[0].columns, 1)
+        outputs, wide = inputs.new_empty(len(inputs), rows), inputs.float()
+        for start in range(0, rows, step):
+            pieces = [source.read(start, min(start + step, rows)).to(CPU, inputs.dtype).float() for source in sources]
+            for source, piece in zip(sources, pieces, strict=True):
+                require_finite(source.name, piece)
+            weight, *bias = pieces
+            outputs[:, start : start + step] = F.linear(wide, weight, bias[0].flatten() if bias else None)
+        return outputs
 
 
 def _timesteps(draft: Draft) -> Tensor:

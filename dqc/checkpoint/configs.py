@@ -78,7 +78,7 @@ def mark_quantized(model: Any) -> None:
             model.save_pretrained = SaveAsVariant(model)
 
 
-class _StandIn:
+class StandIn:
     """Takes the place of a method of one model."""
 
     def __init__(self, model: Any) -> None:
@@ -88,7 +88,7 @@ class _StandIn:
         return type(self), (self._model(),)
 
 
-class ConfigWithEntry(_StandIn):
+class ConfigWithEntry(StandIn):
     """diffusers' `to_json_string`, from which it writes config.json."""
 
     def __call__(self) -> str:
@@ -99,7 +99,7 @@ class ConfigWithEntry(_StandIn):
         return json.dumps(config, indent=2, sort_keys=True) + "\n"
 
 
-class SaveAsVariant(_StandIn):
+class SaveAsVariant(StandIn):
     """transformers' `save_pretrained`, with the file names that only dqc looks for.
 
     transformers skips a quantization method that it does not know, and gives those layers random weights.

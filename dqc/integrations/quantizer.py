@@ -21,7 +21,7 @@ from torch import nn
 from transformers.quantizers import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin as TransformersConfig
 
-from dqc.checkpoint.configs import _StandIn
+from dqc.checkpoint.configs import StandIn
 from dqc.checkpoint.layout import QuantizationConfig
 from dqc.errors import DqcError, suggest
 from dqc.layers import quant_layers
@@ -166,7 +166,7 @@ def has_entry(model: Any) -> bool:
     return method == _Method.DQC
 
 
-class ParameterCount(_StandIn):
+class ParameterCount(StandIn):
     """`num_parameters`, which counts a quantized layer's weights, and not the bytes and scales that hold them."""
 
     def __call__(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:

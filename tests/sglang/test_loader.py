@@ -1,4 +1,5 @@
 import json
+import logging
 from concurrent.futures import ThreadPoolExecutor
 
 import diffusers
@@ -7,12 +8,13 @@ import torch
 
 import dqc
 from dqc.layers import quant_layers
+from dqc.layers.folded import folded_layers
 from dqc.speedups import SPEEDUPS
 from dqc.tools.demo import TOY_FLUX
 from tests.support import sglang_on_cpu as host
 from tests.support.cli import python
 from tests.support.families import FAMILIES
-from tests.support.folding import folded_rows, with_slow_waves
+from tests.support.folding import folded_rows
 from tests.support.models import CALIBRATION, EVERY_TECHNIQUE, RECIPES, relative_error, toy
 
 pytestmark = [pytest.mark.sweep, pytest.mark.usefixtures("sglang")]
@@ -32,6 +34,7 @@ def assert_serves_as_dqc_loads(family, recipe, folder):
     for model in (from_recipe, host.load(folder / "checkpoint", config)):
         assert relative_error(host.output(family, model), expected) < 0.02 * relative_error(expected, exact)
         assert len(quant_layers(model)) == len(quant_layers(ours))
+        assert len(folded_layers(model)) == len(folded_layers(ours))
         assert sum(parameter.nbytes for parameter in model.parameters()) <= ours.get_memory_footprint()
 
 
@@ -110,7 +113,7 @@ def test_what_cannot_work_is_refused_as_it_loads(recipe, flags, message, tmp_pat
         host.load(TOY, **({"quantization": flag(tmp_path, recipe)} if recipe else {}) | flags)
 
 
-@pytest.mark.parametrize("key", SPEEDUPS.keys() - {"step_cache"})
+@pytest.mark.parametrize("key", [key for key in SPEEDUPS if key != "step_cache" and SPEEDUPS[key].trials(8, None, {})])
 def test_other_speedups_are_refused_from_a_recipe_and_from_a_checkpoint(key, tmp_path):
     recipe = {"method": "int8", key: SPEEDUPS[key].trials(8, None, {})[0]}
     dqc.save(dqc.load(TOY, recipe), tmp_path / "out")
@@ -139,13 +142,20 @@ def test_a_model_that_rearranges_its_weights_is_refused(monkeypatch):
         host.load(TOY, quantization="dqc:int8")
 
 
-def test_a_folded_checkpoint_is_unfolded_and_a_recipe_does_not_fold(tmp_path):
-    family, (config, build, _) = "Qwen-Image", host.FAMILIES["Qwen-Image"]
-    (original := with_slow_waves(build())).save_pretrained(tmp_path / "original")
-    dqc.save(ours := dqc.load(tmp_path / "original", "nvfp4"), tmp_path / "checkpoint")
+def test_a_fold_is_guarded_and_where_it_has_no_place_a_recipe_does_without(tmp_path, monkeypatch, caplog):
+    family, config = "Qwen-Image", host.FAMILIES["Qwen-Image"][0]
+    dqc.save(ours := dqc.load(original := host.saved(family, tmp_path / "original"), "nvfp4"), tmp_path / "out")
     assert folded_rows(dqc.plan_of(ours))
-    unfolded = dqc.load(tmp_path / "original", {"method": "nvfp4", "fold_modulation": False})
-    from_recipe = host.load(tmp_path / "original", config, quantization="dqc:nvfp4")
-    for served, model in ((host.load(tmp_path / "checkpoint", config), ours), (from_recipe, unfolded)):
-        expected, exact = host.output(family, model), host.output(family, original)
-        assert relative_error(host.output(family, served), expected) < 0.1 * relative_error(expected, exact)
+    served = host.load(tmp_path / "out", config)
+    served.time_text_embed.timestep_embedder.linear_2.weight.normal_()
+    with pytest.raises(dqc.DqcError, match="time embedder has changed"):
+        host.output(family, served)
+
+    monkeypatch.setattr("dqc.integrations.sglang.folded._has_whole_rows", lambda layer: False)
+    with pytest.raises(dqc.DqcError, match="fold_modulation: false"):
+        host.load(tmp_path / "out", config)
+    monkeypatch.setattr(logging.getLogger("dqc"), "handlers", [caplog.handler])  # SGLang clears the root's.
+    served = host.load(original, config, quantization="dqc:nvfp4")
+    assert "no place for folded modulation" in caplog.text
+    unfolded = dqc.load(original, {"method": "nvfp4", "fold_modulation": False})
+    assert relative_error(host.output(family, served), host.output(family, unfolded)) < 1e-5

@@ -1,9 +1,11 @@
 """SGLang's whole FLUX pipeline, built as its workers build it, on the trained toy."""
 
+import diffusers
 import pytest
 import torch
 
 import dqc
+from dqc.models.scheduler_probe import sampler_of
 from tests.support import sglang_on_cpu as host
 from tests.support.loras import write_lora
 from tests.support.models import paint, relative_error, toy
@@ -28,6 +30,7 @@ def painted(recipe):
     [
         (WEIGHT_ONLY | {"ignore": ["transformer.transformer_blocks.0.*"]}, None),
         (CACHED, WEIGHT_ONLY),
+        (WEIGHT_ONLY | {"step_cache": {"steps": [0, 2, 5, 7], "predict": "x0"}}, WEIGHT_ONLY),
         ({"method": "mxfp4", "wide_steps": [0, 1, 2, 3, 4, 5, -2]}, WEIGHT_ONLY),
     ],
 )
@@ -39,6 +42,18 @@ def test_the_picture_is_diffusers_from_a_recipe_and_from_a_checkpoint(recipe, wi
         host.picture(pipeline, steps=2, is_warmup=True)
         host.picture(pipeline, prompt="a blue square")
         assert relative_error(host.picture(pipeline), expected) < 0.01 * effect
+
+
+def test_the_step_cache_reads_sglangs_scheduler_for_wan_as_it_does_diffusers():
+    from sglang.multimodal_gen.runtime.models.schedulers import scheduling_flow_unipc_multistep as unipc
+
+    theirs = unipc.FlowUniPCMultistepScheduler(shift=3.0)
+    theirs.set_timesteps(8, device="cpu")
+    plain = diffusers.UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0)
+    plain.set_timesteps(8)
+    sampler, expected = sampler_of(theirs, range(8)), sampler_of(plain, range(8))
+    assert sampler.is_flow
+    torch.testing.assert_close(sampler.weights, expected.weights, atol=5e-3, rtol=0)
 
 
 def test_without_dqc_the_plugin_changes_nothing():

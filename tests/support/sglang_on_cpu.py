@@ -17,6 +17,7 @@ from sglang.multimodal_gen.runtime.platforms.plugins import apply_plugin_hooks
 from sglang.multimodal_gen.runtime.server_args import server_args
 
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX
+from tests.support.folding import with_slow_waves
 
 server_args.is_port_available = lambda port: True  # It binds every interface, and nothing here listens.
 
@@ -111,7 +112,7 @@ FAMILIES = {
     "Wan": (wan.WanT2V480PConfig, lambda: diffusers.WanTransformer3DModel(ffn_dim=768, text_dim=64, **SIZES), run_wan),
     "Qwen-Image": (
         qwen_image.QwenImagePipelineConfig,
-        lambda: diffusers.QwenImageTransformer2DModel(joint_attention_dim=64, **SIZES),
+        lambda: with_slow_waves(diffusers.QwenImageTransformer2DModel(joint_attention_dim=64, **SIZES)),  # It folds.
         run_qwen,
     ),
 }

@@ -16,10 +16,13 @@ from dqc.checkpoint.layout import disk_fields, disk_name, disk_tensors
 from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
 from dqc.integrations.servers import require_alike
+from dqc.integrations.sglang.folded import fill_fold, install_fold
 from dqc.integrations.sharded import ShardedLinear
 from dqc.layers import REPLACEMENTS, QuantLayer, QuantLinear, quant_layers
+from dqc.layers.folded import BASIS, FOLDED_WEIGHT, folded_layers
 from dqc.loading.stream import Stream, copy_pieces
 from dqc.planning import convert
+from dqc.rewrites.fold.installing import fold_of
 
 NamedTensors = Iterator[tuple[str, Tensor]]
 
@@ -54,11 +57,13 @@ class Transplant:
     def __init__(self, stream: Stream, home: torch.device, device: torch.device) -> None:
         """Weights are quantized on `device`, and kept at `home`."""
         self.stream, self.home, self.device = stream, home, device
-        self.layers = quant_layers(stream.model)
+        self.layers, self.folded = quant_layers(stream.model), folded_layers(stream.model)
         self.blanks = disk_tensors(stream.model)
         self.pieces: dict[str, Iterator[Piece]] = dict(zip(stream.stored, stream.pieces(device), strict=True))
         # SGLang's name of a layer -> the plan's layers that it is made of, from the top down.
         self.sources: dict[str, list[str]] = {}
+        # A folded layer -> SGLang's name for it.
+        self.folded_targets: dict[str, str] = {}
 
     def install(self, model: Any, config: Any) -> None:
         self.model = model
@@ -67,7 +72,12 @@ class Transplant:
                 f"SGLang rearranges the weights of {type(model).__name__} as it loads them, which dqc cannot follow. "
                 "Use one of SGLang's own methods, or serve it with diffusers or vLLM-Omni."
             )
-        self.sources = self._sources_of_layers()
+        sources = self._sources_of_layers()
+        if fold := fold_of(self.stream.model):
+            alone = {parts[0]: target for target, parts in sources.items() if len(parts) == 1}
+            self.folded_targets = {name: alone[name] for name in fold.layers if name in alone}
+            install_fold(model, fold, self.folded_targets, self.home)
+        self.sources = {target: parts for target, parts in sources.items() if not self.layers.keys().isdisjoint(parts)}
         for target, names in self.sources.items():
             require_alike(target, names, [self.layers[name].spec if name in self.layers else None for name in names])
             host_layer = model.get_submodule(target)
@@ -90,13 +100,19 @@ class Transplant:
                 self._fill_whole(host_layer, names[0])
             else:
                 self._fill_share(host_layer.dqc, names)
-            yield from ((f"{target}.{key}", values) for key, values in host_layer.state_dict().items() if key != "bias")
+        if self.folded:
+            weights = ((target, self._read(f"{name}.{FOLDED_WEIGHT}")) for name, target in self.folded_targets.items())
+            fill_fold(self.model, self._read(BASIS), weights)
+        for target in (*self.sources, *self.folded_targets.values()):
+            state = self.model.get_submodule(target).state_dict()
+            yield from ((f"{target}.{key}", values) for key, values in state.items() if key != "bias")
         for name in list(self.pieces):
             yield name, self._read(name)
 
     def _sources_of_layers(self) -> dict[str, list[str]]:
         """SGLang renames and joins a number in place of each weight, which shows where that weight would go."""
         names = [name.removesuffix(".weight") for name in self.blanks if name.endswith(".weight")]
+        names += self.folded
         numbers = {f"{name}.weight": torch.tensor([number], device="cpu") for number, name in enumerate(names)}
         known = set(self.model.state_dict())
         mapping = get_param_names_mapping(self.model.param_names_mapping, valid_target_names=known)
@@ -108,7 +124,7 @@ class Transplant:
         }
         if lost := self.layers.keys() - {name for parts in sources.values() for name in parts}:
             raise DqcError(_cannot_place(min(lost)))
-        return {target: parts for target, parts in sources.items() if not self.layers.keys().isdisjoint(parts)}
+        return sources
 
     def _install_share(self, target: str, host_layer: Any, names: list[str]) -> None:
         layers, (local_height, local_width) = [self.layers[name] for name in names], host_layer.weight.shape

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import logging
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,19 +18,21 @@ from torch import nn
 from dqc.backends import parse_pin
 from dqc.checkpoint.location import MODEL_CONFIG, MODULAR_INDEX, PIPELINE_INDEX
 from dqc.checkpoint.source import Source
-from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
+from dqc.checkpoint.stored_model import is_quantized_by_dqc
 from dqc.errors import DqcError
-from dqc.integrations.servers import guard_fold, unfolded_weights
 from dqc.integrations.sglang import steps
 from dqc.integrations.sglang.config import DqcQuantizationConfig, names_dqc, recipe_of
+from dqc.integrations.sglang.folded import FoldError
 from dqc.integrations.sglang.layers import Transplant
 from dqc.io.text import read_json_object
 from dqc.layers import quant_layers
-from dqc.layers.folded import folded_tensor_names
-from dqc.loading.load_plan import LoadPlan, skeleton
+from dqc.loading.load_plan import LoadPlan
+from dqc.loading.to_memory import ready_to_stream
 from dqc.models.components import ALONE
 from dqc.planning import convert
 from dqc.planning.recipe import Recipe
+
+logger = logging.getLogger(__name__)
 
 # The roles of a server's processes that hold a denoiser.
 DENOISING_ROLES = ("monolithic", "denoiser")
@@ -63,7 +65,7 @@ def load_denoiser(original: Callable[..., nn.Module], *args: Any, **kwargs: Any)
         config = arguments["init_params"]["quant_config"]
         if isinstance(config, DqcQuantizationConfig) or names_dqc(server_args.quantization) or _is_checkpoint(folder):
             try:
-                return _load(lambda **changes: original(loader, **arguments | changes), folder, arguments)
+                return _load_as_asked(lambda **changes: original(loader, **arguments | changes), folder, arguments)
             except DqcError as error:
                 raise RefusalError(str(error)) from error
     return original(*args, **kwargs)
@@ -83,17 +85,28 @@ def build_pipeline(original: Callable[[Any], Any], server_args: Any) -> Any:
     return pipeline
 
 
-def _load(load_in_sglang: Callable[..., nn.Module], folder: Path, arguments: dict[str, Any]) -> nn.Module:
+def _load_as_asked(load_in_sglang: Callable[..., nn.Module], folder: Path, arguments: dict[str, Any]) -> nn.Module:
+    recipe = recipe_of(arguments["server_args"], _is_checkpoint(folder))
+    try:
+        return _load(load_in_sglang, folder, recipe, arguments)
+    except FoldError:
+        if recipe is None or _is_checkpoint(folder):
+            raise
+    logger.warning("SGLang's model has no place for folded modulation, so that is quantized, and takes more memory.")
+    return _load(load_in_sglang, folder, recipe.with_keys(fold_modulation=False), arguments)
+
+
+def _load(
+    load_in_sglang: Callable[..., nn.Module], folder: Path, recipe: Recipe | None, arguments: dict[str, Any]
+) -> nn.Module:
     server_args, model_class = arguments["server_args"], arguments["model_cls"]
-    recipe, config = recipe_of(server_args, _is_checkpoint(folder)), arguments["init_params"]["quant_config"]
+    config, device, pin = arguments["init_params"]["quant_config"], get_local_torch_device(), parse_pin(None)
     if not isinstance(config, DqcQuantizationConfig):
         raise DqcError(f"SGLang's {model_class.__name__} takes no quantized layers. Serve this model with diffusers.")
     dtype = resolve_precision(server_args, "dit", precision_attr="dit_precision")
     load_plan, component = _plan(folder, recipe, dtype)
-    stored = load_plan.source.models[component]
-    if fold := stored.quantization and stored.quantization.fold:
-        load_plan = replace(load_plan, source=replace(load_plan.source, models={component: _unfolded(stored, dtype)}))
-    stream, device, pin = load_plan.stream(component), get_local_torch_device(), parse_pin(None)
+    load_plan = ready_to_stream(load_plan, device)
+    stream = load_plan.stream(component)
     steps.refuse_what_cannot_run(stream.model, recipe, server_args)
     transplant = Transplant(stream, arguments["weight_load_plan"].checkpoint_load_device, device)
 
@@ -109,23 +122,11 @@ def _load(load_in_sglang: Callable[..., nn.Module], folder: Path, arguments: dic
         )
     convert.choose_backends(nn.ModuleList(quant_layers(model).values()), pin, device)
     steps.apply(model, stream.model)
-    if fold:
-        guard_fold(model, fold, stored.tensors, "SGLang")
     return model
-
-
-def _unfolded(stored: StoredModel, dtype: torch.dtype) -> StoredModel:
-    assert stored.quantization is not None
-    assert stored.quantization.fold is not None
-    folded = folded_tensor_names(skeleton(stored, dtype))
-    tensors = {name: tensor for name, tensor in stored.tensors.items() if name not in folded}
-    tensors |= unfolded_weights(stored.quantization.fold, stored.tensors, dtype)
-    return replace(stored, quantization=replace(stored.quantization, fold=None), tensors=tensors)
 
 
 def _plan(folder: Path, recipe: Recipe | None, dtype: torch.dtype) -> tuple[LoadPlan, str]:
     """The plan, and this model's name in it. A recipe's patterns may name any model of the pipeline."""
-    recipe = recipe and recipe.with_keys(fold_modulation=False)  # SGLang's layers take whole weights.
     if recipe and any((folder.parent / index).is_file() for index in (PIPELINE_INDEX, MODULAR_INDEX)):
         source = Source.open(folder.parent)
         if folder.name in source.models:

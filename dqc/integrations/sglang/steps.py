@@ -16,9 +16,8 @@ from torch import nn
 from dqc.errors import DqcError
 from dqc.layers import quant_layers
 from dqc.layers.step_policy import follow_steps
-from dqc.models.own_loop import denoising_step
-from dqc.models.pipeline_hooks import stochastic_sampler
-from dqc.models.request import Request, rehearsal
+from dqc.models.request import Request, Step, rehearsal
+from dqc.models.scheduler_probe import sampler_of, stochastic_sampler
 from dqc.planning.recipe import Recipe
 from dqc.speedups import SPEEDUPS, apply_states, states_of
 from dqc.speedups.step_cache import StepCache
@@ -84,11 +83,25 @@ def run_step(original: Callable[..., None], stage: Any, ctx: Any, step: Any, bat
     if "dqc" not in ctx.extra:
         if StepCache.key in followers:
             _refuse_other_caches(ctx, batch)
-            refuse_fresh_noise(stochastic_sampler(ctx.scheduler, ctx.extra_step_kwargs))
-        ctx.extra["dqc"] = Request(), [*ctx.timesteps.tolist(), 0]
-    request, levels = ctx.extra["dqc"]
-    with denoising_step(step.step_index, len(ctx.timesteps), sigmas=levels, request=request):
+        ctx.extra["dqc"] = Request()
+    request = ctx.extra["dqc"]
+    with request.running():
+        request.advance(_step_at(step.step_index, ctx, batch))
         return original(stage, ctx, step, batch, server_args)
+
+
+def _step_at(index: int, ctx: Any, batch: Any) -> Step:
+    """Image-to-image runs only the last of the scheduler's timesteps."""
+    total, count = len(ctx.timesteps), len(ctx.scheduler.timesteps)
+    return Step(
+        index,
+        total,
+        index,
+        lambda: [sampler_of(ctx.scheduler, range(count - total, count))],
+        stochastic_sampler=stochastic_sampler(ctx.scheduler, ctx.extra_step_kwargs),
+        # Under --enable-cfg-parallel a rank makes only one branch's calls, which therefore cannot show it.
+        is_guided=bool(batch.do_classifier_free_guidance),
+    )
 
 
 def _followers_in(planned: nn.Module) -> list[str]:

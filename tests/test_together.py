@@ -199,3 +199,4 @@ def test_context_parallelism_on_two_gloo_ranks():
     errors = json.loads(printed.splitlines()[-1])
     assert max(errors["eager"], errors["compiled"]) < 1e-3
     assert errors["tokens on a rank"] == 10
+    assert errors["sparse"] < errors["sparse against exact"] / 100

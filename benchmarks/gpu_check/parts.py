@@ -14,6 +14,7 @@ import torch
 from benchmarks.gpu_check import kernels
 from benchmarks.gpu_check.results import Row, send
 from benchmarks.gpu_check.runner import NO_GPU
+from benchmarks.gpu_check.sparse import sparse_attentions
 from benchmarks.gpu_check.steps import StepTimer, Targets
 from dqc.backends.hardware import best_device
 from dqc.quant_methods import METHODS
@@ -42,6 +43,9 @@ def rows_of(part: str, toy: bool, folder: Path) -> Iterator[Row]:
         yield from StepTimer(toy, folder).ours({"method": "fp8", "attention": "fp8"}, WITH_ATTENTION)
     elif part == "wan":
         yield from StepTimer(toy, folder, VIDEO_BLOCKS, "wan").ours({"method": "fp8", "attention": "fp8"}, VIDEO)
+    elif part == "sparse":
+        yield from sparse_attentions(toy)
+        yield from StepTimer(toy, folder, VIDEO_BLOCKS, "wan").ours({"method": "fp8", "sparse_attention": 0.25}, VIDEO)
     elif part == "more":
         timer = StepTimer(toy, folder)
         yield from timer.unquantized()

@@ -57,7 +57,8 @@ class StepTimer:
         self._compiled_speedup: float | None = None
 
     def ours(self, recipe: dict[str, Any], targets: Targets) -> Iterator[Row]:
-        name = "dqc " + ", attention ".join(recipe.values())
+        speedups = (f"{key} {setting}" for key, setting in recipe.items() if key != "method")
+        name = ", ".join([f"dqc {recipe['method']}", *speedups])
         model = self._copy()
         row: Row = {"contender": name}
         with noting_failure(row):

@@ -19,6 +19,8 @@ from torch._inductor import config, ir
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime import triton_helpers
+from torch._inductor.runtime.hints import DeviceProperties
+from torch._inductor.scheduler import NopKernelSchedulerNode
 from torch._subclasses import FakeTensorMode
 
 from benchmarks.ahead_of_time import driver_for
@@ -94,6 +96,7 @@ def pretend_card(card: Card) -> Iterator[FakeTensorMode]:
         stack.enter_context(config.patch(compile_threads=1))
         stack.enter_context(torch._functorch.config.patch(enable_autograd_cache=False))
         torch.utils._triton.has_triton.cache_clear()
+        DeviceProperties.create.cache_clear()  # It would keep the first card's.
         yield mode
 
 
@@ -115,7 +118,7 @@ def _schedule(graph: Any, code: str) -> Iterator[GeneratedKernel | OperatorCall]
     sources = dict(re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", code, re.DOTALL))
     names = re.findall(r"\b(triton_\w+)\.run\(", code[code.index("def call(") :])
     for node in graph.scheduler.nodes:
-        if not node.is_extern() and not isinstance(node.node, ir.NopKernel):
+        if not node.is_extern() and not isinstance(node, NopKernelSchedulerNode):
             name = names.pop(0)
             yield GeneratedKernel(name, sources[name], _bytes_moved(graph, node))
         elif node.is_extern() and not isinstance(node.node, ir.MultiOutput):

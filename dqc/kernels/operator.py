@@ -12,11 +12,11 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def operator(empty_result: Callable[..., Any]) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def operator(empty_result: Callable[..., Any], *tags: torch.Tag) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """Register the launcher as `torch.ops.dqc.<its name>`. `empty_result` gives its outputs' shapes and dtypes."""
 
     def register(launcher: Callable[P, R]) -> Callable[P, R]:
-        op = torch.library.custom_op(f"dqc::{launcher.__name__}", launcher, mutates_args=())
+        op = torch.library.custom_op(f"dqc::{launcher.__name__}", launcher, mutates_args=(), tags=tags)
         op.register_fake(empty_result)
 
         @functools.wraps(launcher)

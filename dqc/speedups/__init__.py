@@ -10,12 +10,14 @@ from torch import nn
 from dqc.speedups.attention import QuantizedAttention
 from dqc.speedups.base import Speedup
 from dqc.speedups.fused_convolutions import FusedConvolutions
+from dqc.speedups.sparse_attention import SparseAttention
 from dqc.speedups.step_cache import StepCache
 
 SPEEDUPS: dict[str, Speedup] = {
     speedup.key: speedup
     for speedup in (
         QuantizedAttention(),
+        SparseAttention(),
         StepCache(),
         FusedConvolutions(),
     )

@@ -93,6 +93,16 @@ def test_the_other_parts_run_at_toy_size(part, tmp_path, monkeypatch):
     assert 0 < rows[-1]["error %"] < 5
 
 
+def test_the_sparse_part_runs_at_toy_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("dqc.compile_blocks", lambda model, **options: None)
+    monkeypatch.setattr("benchmarks.gpu_check.steps.ROUNDS", 1)
+    monkeypatch.setenv("DQC_ATTENTION", "sparse_reference")
+    kernel, *steps = parts.rows_of("sparse", True, tmp_path)
+    assert not any(row.get("failure") for row in (kernel, *steps))
+    assert kernel["H100 target"] == "× exact ≥ 2.5: MISSED"
+    assert steps[-1]["contender"] == "dqc fp8, sparse_attention 0.25, compiled"
+
+
 @pytest.mark.slow
 def test_the_script_runs_at_toy_size_without_the_packages_that_no_part_uses(tmp_path, monkeypatch):
     absent = dict.fromkeys(("av", "lpips", "gguf", "ruamel"))

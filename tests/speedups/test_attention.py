@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import dqc
 from dqc.kernels import attention as reference
 from dqc.models.roles import Role
-from dqc.speedups import attention
+from dqc.speedups import takeover
 from tests.support.attention import hard_operands
 from tests.support.families import FAMILIES
 from tests.support.models import flux, relative_error, run_flux, unet
@@ -33,8 +33,8 @@ def quantized(model, mode="int8", **keys):
 
 @pytest.fixture
 def calls(monkeypatch):
-    made, real = [], attention.quantized_attention
-    monkeypatch.setattr(attention, "quantized_attention", lambda *given: made.append(1) or real(*given))
+    made, real = [], takeover.quantized_attention
+    monkeypatch.setattr(takeover, "quantized_attention", lambda *given: made.append(1) or real(*given))
     return made
 
 

@@ -78,6 +78,7 @@ def test_codes_are_never_taken_for_weights(keys):
         ({"recipe": "int8", "activations": "fp8"}, "cannot take fp8"),
         ({"recipe": "mxfp4", "gptq": True}, "cannot calibrate"),
         ({"recipe": "mxfp4", "wide_steps": [0]}, "wide_steps"),
+        ({"recipe": "fp8", "sparse_attention": 0.25}, "sparse_attention in diffusers"),
         ({"recipe": "fp8", "components": {"vae": "fp8"}}, "serve its checkpoint"),
         ({"recipe": "fp8", "backend": "cutlass"}, "vllm_cutlass"),
         ({"quant_method": "dqc", "format_version": 3}, "Upgrade dqc"),

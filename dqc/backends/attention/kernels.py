@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from dqc.backends import hardware
-from dqc.backends.attention.problem import SIXTEEN_BITS, AttentionKernel, AttentionProblem, Operands
+from dqc.backends.attention.problem import SIXTEEN_BITS, AttentionKernel, AttentionProblem, Mode, Operands
 from dqc.backends.refusals import triton_refusal
 from dqc.errors import first_line
 from dqc.kernels.attention import value_scales
@@ -40,9 +40,10 @@ class TritonAttention(AttentionKernel):
         tilings = tilings_for(max(problem.width, problem.value_width))
         return None if self.queries in (tiling.queries for tiling in tilings) else "is a tiling for other heads"
 
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         from dqc.kernels.gpu.attention import tilings_for, triton_attention
 
+        assert isinstance(mode, str)
         tilings = tilings_for(max(operands.query.shape[3], operands.value.shape[3]))
         return triton_attention(*operands, mode, next(tiling for tiling in tilings if tiling.queries == self.queries))
 
@@ -107,7 +108,7 @@ class Cudnn(Peer):
     def runs_on(self, device: torch.device) -> bool:
         return super().runs_on(device) and torch.backends.cudnn.is_available()
 
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         query, key, value, bias, _, scale = operands
         if bias is not None:
             bias = torch.where(bias, 0.0, -math.inf) if bias.dtype == torch.bool else bias
@@ -121,7 +122,7 @@ class FlashAttention3(Peer):
     # The build on PyPI leaves FP16 out.
     generations, widths, dtypes = (8, 9), range(8, 257, 8), (torch.bfloat16,)
 
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         return self.package.flash_attn_func(*_tokens_first(operands), softmax_scale=operands.scale)
 
 
@@ -129,7 +130,7 @@ class FlashAttention4(Peer):
     name, module, is_exact = "flash_attention_4", "flash_attn.cute.interface", True
     generations, widths = range(8, 13), range(8, 129, 8)
 
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         out, _ = self.package.flash_attn_func(*_tokens_first(operands), softmax_scale=operands.scale)
         return out
 
@@ -143,7 +144,7 @@ class ComfyKitchen(Peer):
     def runs_on(self, device: torch.device) -> bool:
         return device.type == "cuda" and bool(self.package) and self.package.is_available(device)
 
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         out = self.package.int8_attention(*operands[:3], scale=operands.scale, attn_mask=operands.mask)
         return out.transpose(1, 2)
 
@@ -154,7 +155,7 @@ class SageAttention(Peer):
     name, module = "sageattention", "sageattention"
     generations, widths = (8, 9, 12), (64, 96, 128)
 
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         query, key, value, _, _, scale = operands
         # It casts V to FP16, and version 1 sums in FP16 too. A power of two brings V into range without rounding.
         gains = value_scales(value, None).log2_().ceil_().exp2_().clamp_min_(1).to(value.dtype)
@@ -181,7 +182,7 @@ class SageAttentionFp8(Peer):
     def runs_on(self, device: torch.device) -> bool:
         return hardware.cuda_capability(device) in ((8, 9), (9, 0), (12, 0), (12, 1))
 
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         return self.package.sageattn(*operands[:3], tensor_layout="HND", sm_scale=operands.scale).transpose(1, 2)
 
 

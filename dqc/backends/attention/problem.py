@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -12,12 +12,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from dqc.kernels.attention import reference_attention
+from dqc.kernels.sparse.attention import Sparsity, block_sparse_attention
+from dqc.kernels.sparse.reference import reference_blocks
 
 SIXTEEN_BITS = (torch.bfloat16, torch.float16)
+# How a call is to depart from exact attention: "int8", "fp8", or by skipping blocks.
+Mode = str | Sparsity
+# A problem's mode, for any sparsity.
+SPARSE = "sparse"
 
 # From the reference, as a share of the worst row's size. A code that rounds the other way moves one weight by up to an
 # eighth in FP8; a wrong scale moves them all.
-TOLERANCE = {"int8": 0.03, "fp8": 0.08}
+TOLERANCE = {"int8": 0.03, "fp8": 0.08, SPARSE: 0.03}
 # From exact attention, as the root mean square over the rows. The reference is at 0.01 in int8, and at 0.04 in fp8.
 PEER_TOLERANCE = {"exact": 0.01, "int8": 0.025, "fp8": 0.06}
 # A peer's worst row may be this many times further off.
@@ -64,6 +70,11 @@ class AttentionProblem:
         is_grouped = key.shape[1] != query.shape[1]
         return cls(mode, query.dtype, query.device, query.shape[3], value.shape[3], masking, is_causal, is_grouped)
 
+    @property
+    def title(self) -> str:
+        """As a recipe asks for it."""
+        return "sparse_attention" if self.mode == SPARSE else f"attention: {self.mode}"
+
 
 class AttentionKernel(ABC):
     name: str
@@ -77,7 +88,7 @@ class AttentionKernel(ABC):
         """Why this kernel cannot take the problem, or None if it can. The text follows the kernel's name."""
 
     @abstractmethod
-    def attend(self, operands: Operands, mode: str) -> Tensor:
+    def attend(self, operands: Operands, mode: Mode) -> Tensor:
         """[batch, tokens, heads, width], with any strides."""
 
     def release(self) -> list[str]:
@@ -102,15 +113,26 @@ def exact_attention(operands: Operands) -> Tensor:
     return out.transpose(1, 2)
 
 
+def reference_result(operands: Operands, mode: Mode) -> Tensor:
+    if isinstance(mode, str):
+        return reference_attention(*operands, mode)
+    query, key, value, mask, _, scale = operands
+    return block_sparse_attention(query, key, value, mask, scale, mode, reference_blocks)
+
+
 def fault(problem: AttentionProblem, kernel: AttentionKernel, queries: int = 150, keys: int = 200) -> str | None:
     """What is wrong with the kernel's results, or None. If `keys` leaves a tile part empty, so does the check."""
-    operands = awkward_operands(problem, 2 * TILE + queries % TILE, 2 * TILE + (7 if keys % TILE else 0))
+    is_ours = kernel.gives_reference
+    is_ragged = keys % TILE or problem.mode == SPARSE  # A sparse call's race serves both kinds of length.
+    operands = awkward_operands(problem, 2 * TILE + queries % TILE, 2 * TILE + (7 if is_ragged else 0))
+    mode: Mode = problem.mode
+    if is_ours and mode == SPARSE:
+        operands, mode = _sparse_call(problem)
     originals = [tensor.clone() for tensor in operands[:3]]
-    actual = kernel.attend(operands, problem.mode)
+    actual = kernel.attend(operands, mode)
     if not all(map(torch.equal, originals, operands[:3])):
         return "it changes its inputs"
-    is_ours = kernel.gives_reference
-    expected = reference_attention(*operands, problem.mode).float() if is_ours else exact_attention(_in_fp32(operands))
+    expected = reference_result(operands, mode).float() if is_ours else exact_attention(_in_fp32(operands))
     if actual.shape != expected.shape or actual.dtype != problem.dtype:
         return f"it returned {actual.dtype} {tuple(actual.shape)}"
     errors = (actual.float() - expected).norm(dim=-1) / expected.norm(dim=-1).clamp_min(1e-6)
@@ -144,6 +166,15 @@ def awkward_operands(problem: AttentionProblem, queries: int, keys: int) -> Oper
     operands.key[..., 0] += 300
     operands.value[:, 1] *= 8000
     return operands
+
+
+def _sparse_call(problem: AttentionProblem) -> tuple[Operands, Sparsity]:
+    """Eight blocks, after a prompt that a bias weighs and partly hides."""
+    tokens, prompt = 9 * TILE + 7, 40
+    operands = awkward_operands(replace(problem, masking=None), tokens, tokens)
+    bias = torch.zeros(1, 1, 1, tokens, dtype=problem.dtype, device=problem.device)
+    bias[..., : prompt // 2], bias[..., 0] = 2, -math.inf
+    return operands._replace(mask=bias), Sparsity(0.5, torch.arange(tokens, device="cpu")[None] >= prompt)
 
 
 def _mask(problem: AttentionProblem, queries: int, keys: int) -> Tensor | None:

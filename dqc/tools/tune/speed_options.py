@@ -78,7 +78,8 @@ class SpeedOptions:
 def _trials(speedup: Speedup, reference: ModelRun, plain: Recipe, steps: int) -> list[Any]:
     """Planning the first shows whether the model can take them."""
     sampling = reference.conditions.sampling
-    settings = list(speedup.trials(steps, sampling.new_scheduler(), sampling.arguments))
+    defaults = {name: argument.default for name, argument in sampling.pipeline.arguments.items()}
+    settings = list(speedup.trials(steps, sampling.new_scheduler(), defaults | dict(sampling.arguments)))
     for setting in settings[:1]:
         reference.draft_plan(plain.with_keys(**{speedup.key: setting}))
     return settings

@@ -13,6 +13,7 @@ from dqc.backends import attention
 from dqc.backends.attention import sparse
 from dqc.speedups import SPEEDUPS, sparse_calls
 from dqc.tools.demo import TOY_FLUX
+from tests.support.cli import dqc_command
 from tests.support.families import FAMILIES
 from tests.support.sparse import reference_always_wins
 
@@ -184,6 +185,13 @@ def test_a_warm_pipeline_with_a_step_cache_compiles_nothing_for_any_step_or_leng
     stats.forbid_recompiles = True
     torch.testing.assert_close([draw(max_sequence_length=16, **size) for size in sizes], expected)
     assert len(calls) == 2 * layers
+
+
+def test_the_command_line_takes_it_and_other_tools_layouts_refuse_it(tmp_path):
+    flags = "quantize", TOY_FLUX, "-m", "fp8", "--sparse-attention", "25%"
+    plan = json.loads(dqc_command(*flags, "--dry-run", "--json").stdout)
+    assert plan["sparse_attention"]["transformer"]["share"] == 0.25
+    assert "cannot hold sparse_attention" in dqc_command(*flags, "--format", "modelopt", "-o", tmp_path / "out").stderr
 
 
 def test_tune_is_offered_it_only_for_long_sequences():

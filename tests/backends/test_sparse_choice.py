@@ -8,6 +8,7 @@ from dqc.backends.attention import sparse, sparse_kernels
 from dqc.backends.attention.problem import SPARSE, AttentionProblem, Operands, exact_attention, fault, reference_result
 from dqc.kernels.sparse.attention import Sparsity
 from dqc.kernels.sparse.reference import reference_blocks
+from tests.support.simulated_card import simulated_card
 
 CPU = torch.device("cpu")
 
@@ -79,6 +80,19 @@ def test_a_server_that_forbids_stalls_starts_no_race(monkeypatch, caplog):
     assert result() == "sparse"
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert result(700) == "sparse"
+
+
+def test_on_a_card_it_races_against_quantized_attention_which_has_a_race_of_its_own(monkeypatch):
+    kernel = Planted("sound")
+    monkeypatch.setattr(kernel, "refusal", lambda problem: None)
+    query, key, value = torch.randn(3, 1, 2, 330, 16, dtype=torch.float16)
+    sparsity = Sparsity(0.25, torch.arange(330)[None] >= 5)
+    with simulated_card(), pytest.MonkeyPatch.context() as patches:
+        race(patches, kernel, seconds=[1, 0.5, 1])
+        on_card = [tensor.to("cuda") for tensor in (query, key, value)]
+        actual = sparse.sparse_attention(*on_card, None, False, 0.25, *sparsity, "int8").cpu()
+        assert sorted(problem.mode for problem, _ in attention._winners) == ["int8", SPARSE]
+    assert torch.equal(actual, reference_result(Operands(query, key, value, None, False, 0.25), sparsity))
 
 
 @pytest.mark.slow

@@ -45,7 +45,29 @@ def is_hinted_sensitive(model: nn.Module, layer_name: str) -> bool:
 
 def repeated_blocks(model: nn.Module) -> dict[str, nn.Module]:
     """The outermost blocks by name: those that the model declares, or else those that its lists hold."""
-    return dict(_declared(model, "", _hints(model, "_repeated_blocks"))) or dict(_discovered(model, ""))
+    declared = dict(_declared(model, "", _hints(model, "_repeated_blocks")))
+    if not declared:
+        return dict(_discovered(model, ""))
+    return declared | _overlooked(model, declared)
+
+
+def _overlooked(model: nn.Module, declared: dict[str, nn.Module]) -> dict[str, nn.Module]:
+    """The main blocks, where a setting gives them a class that the hint does not name, as HunyuanVideo I2V's does."""
+    declared_size = _size(declared.values())
+    if 2 * declared_size >= _size([model]):
+        return {}
+    known = {module for block in declared.values() for module in block.modules()}
+    others = {
+        name: block
+        for name, block in _discovered(model, "")
+        if known.isdisjoint(block.modules()) and any(map(_is_attention, block.modules()))
+    }
+    return others if _size(others.values()) > declared_size else {}
+
+
+def _size(modules: Iterable[nn.Module]) -> int:
+    """In layers, which quantizing does not change."""
+    return sum(isinstance(inner, WEIGHTED) for module in modules for inner in module.modules())
 
 
 def _hints(model: nn.Module, attribute: str) -> list[str]:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from dqc.backends.hardware import best_device
 from dqc.checkpoint.foreign import comfy_models
-from dqc.checkpoint.foreign.export_comfyui import ComfyUI, is_text_encoder, require_known
+from dqc.checkpoint.foreign.export_comfyui import ComfyUI, is_text_encoder, is_written_pruned, require_known
 from dqc.checkpoint.lora import parse_loras
 from dqc.checkpoint.maker_names import family_of
 from dqc.checkpoint.new_checkpoint import new_checkpoint
@@ -134,9 +134,8 @@ def _file(load_plan: LoadPlan, components: list[str], tokenizer: dict[str, Tenso
 
 
 def _to_prune(load_plan: LoadPlan) -> list[str]:
-    return [
-        name for name in _contents(load_plan) if load_plan.source.models[name].model_class.__name__ == comfy_models.H3
-    ]
+    models = {name: load_plan.stream(name).model for name in _contents(load_plan)}
+    return [name for name, model in models.items() if is_written_pruned(load_plan.recipe, name, model)]
 
 
 def _plan(load_plan: LoadPlan, pruned: dict[str, nn.Module]) -> Plan:

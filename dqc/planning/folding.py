@@ -29,7 +29,7 @@ def draft_folds(
     drafts = {}
     for component, decisions in selection.items():
         model, part = models[component], recipe.components.get(component, recipe)
-        is_asked_for = recipe.fold_modulation and part.fold_modulation and part.method != "none"
+        is_asked_for = recipe.folds(component) and part.method != "none"
         if is_asked_for and is_denoiser(component, model) and not fold_of(model):
             overrides = Patterns(part.overrides)
             overridden = {name for name in decisions if overrides.matching(component, name)}

@@ -237,6 +237,10 @@ class Recipe(Setting):
         given = self.model_extra or {}
         return {key: speedup.parse(given[key]) for key, speedup in SPEEDUPS.items() if key in given}
 
+    def folds(self, component: str) -> bool:
+        """Whether that component's modulation may be folded."""
+        return self.fold_modulation and self.components.get(component, self).fold_modulation
+
     def with_keys(self, **keys: Any) -> Recipe:
         return Recipe.of(self.to_dict() | keys)
 

@@ -158,6 +158,17 @@ def test_h3_is_pruned_with_its_loras_merged_and_can_be_written_again(tmp_path):
 
 
 @pytest.mark.slow
+def test_h3_keeps_its_time_embedder_if_the_recipe_folds_nothing(tmp_path):
+    folder = saved_for_export(whole := build("MiniMax-H3"), tmp_path / "h3")
+    export(folder, {"method": "fp8", "fold_modulation": False}, file := tmp_path / "h3.safetensors")
+    state = load_file(file)
+    assert "adaln_t_table" not in state
+    assert state["blocks.0.adaln_proj.linear.weight"].dtype == torch.float8_e4m3fn
+    for ours, expected in zip(modulation(dqc.load(file, config=folder)), modulation(whole), strict=True):
+        assert relative_error(ours, expected) < ERRORS["fp8"]
+
+
+@pytest.mark.slow
 def test_a_pruned_file_is_quantized_for_comfyui(tmp_path):
     folder, options = (
         saved_for_export(whole := build("MiniMax-H3"), tmp_path / "h3"),

@@ -164,6 +164,14 @@ def test_a_denoiser_computes_what_it_does_in_diffusers(family, method, tmp_path,
         assert relative_error(theirs, case.ours(dqc.load(file, config=folder), folder)) < 1e-4
 
 
+def test_an_h3_that_is_not_pruned_runs_too(tmp_path):
+    case = H3()
+    folder = saved_for_export(case.build(), tmp_path / "model")
+    file = exported(folder, {"method": "fp8", "fold_modulation": False}, tmp_path / "model.safetensors")
+    theirs = comfyui.run_denoiser(comfyui.open_denoiser(file, case.sizes), case.theirs)
+    assert relative_error(theirs, case.ours(dqc.load(file, config=folder), folder)) < 1e-4
+
+
 # ComfyUI's class for each.
 MODELS = {
     "T5EncoderModel": "t5.T5",

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from dqc.checkpoint.foreign.comfy_grouped import GROUP, METHOD_BITS, grouped_pieces, in_comfyuis_format
-from dqc.checkpoint.foreign.comfy_models import DENOISERS, TEXT_ENCODERS, is_pruned_away
+from dqc.checkpoint.foreign.comfy_models import DENOISERS, H3, TEXT_ENCODERS, is_pruned_away
 from dqc.checkpoint.foreign.export import Inputs, LayerKind, Layout, Specs
 from dqc.checkpoint.foreign.swizzle import swap_nibbles, swizzle
 from dqc.checkpoint.maker_names import maker_tensors
@@ -21,6 +21,8 @@ from dqc.checkpoint.tensor_files import Piece
 from dqc.errors import DqcError
 from dqc.models.classes import library_of
 from dqc.models.roles import Role
+from dqc.models.time_table import has_time_table
+from dqc.planning.recipe import Recipe
 from dqc.planning.selection import Decision, Selection
 from dqc.quant_methods import QuantSpec, spec_for
 from dqc.quant_methods.rotation import group_for
@@ -54,7 +56,15 @@ class ComfyUI(Layout):
         *(LayerKind(method, rotated=True) for method in METHOD_BITS),
     )
 
+    def __init__(self, recipe: Recipe) -> None:
+        super().__init__(recipe)
+        self._recipe = recipe
+
     def amend(self, selection: Selection, models: Mapping[str, nn.Module]) -> Selection:
+        selection = dict(selection)
+        for component, decisions in selection.items():
+            if is_written_pruned(self._recipe, component, model := models[component]):
+                selection[component] = _without_pruned_layers(model, decisions)
         amended = super().amend(selection, models)
         return {component: {name: _stored(d) for name, d in amended[component].items()} for component in amended}
 
@@ -69,8 +79,6 @@ class ComfyUI(Layout):
     def _why_unquantized(self, model: nn.Module, name: str, decision: Decision) -> str | None:
         spec = decision.spec
         assert spec is not None
-        if is_pruned_away(model, name):
-            return "ComfyUI's pruned file has a table of the time"
         if name == "lm_head":
             return "ComfyUI renames its weight, and would lose its scales"
         is_packed = spec.weights.block_columns or spec.method in METHOD_BITS
@@ -106,6 +114,17 @@ class ComfyUI(Layout):
 
 def is_text_encoder(model_class: type) -> bool:
     return library_of(model_class) == "transformers"
+
+
+def is_written_pruned(recipe: Recipe, component: str, model: nn.Module) -> bool:
+    """Pruning is ComfyUI's way to fold the modulation."""
+    return type(model).__name__ == H3 and (recipe.folds(component) or has_time_table(model))
+
+
+def _without_pruned_layers(model: nn.Module, decisions: dict[str, Decision]) -> dict[str, Decision]:
+    why = "ComfyUI's pruned file has a table of the time"
+    pruned = [name for name, decision in decisions.items() if decision.spec and is_pruned_away(model, name)]
+    return decisions | {name: replace(decisions[name], spec=None, why=why) for name in pruned}
 
 
 def require_known(component: str, model_class: type) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dqc.backends.attention import empty_output
+from dqc.backends.attention import TORCH, empty_output
 from dqc.backends.attention.sparse import LEAST_TOKENS, sparse_attention
 from dqc.errors import warn_once
 from dqc.kernels.operator import operator
@@ -39,13 +39,14 @@ _thread = _ThisThread()
 
 @operator(empty_output, torch.Tag.cudagraph_unsafe)
 def attention_of_this_call(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float, mode: str
-) -> Tensor:
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, is_causal: bool, scale: float,
+    mode: str, host: str = TORCH,
+) -> Tensor:  # fmt: skip
     if (call := _thread.call) is None:
         warn_once("sparse_attention skips nothing outside a call of the denoiser. Call the model, not its `forward`.")
         call = _Call(1.0, None)
     call.most_tokens = max(call.most_tokens, query.shape[2])
-    return sparse_attention(query, key, value, mask, is_causal, scale, call.share, call.is_picture, mode)
+    return sparse_attention(query, key, value, mask, is_causal, scale, call.share, call.is_picture, mode, host)
 
 
 class CallReader:

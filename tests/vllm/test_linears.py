@@ -77,9 +77,8 @@ def test_codes_are_never_taken_for_weights(keys):
         ({}, "needs a recipe"),
         ({"recipe": "int8", "activations": "fp8"}, "cannot take fp8"),
         ({"recipe": "mxfp4", "gptq": True}, "cannot calibrate"),
-        ({"recipe": "mxfp4", "wide_steps": [0]}, "wide_steps"),
-        ({"recipe": "fp8", "sparse_attention": 0.25}, "sparse_attention in diffusers"),
-        ({"recipe": "fp8", "components": {"vae": "fp8"}}, "serve its checkpoint"),
+        ({"recipe": "fp8", "components": {"vae": {"method": "int8", "gptq": True}}}, "cannot calibrate"),
+        ({"recipe": "fp8", "components": {"text_encoder": "fp8"}}, "serve its checkpoint"),
         ({"recipe": "fp8", "backend": "cutlass"}, "vllm_cutlass"),
         ({"quant_method": "dqc", "format_version": 3}, "Upgrade dqc"),
     ],
@@ -87,6 +86,14 @@ def test_codes_are_never_taken_for_weights(keys):
 def test_what_cannot_work_is_refused_as_the_config_is_built(keys, message):
     with pytest.raises(dqc.DqcError, match=message):
         config_of(**keys)
+
+
+@pytest.mark.parametrize("keys", [{"wide_steps": [0]}, {"sparse_attention": 0.25}, {"components": {"vae": "int8"}}])
+def test_a_language_model_refuses_what_needs_a_pipeline(keys, monkeypatch):
+    config = config_of(recipe="int8", **keys)
+    monkeypatch.setattr(config, "is_loader_extended", True)
+    with pytest.raises(dqc.DqcError, match=f"{next(iter(keys))} is for vLLM-Omni's diffusion pipelines"):
+        config.maybe_update_config("a language model")
 
 
 @pytest.mark.parametrize("name", ["int8", "fp8", "fp8-tensor"])

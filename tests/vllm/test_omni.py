@@ -69,7 +69,7 @@ def assert_alike(theirs, ours, blocks):
 
 @pytest.mark.parametrize("recipe", ["int8", "mxfp8", {"method": "mxfp4", "overrides": {"*.proj_out": "fp8"}}], ids=str)
 def test_a_block_quantized_as_it_loads_matches_diffusers(recipe):
-    # Omni gives a recipe no say over the modulation.
+    # Outside its loader, Omni gives a recipe no say over the modulation.
     keys = {"ignore": ["*.norm.linear"]}
     ours = dqc.load(TOY_FLUX, dqc.Recipe.of(recipe).to_dict() | keys, dtype="float32").transformer
     assert_alike(loaded(TOY_FLUX, {"method": "dqc", "recipe": recipe}), ours, ["single_transformer_blocks.1"])

@@ -19,7 +19,7 @@ def layer(monkeypatch):
     from vllm_omni.diffusion.attention import layer as omni
     from vllm_omni.diffusion.attention.backends.sdpa import SDPABackend, SDPAImpl
 
-    from dqc.integrations.vllm import omni as dqc_omni
+    from dqc.integrations.vllm import attention as dqc_omni
 
     class Flash(SDPAImpl):
         def forward(self, query, key, value, attn_metadata=None):
@@ -48,7 +48,7 @@ def test_omnis_default_kernel_is_the_one_that_a_quantized_layer_races(layer, mon
         assert HOSTS[host].label == "vLLM-Omni's FLASH_ATTN (exact)"
         torch.testing.assert_close(HOSTS[host].attend(operands, mode), exact_attention(operands))
 
-    monkeypatch.setattr("dqc.integrations.vllm.omni.quantized_attention", run_the_host)
+    monkeypatch.setattr("dqc.integrations.vllm.attention.quantized_attention", run_the_host)
     layer.backend.mode, mask = "int8", (torch.arange(9) < 7)[None]
     layer.backend.forward(*torch.randn(3, 1, 9, 2, 32, dtype=torch.bfloat16), SimpleNamespace(attn_mask=mask))
     (metadata,) = layer.calls
@@ -56,7 +56,7 @@ def test_omnis_default_kernel_is_the_one_that_a_quantized_layer_races(layer, mon
 
 
 def test_ring_parallelism_is_refused():
-    from dqc.integrations.vllm.omni import select_backend
+    from dqc.integrations.vllm.attention import select_backend
 
     with pytest.raises(dqc.DqcError, match="--ulysses-degree"):
         select_backend(SimpleNamespace(parallel_config=SimpleNamespace(ring_degree=2)))

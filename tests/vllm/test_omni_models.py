@@ -1,21 +1,23 @@
 """Omni's Qwen-Image, Z-Image and Wan at a small size: its own loader on dqc's checkpoints, then a forward pass."""
 
 import json
-from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
+from diffusers import AutoencoderKL
 from torch import nn
 
 import dqc
 import tests.support.vllm_on_cpu  # noqa: F401
 from dqc.integrations.vllm import register_with_omni
+from dqc.loading.file_to_file import quantize_files
+from dqc.tools.demo import TOY_FLUX
 from tests.support.families import FAMILIES
 from tests.support.folding import foldable, folded_rows
 from tests.support.models import relative_error
-from tests.support.omni_cpu.omni_cpu_kernels import supply_cpu_kernels
+from tests.support.omni_pipelines import in_a_worker, loader_for
 
 pytestmark = pytest.mark.usefixtures("omni")
 MODULES = {
@@ -33,13 +35,6 @@ def options_for(folder, quantization=None, **keys):
     return OmniDiffusionConfig(
         model=str(folder), dtype=torch.float32, tf_model_config=config, quantization_config=quantization, **keys
     )
-
-
-def loader_for(options):
-    from vllm.config import LoadConfig
-    from vllm_omni.diffusion.model_loader.diffusers_loader import DiffusersPipelineLoader
-
-    return DiffusersPipelineLoader(LoadConfig(), options)
 
 
 class Pipeline(nn.Module):
@@ -61,16 +56,6 @@ class Pipeline(nn.Module):
         from vllm.model_executor.models.utils import AutoWeightsLoader
 
         return AutoWeightsLoader(self).load_weights(weights)
-
-
-@contextmanager
-def in_a_worker(options):
-    from vllm_omni.diffusion.config import set_current_diffusion_config
-    from vllm_omni.diffusion.forward_context import set_forward_context
-
-    supply_cpu_kernels()
-    with set_current_diffusion_config(options), set_forward_context(omni_diffusion_config=options):
-        yield
 
 
 def omnis_output(name, options):
@@ -144,6 +129,24 @@ def test_attention_is_quantized_in_the_same_layers(tmp_path, is_stored):
     expected = FAMILIES["Wan 2.1"].run(model)
     # Omni's Wan differs from diffusers' by 0.02% as it is, which tips some roundings. Exact attention would score 1.
     assert relative_error(omnis_output("Wan 2.1", options), expected) < 0.6 * relative_error(expected, exact)
+
+
+def test_a_decoder_that_goes_through_omnis_loader_stays_quantized(tmp_path):
+    """Z-Image's pipeline loads its autoencoder so, and cannot be built small."""
+    FAMILIES["Z-Image"].build().save_pretrained(tmp_path / "denoiser")
+    quantize_files(TOY_FLUX / "vae", dqc.Recipe.of("int8"), tmp_path / "vae")
+    loader = loader_for(options := options_for(tmp_path / "denoiser"))
+
+    def build(*unused, **keys):
+        pipeline = Pipeline("Z-Image", options, loader.ComponentSource)
+        pipeline.vae = AutoencoderKL.from_config(AutoencoderKL.load_config(tmp_path / "vae"))
+        pipeline.weights_sources.append(loader.ComponentSource(str(tmp_path), "vae", None, "vae."))
+        return pipeline
+
+    loader._init_from_load_format, latents = build, torch.randn(1, 8, 4, 4)
+    with in_a_worker(options), torch.no_grad():
+        expected = dqc.load(tmp_path / "vae", dtype="float32").decode(latents).sample
+        assert torch.equal(loader.load_model("cpu").vae.decode(latents).sample, expected)
 
 
 def test_a_misspelt_pattern_is_refused_and_one_for_a_layer_that_omni_keeps_is_not(tmp_path):

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from itertools import chain, product
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
 from dqc.errors import DqcError
 from dqc.integrations.servers import require_alike, require_servable
 from dqc.integrations.vllm.linear import DqcLinearMethod, PlainLinearMethod
-from dqc.models import structure
+from dqc.models.components import Kind, kind_by_name
 from dqc.models.patterns import Patterns
 from dqc.planning.recipe import Recipe, RecipeLike
 from dqc.planning.selection import decide_unseen, require_matches
@@ -34,8 +34,10 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
     is_checkpoint_dqc_serialized = False
     # Whether `omni.extend_loader` has run in this process.
     is_loader_extended = False
+    # Whether that loader has taken this config, and so applies what lies beyond the linear layers.
+    has_pipeline = False
 
-    def __new__(cls, *recipe: Any, **keys: Any) -> DqcQuantizationConfig:
+    def __new__(cls, *recipe: Any, **keys: Any) -> Self:
         return super().__new__(StoredConfig if "format_version" in keys else cls)
 
     def __init__(self, recipe: RecipeLike | None = None, backend: str | None = None, **keys: Any) -> None:
@@ -50,9 +52,7 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         self.pin = parse_pin(backend)
         # Of the layers that the server has asked about.
         self._offered: set[str] = set()
-        require_servable(self.recipe)
-        _refuse_what_needs_steps(bool(self.recipe.wide_steps), self.recipe.speedups)
-        self.has_attention = self.recipe.attention != "none"
+        _require_servable(self.recipe)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> DqcQuantizationConfig:
@@ -81,6 +81,14 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
                 "dqc's plugin for vLLM-Omni's loader is not active. Install dqc again, beside vLLM-Omni 0.32, and if "
                 "you set VLLM_PLUGINS, list dqc in it."
             )
+        if (keys := self.pipeline_keys) and not self.has_pipeline:
+            raise DqcError(f"{keys[0]} is for vLLM-Omni's diffusion pipelines, and this model is none. Remove it.")
+
+    @property
+    def pipeline_keys(self) -> list[str]:
+        """The recipe's that a linear layer cannot carry out by itself."""
+        settings = self.recipe.speedups | {"wide_steps": self.recipe.wide_steps, "components": self.recipe.components}
+        return [key for key, setting in settings.items() if setting]
 
     def get_quant_method(self, layer: nn.Module, prefix: str) -> Any:
         if not isinstance(layer, LinearBase):
@@ -94,20 +102,49 @@ class DqcQuantizationConfig(VllmQuantizationConfig):
         is_stored = isinstance(self, StoredConfig)
         return DqcLinearMethod(prefix, list(chain(*names)), list(filter(None, specs)), is_stored, self.pin)
 
-    def attention_of(self, name: str) -> str:
-        self._offered.add(name)
-        is_ignored = Patterns(self.recipe.ignore).matching("transformer", name)
-        return "none" if is_ignored or not structure.NUMBERED_BLOCK.search(name) else self.recipe.attention
-
     def _spec_of(self, spellings: list[str]) -> QuantSpec | None:
         self._offered.add(spellings[0])
         return decide_unseen(self.recipe, spellings[0]).spec
 
-    def check_patterns(self, tensor_names: Iterable[str]) -> None:
+    def require_weights_kept(self) -> None:
+        """Of a model that is a dqc checkpoint."""
+        if self.recipe.spec or self.recipe.overrides:
+            raise DqcError(
+                "dqc has quantized this model already. Leave --diffusion-quantization-config out, or give it a recipe "
+                "with the method none and only speed-ups."
+            )
+
+    def check_patterns(
+        self, tensor_names: Iterable[str], denoisers: Mapping[str, nn.Module], others: Mapping[str, nn.Module]
+    ) -> None:
         """Against the checkpoint's layers too, since the server does not offer all of them."""
-        layers = self._offered | {name.removesuffix(".weight") for name in tensor_names}
-        patterns = *(self.recipe.include or ()), *self.recipe.ignore, *self.recipe.overrides
+        stored = self._offered | {name.removesuffix(".weight") for name in tensor_names}
+        layers = stored | {name for model in denoisers.values() for name, _ in model.named_modules()}
+        patterns = *(self.recipe.include or ()), *self.recipe.overrides
         require_matches(patterns, {"transformer": layers})
+        listed = {component: dict(model.named_modules()) for component, model in others.items()}
+        require_matches(self.recipe.ignore, {"transformer": layers, **listed})
+        matcher = Patterns((*patterns, *self.recipe.ignore))
+        for component, name in product(denoisers, sorted(self._offered)):
+            if uneven := {*matcher.matching(component, name)} ^ {*matcher.matching("transformer", name)}:
+                raise DqcError(
+                    f"The pattern {min(uneven)!r} tells the denoisers apart, which the server cannot. "
+                    "Run `dqc quantize` with this recipe, and serve its checkpoint."
+                )
+
+
+class DenoisersConfig(DqcQuantizationConfig):
+    """A recipe for a whole pipeline. As in `dqc.load`, its method is for the denoisers alone."""
+
+    @classmethod
+    def of(cls, config: DqcQuantizationConfig) -> DenoisersConfig:
+        narrowed = cls(config.recipe)
+        narrowed.pin = config.pin
+        return narrowed
+
+    def _spec_of(self, spellings: list[str]) -> QuantSpec | None:
+        is_of_text = kind_by_name(spellings[0].partition(".")[0]) is Kind.TEXT_ENCODER
+        return None if is_of_text else super()._spec_of(spellings)
 
 
 class StoredConfig(DqcQuantizationConfig):
@@ -115,32 +152,21 @@ class StoredConfig(DqcQuantizationConfig):
     is_checkpoint_quantized = True
 
     def __init__(self, backend: str | None = None, **keys: Any) -> None:
-        VllmQuantizationConfig.__init__(self)
+        super().__init__("none", backend)
         stored = QuantizationConfig.parse(keys | {"quant_method": "dqc"}, Path("config.json"))  # Omni takes it out.
-        self.layers, self.attention, self.pin = stored.layers, stored.speedups.get("attention", {}), parse_pin(backend)
-        self.has_attention = bool(self.attention)
-        _refuse_what_needs_steps(any(spec.wide_steps for spec in self.layers.values()), stored.speedups)
-
-    def attention_of(self, name: str) -> str:
-        return self.attention.get(name, "none")
+        self.layers, self.speedups = stored.layers, stored.speedups
 
     def _spec_of(self, spellings: Iterable[str]) -> QuantSpec | None:
         return next((self.layers[name] for name in spellings if name in self.layers), None)
 
-    def check_patterns(self, tensor_names: Iterable[str]) -> None:
-        """A checkpoint has no patterns."""
 
-
-# Omni offers FLUX's dual-stream blocks only to this class, whose checkpoints hold them quantized, as ours do.
+# Omni offers FLUX's dual-stream blocks, and the modulation, only to this class. dqc quantizes those too.
+INCConfig.register(DenoisersConfig)
 INCConfig.register(StoredConfig)
 
 
-def _refuse_what_needs_steps(has_wide_steps: bool, speedups: Mapping[str, Any]) -> None:
-    if has_wide_steps:
-        raise DqcError("wide_steps follows a diffusers pipeline's scheduler, which this server lacks. Remove it.")
-    for key, setting in speedups.items():
-        if setting and key != "attention":
-            raise DqcError(
-                f"dqc runs {key} in diffusers, and not in vLLM-Omni. Remove it. To skip steps, use Omni's own "
-                "--cache-backend."
-            )
+def _require_servable(recipe: Recipe) -> None:
+    """Omni builds its autoencoders as diffusers does, so of all components dqc can quantize those alone."""
+    others = {name: part for name, part in recipe.components.items() if kind_by_name(name) is not Kind.AUTOENCODER}
+    for part in (recipe.model_copy(update={"components": others}), *recipe.components.values()):
+        require_servable(part)

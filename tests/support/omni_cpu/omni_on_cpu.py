@@ -1,5 +1,7 @@
 """Plugins with which vLLM-Omni's whole server runs on a CPU. Put this folder on PYTHONPATH."""
 
+import os
+
 
 def platform_name():
     return "omni_cpu_platform.Platform"
@@ -15,3 +17,20 @@ def keep_small_and_local():
         engine, **keys | {"height": 64, "width": 64}
     )
     data.is_port_available = lambda port: True
+    if os.environ.get("OMNI_ON_CPU_SHORT_SPARSE"):
+        note_short_sparse_calls()
+
+
+def note_short_sparse_calls():
+    import pytest
+
+    from dqc.backends.attention.sparse_kernels import SparseReference
+    from dqc.errors import warn_once
+    from tests.support.omni_pipelines import short_attention_is_sparse
+
+    def noting(kernel, operands, sparsity):
+        warn_once(f"Process {os.getpid()} attends sparsely over {sparsity.is_picture.sum()} tokens")
+        return attend(kernel, operands, sparsity)
+
+    short_attention_is_sparse(pytest.MonkeyPatch())
+    attend, SparseReference.attend = SparseReference.attend, noting

@@ -30,6 +30,18 @@ with suppress(OSError):  # Windows allows links only in developer mode.
     Path(_cache.name, "kernels").symlink_to(_kernels)
 
 
+class _RootIsNoPackage:
+    """Its __init__.py is for ComfyUI. pytest would import that under the checkout's name, whatever that is."""
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collect_directory(self, path, parent):
+        return pytest.Dir.from_parent(parent, path=path) if path == parent.config.rootpath else None
+
+
+def pytest_configure(config):
+    config.pluginmanager.register(_RootIsNoPackage())  # This file's own hooks reach only what is inside tests/.
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _cheap_garbage_collection():
     """dqc collects between models, and each pass would walk the millions of objects that the imports made."""

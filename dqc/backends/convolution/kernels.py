@@ -15,6 +15,8 @@ from dqc.kernels.cpu import convolution, library
 
 # A pixel must fit a program's registers. No tap's sum can then overflow 32 bits, either.
 MOST_CHANNELS = 8192
+# The Triton kernel keeps a bit for each.
+MOST_FRAME_TAPS = 63
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -69,6 +71,8 @@ class Triton(ConvolutionKernel):
         return f"{self.family} convolution in tiles of {self.pixels}×{self.channels}"
 
     def refusal(self, problem: ConvolutionProblem) -> str | None:
+        if problem.taps[1] * problem.taps[2] > MOST_FRAME_TAPS:
+            return f"needs at most {MOST_FRAME_TAPS} taps in a frame"
         return triton_refusal(problem.device, (8, 0)) or _layer_refusal(problem)
 
     def convolve(self, operands: Operands) -> Tensor:

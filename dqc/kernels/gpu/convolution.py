@@ -18,7 +18,7 @@ from dqc.quant_methods.scales import fp32_scale_range
 # A quantizing program takes as many pixels as have this many values.
 TILE_VALUES = 2048
 # A sum that starts at these bits reads, as a float, as 1.5 × 2^23 more than it is, while it stays below 2^22.
-# That saves converting it, which a card does at an eighth of the rate at which it adds.
+# That saves converting it, which a GeForce does at an eighth of the rate at which it adds.
 FLOAT_BITS, FLOAT_OFFSET = tl.constexpr(0x4B400000), tl.constexpr(1.5 * 2**23)
 SIZES = ["frames", "height", "width", "out_frames", "out_height", "out_width", "front", "top", "left"]
 
@@ -58,16 +58,26 @@ def _convolve(
     """A program makes ROWS pixels × CHANNELS of one frame, in one phase. Neighbours read the same pixels."""
     ACROSS: tl.constexpr = (OUT + CHANNELS - 1) // CHANNELS
     STEPS: tl.constexpr = (IN + STEP - 1) // STEP
+    # With one product in a loop, Triton carries its operands between steps byte by byte: 280 instructions on sm89.
+    PART: tl.constexpr = STEP // 2 if STEP > 32 else STEP
     FRAME_TAPS: tl.constexpr = TAPS[1] * TAPS[2]
     DEPTH: tl.constexpr = TAPS[0] * FRAME_TAPS * IN
     tile, picture = tl.program_id(0), tl.program_id(1)
     n, phase = tile % ACROSS * CHANNELS + tl.arange(0, CHANNELS), tile // ACROSS % (ZOOM * ZOOM)
     m = tile // (ACROSS * ZOOM * ZOOM) * ROWS + tl.arange(0, ROWS)
-    out_y, out_x, k = m // out_width, m % out_width, tl.arange(0, STEP)
+    out_y, out_x, k = m // out_width, m % out_width, tl.arange(0, PART)
     first_z = picture % out_frames * STRIDE[0] - front
     first_y, first_x = out_y * STRIDE[1] - top + phase // ZOOM, out_x * STRIDE[2] - left + phase % ZOOM
     # Channels past the edge wrap around, and are dropped at the store.
-    right = weight + ((n % OUT) * (ZOOM * ZOOM) + phase)[None, :] * DEPTH + k[:, None]  # [STEP, CHANNELS]
+    right = weight + ((n % OUT) * (ZOOM * ZOOM) + phase)[None, :] * DEPTH + k[:, None]  # [PART, CHANNELS]
+
+    # A bit for each tap of a frame says whether it is within the picture, so that a step has little to work out.
+    taps_inside = tl.zeros((ROWS,), tl.int32 if FRAME_TAPS < 32 else tl.int64)
+    for bit in tl.static_range(FRAME_TAPS):
+        y, x = first_y + bit // TAPS[2] * DILATION[1], first_x + bit % TAPS[2] * DILATION[2]
+        taps_inside |= ((y >= 0) & (y < height) & (x >= 0) & (x < width)).to(taps_inside.dtype) << bit
+    corner = ((picture // out_frames * frames + first_z).to(tl.int64) * height + first_y) * width + first_x
+    left_codes, left_scales = codes + corner[:, None] * IN + k[None, :], pixel_scales + corner  # [ROWS, PART], [ROWS]
 
     # Frames of padding are skipped. They are two thirds of the work for a causal layer's first frame.
     first_tap = tl.cdiv(tl.maximum(-first_z, 0), DILATION[0])
@@ -75,19 +85,20 @@ def _convolve(
     totals = tl.zeros((ROWS, CHANNELS), tl.float32)
     for step in range(first_tap * FRAME_TAPS * STEPS, last_tap * FRAME_TAPS * STEPS):
         tap, start = step // STEPS, step % STEPS * STEP
-        z = picture // out_frames * frames + first_z + tap // FRAME_TAPS * DILATION[0]
-        y, x = first_y + tap // TAPS[2] % TAPS[1] * DILATION[1], first_x + tap % TAPS[2] * DILATION[2]
-        inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-        # Padding reads the frame's first pixel under a scale of 0, so that its loads need no mask.
-        pixel = z.to(tl.int64) * height * width + tl.where(inside, y * width + x, 0)
-        left_codes = codes + pixel[:, None] * IN + (start + k)[None, :]  # [ROWS, STEP]
-        if IN % STEP == 0:
-            a, b = tl.load(left_codes), tl.load(right + (tap * IN + start))
-        else:
-            a = tl.load(left_codes, k[None, :] < IN - start, 0)
-            b = tl.load(right + (tap * IN + start), k[:, None] < IN - start, 0)
-        sums = numbers.dot(a, b, tl.full((ROWS, CHANNELS), FLOAT_BITS, tl.int32))
-        scale = tl.load(pixel_scales + pixel, inside, 0)
+        rows_down = tap // FRAME_TAPS * DILATION[0] * height + tap // TAPS[2] % TAPS[1] * DILATION[1]
+        shift = rows_down.to(tl.int64) * width + tap % TAPS[2] * DILATION[2]
+        inside = (taps_inside >> tap % FRAME_TAPS & 1) != 0
+        sums = tl.full((ROWS, CHANNELS), FLOAT_BITS, tl.int32)
+        for part in tl.static_range(STEP // PART):
+            first = start + part * PART
+            if IN % STEP == 0:
+                a = tl.load(left_codes + (shift * IN + first), inside[:, None], 0)
+                b = tl.load(right + (tap * IN + first))
+            else:
+                a = tl.load(left_codes + (shift * IN + first), inside[:, None] & (k[None, :] < IN - first), 0)
+                b = tl.load(right + (tap * IN + first), k[:, None] < IN - first, 0)
+            sums = numbers.dot(a, b, sums)
+        scale = tl.load(left_scales + shift, inside, 0)
         totals += (sums.to(tl.float32, bitcast=True) - FLOAT_OFFSET) * scale[:, None]
 
     totals *= tl.load(channel_scales + n % OUT)[None, :]

@@ -115,7 +115,7 @@ def test_fit_quantizes_a_large_vae_only_to_make_room_and_counts_it_as_the_plan_d
         (None, 20, 3, "int8"),
         pytest.param(None, 75, 3, "fused convolutions", marks=pytest.mark.sweep),
         pytest.param("none", 20, 3, "fused convolutions", marks=pytest.mark.sweep),
-        (None, 20, 0.01, None),
+        pytest.param(None, 20, 0.01, None, marks=pytest.mark.sweep),
         pytest.param({"method": "none", "components": {"vae": "none"}}, 20, 3, None, marks=pytest.mark.sweep),
     ],
 )

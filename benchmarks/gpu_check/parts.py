@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.gpu_check import kernels
+from benchmarks.gpu_check import decoder, kernels
 from benchmarks.gpu_check.results import Row, send
 from benchmarks.gpu_check.runner import NO_GPU
 from benchmarks.gpu_check.sparse import sparse_attentions
@@ -46,6 +46,9 @@ def rows_of(part: str, toy: bool, folder: Path) -> Iterator[Row]:
     elif part == "sparse":
         yield from sparse_attentions(toy)
         yield from StepTimer(toy, folder, VIDEO_BLOCKS, "wan").ours({"method": "fp8", "sparse_attention": 0.25}, VIDEO)
+    elif part == "decoder":
+        yield from decoder.decodes(toy)
+        yield from decoder.layers(toy)
     elif part == "more":
         timer = StepTimer(toy, folder)
         yield from timer.unquantized()

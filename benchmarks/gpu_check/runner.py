@@ -21,6 +21,7 @@ GPU_TESTS = (
     "tests/kernels/test_triton.py",
     "tests/kernels/test_quantizer.py",
     "tests/kernels/test_attention.py",
+    "tests/kernels/test_convolution.py",
     "tests/kernels/test_fusion.py",
 )
 # Each takes a CUDA context of its own, of about half a gigabyte.

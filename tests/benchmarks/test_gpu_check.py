@@ -93,6 +93,12 @@ def test_the_other_parts_run_at_toy_size(part, tmp_path, monkeypatch):
     assert 0 < rows[-1]["error %"] < 5
 
 
+def test_the_decoder_part_runs_at_toy_size(tmp_path):
+    whole, *layers = parts.rows_of("decoder", True, tmp_path)
+    assert 0 < whole["error"] < 0.05
+    assert {row["failure"] for row in layers} == {None}
+
+
 def test_the_sparse_part_runs_at_toy_size(tmp_path, monkeypatch):
     monkeypatch.setattr("dqc.compile_blocks", lambda model, **options: None)
     monkeypatch.setattr("benchmarks.gpu_check.steps.ROUNDS", 1)

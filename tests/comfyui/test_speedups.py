@@ -5,7 +5,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from dqc.speedups.takeover import taken_attentions
 
 import dqc
 from dqc.errors import DqcError
@@ -13,6 +12,7 @@ from dqc.integrations.comfyui.steps import LINEAR_SAMPLERS, SamplerRun
 from dqc.io.documents import yaml_text
 from dqc.loading.file_to_file import quantize_files
 from dqc.speedups import SPEEDUPS
+from dqc.speedups.takeover import taken_attentions
 from tests.support import comfyui
 from tests.support.comfyui_nodes import (
     FAMILIES,

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 import diffusers
 import pytest
 import torch
-from dqc.models.sampler import Sampler
 from safetensors.torch import load_file
 from torch import nn
 
@@ -21,6 +20,7 @@ from dqc.integrations.comfyui.patches import Patch, joined_factors
 from dqc.integrations.comfyui.steps import SamplerRun
 from dqc.integrations.comfyui.typed import typed_recipe
 from dqc.models.classes import build_on_meta
+from dqc.models.sampler import Sampler
 from tests.support.comfyui_nodes import FAMILIES, write_original
 
 CPU = torch.device("cpu")

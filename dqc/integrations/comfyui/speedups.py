@@ -8,9 +8,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import diffusers
-from dqc.models.tokens import EVERY_TOKEN
-from dqc.speedups.sparse_calls import CallReader
-from dqc.speedups.takeover import require_unwrapped, set_attention
 from torch import Tensor, nn
 
 import comfy.ldm.modules.attention
@@ -23,10 +20,13 @@ from dqc.integrations.comfyui.steps import SamplerRun
 from dqc.integrations.comfyui.tokens import LAYOUTS
 from dqc.models import classes
 from dqc.models.request import current_request
+from dqc.models.tokens import EVERY_TOKEN
 from dqc.models.tuned_for import warn_of_departures
 from dqc.planning.recipe import Recipe
 from dqc.planning.selection import choose_speedups
 from dqc.speedups import SPEEDUPS, States
+from dqc.speedups.sparse_calls import CallReader
+from dqc.speedups.takeover import require_unwrapped, set_attention
 
 KEY = "dqc"
 OVERRIDE = "optimized_attention_override"

@@ -8,11 +8,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from dqc.models.sampler import Sampler
 from torch import Tensor
 
 from dqc.errors import DqcError
 from dqc.models.request import Request, Step
+from dqc.models.sampler import Sampler
 
 # The samplers whose latents are weighted sums of the guided outputs, each with its calls of the model in a step.
 LINEAR_SAMPLERS = {

@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 import torch
-from dqc.models.tokens import Arguments, Layout, Parts
 from torch import Tensor
+
+from dqc.models.tokens import Arguments, Layout, Parts
 
 # With these, Wan joins other frames to the sequence.
 WAN_EXTRAS = ("time_dim_concat", "reference_latent", "context_latents")

@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import comfy.lora
+import comfy.ops
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-import comfy.lora
-import comfy.ops
 from dqc.errors import DqcError, warn_once
 from dqc.integrations.comfyui.packed import PackedWeight
 from dqc.integrations.comfyui.patches import Patch, joined_factors

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
-
 import comfy.model_patcher
 import comfy.ops
 import comfy.sd
+from torch import Tensor, nn
+
 from dqc.checkpoint.tensor_files import some_names
 from dqc.errors import DqcError
 from dqc.integrations.comfyui.linear import PackedLinear

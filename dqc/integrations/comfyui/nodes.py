@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import comfy.model_management
+import comfy.utils
 import folder_paths
 from comfy_api.latest import ComfyExtension, io
 
-import comfy.model_management
-import comfy.utils
 from dqc.errors import DqcError, warn_once
 from dqc.integrations.comfyui.loading import find_models, load_denoiser
 from dqc.integrations.comfyui.model import build_patcher

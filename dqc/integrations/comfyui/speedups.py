@@ -7,11 +7,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import comfy.ldm.modules.attention
 import diffusers
+from comfy.patcher_extension import WrappersMP
 from torch import Tensor, nn
 
-import comfy.ldm.modules.attention
-from comfy.patcher_extension import WrappersMP
 from dqc.checkpoint.foreign.comfy_models import comfy_tensors
 from dqc.errors import DqcError, warn_once
 from dqc.integrations.comfyui.configs import config_from_shapes

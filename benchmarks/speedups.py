@@ -1,6 +1,6 @@
-"""What quantized attention and the step cache cost in fidelity, and what `dqc tune --goal speed` gains.
+"""What quantized attention costs in fidelity, and what `dqc tune --goal speed` gains.
 
-It downloads dinov2-small and ddpm-cifar10-32. The step cache's samples are none that its design was chosen on.
+It downloads dinov2-small and ddpm-cifar10-32.
 """
 
 from __future__ import annotations
@@ -9,11 +9,8 @@ import argparse
 import copy
 import random
 from collections.abc import Iterator
-from statistics import fmean
 from typing import Any
 
-import diffusers
-import numpy as np
 import torch
 import transformers
 from skimage import data, transform
@@ -27,7 +24,7 @@ from dqc.tools.tune import page
 from training.scenes import COLORS, GROUNDS, POSITIONS, SHAPES, TEXTURES
 
 DINO = "facebook/dinov2-small"
-STEPS, CALLS = 28, (14, 9)
+STEPS = 28
 
 
 class SageAttention1(TorchFunctionMode):
@@ -67,53 +64,6 @@ def toy_prompts(count: int) -> list[str]:
     return ["a {} {} {} at the {} on {}".format(*map(draw.choice, parts)) for _ in range(count)]
 
 
-def _scored(pipe: Any, last_layer: Any, arguments: dict[str, Any], peers: dict[str, Any]) -> Iterator[str]:
-    """Mean PSNR against the same run with no step skipped: of the pixels as they are, and rounded to 8 bits."""
-    calls: list[None] = []
-    last_layer.register_forward_hook(lambda *unused: calls.append(None))
-    pipe.set_progress_bar_config(disable=True)
-
-    def paint(steps: int = STEPS) -> Any:
-        calls.clear()
-        return pipe(
-            num_inference_steps=steps, generator=torch.Generator().manual_seed(7), output_type="np", **arguments
-        )[0]
-
-    def line(name: str, pictures: Any) -> str:
-        errors = pictures - expected, ((pictures * 255).round() - (expected * 255).round()) / 255
-        exact, rounded = (fmean(-10 * np.log10(np.square(e).mean((1, 2, 3)).clip(1e-10))) for e in errors)
-        return f"{name:36} {len(calls):2} calls  {exact:.1f} dB  ({rounded:.1f} in 8 bits)"
-
-    expected = paint()
-    for name, config in peers.items():
-        pipe.transformer.enable_cache(config)
-        yield line(name, paint())
-        pipe.transformer.disable_cache()
-    for count in CALLS:
-        yield line("just fewer steps", paint(count))
-    for count in CALLS:
-        dqc.quantize(pipe, {"method": "none", "step_cache": count / STEPS})
-        yield line("dqc's step cache", paint())
-
-
-def step_cache_toy(count: int) -> Iterator[str]:
-    """diffusers' caches are for transformers alone. Their calls are those that reach the last block."""
-    pipe = dqc.load(TOY_FLUX, dtype="float32")
-    peers = {f"first-block cache at {limit}": diffusers.FirstBlockCacheConfig(threshold=limit) for limit in (0.1, 0.2)}
-    for interval in (2, 4):
-        peers[f"TaylorSeer, lite, every {interval}"] = diffusers.TaylorSeerCacheConfig(
-            cache_interval=interval, disable_cache_before_step=2, use_lite_mode=True, taylor_factors_dtype=torch.float32
-        )
-    last_layer = pipe.transformer.single_transformer_blocks[-1].proj_mlp
-    yield from _scored(pipe, last_layer, {"prompt": toy_prompts(4 * count), **TOY_ARGUMENTS}, peers)
-
-
-def step_cache_unet(count: int) -> Iterator[str]:
-    pipe = dqc.load(DDPM)
-    pipe.scheduler = diffusers.DDIMScheduler.from_config(pipe.scheduler.config)
-    yield from _scored(pipe, pipe.unet.conv_out, {"batch_size": count}, {})
-
-
 def _tuned(model: Any, **options: Any) -> Iterator[str]:
     tuning = dqc.tune(model, goal="speed", steps=STEPS, **options)
     for table in page.tables(tuning):
@@ -122,10 +72,16 @@ def _tuned(model: Any, **options: Any) -> Iterator[str]:
 
 
 def tune_toy(count: int) -> Iterator[str]:
-    prompts = toy_prompts(4 * count)
-    for is_compiled in (True, False):
-        yield "## compiled" if is_compiled else "## not compiled"
-        yield from _tuned(TOY_FLUX, prompts=prompts, min_psnr=45, arguments=TOY_ARGUMENTS, compile=is_compiled)
+    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=45, arguments=TOY_ARGUMENTS)
+
+
+def tune_compiled_toy(count: int) -> Iterator[str]:
+    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=45, arguments=TOY_ARGUMENTS, compile=True)
+
+
+def tune_guided_toy(count: int) -> Iterator[str]:
+    guided = TOY_ARGUMENTS | {"negative_prompt": toy_prompts(256)[-1], "true_cfg_scale": 3.0}
+    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=38, arguments=guided)
 
 
 def tune_unet(count: int) -> Iterator[str]:
@@ -133,7 +89,7 @@ def tune_unet(count: int) -> Iterator[str]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (attention, step_cache_toy, step_cache_unet, tune_toy, tune_unet)}
+    parts = {part.__name__: part for part in (attention, tune_toy, tune_compiled_toy, tune_guided_toy, tune_unet)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--samples", type=int, default=8, help="For the UNet. The toy gets four times as many.")

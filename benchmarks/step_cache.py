@@ -129,19 +129,21 @@ class Case:
     def scores(self, seeds: range, steps: int = STEPS, setting: Any = None) -> Tensor:
         return psnr(self.paint(seeds, steps, setting), _exact(self, seeds))
 
-    def searched(self, count: int) -> Any:
-        """As `dqc tune` searches, on other samples."""
+    def searched(self, count: int, samples: int) -> Any:
+        """As `dqc tune` searches, on other samples: a few to find a schedule, and `samples` to accept it."""
 
         @functools.cache
         def score(seed: int, text: str) -> float:
             return float(self.scores(range(seed, seed + 1), setting=speedup.parse(text)))
 
-        def trial(setting: Any, samples: int) -> float:
+        def trial(setting: Any, tried: int) -> float:
             text = repr(setting).replace("(", "[").replace(")", "]")
-            return -sum(score(FIRST_SEARCHED + number, text) for number in range(samples)) / samples
+            return -sum(score(FIRST_SEARCHED + number, text) for number in range(tried)) / tried
 
         speedup, even = SPEEDUPS["step_cache"], count / STEPS
-        return next(iter(speedup.search(even, count, [self.model.denoiser], trial)), even)
+        found = speedup.search(even, count, [self.model.denoiser], trial)[:1]
+        seeds = range(FIRST_SEARCHED, FIRST_SEARCHED + samples)
+        return max([even, *found], key=lambda setting: float(self.scores(seeds, setting=setting).mean())) if found else even
 
 
 @functools.cache
@@ -166,7 +168,7 @@ def against_fewer_steps(case: Case, seeds: range, counts: Sequence[int]) -> Iter
 
 def searched(case: Case, seeds: range, counts: Sequence[int]) -> Iterator[str]:
     for count in counts:
-        found = case.searched(count)
+        found = case.searched(count, len(seeds))
         even, best = (case.scores(seeds, setting=setting).mean() for setting in (count / STEPS, found))
         yield f"{case}, {count:2} steps: even {even:.1f} dB, searched {best:.1f} with {found}"
 

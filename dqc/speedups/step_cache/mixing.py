@@ -26,9 +26,9 @@ X0, OUTPUT = "x0", "output"
 KNOTS, KEPT = 4, 5
 # The gap, as a share of the run, at which a trend is followed at half its slope. On the toy, changes of x0 that are
 # four steps of 28 apart correlate by 0.6 without guidance, and not at all with it.
-REACH, GUIDED_REACH = 0.27, 0.12
+REACH, GUIDED_REACH = 0.27, 0.14
 # How far a flow's velocity is taken to follow a change of the latent. Guidance pulls it back harder.
-PULL, GUIDED_PULL = 0.3, 0.8
+PULL, GUIDED_PULL = 0.3, 1.2
 # Outputs are joined by straight lines across longer gaps than this, where a spline loses up to 1 dB on the toy.
 LONGEST_CURVED_GAP = 2
 

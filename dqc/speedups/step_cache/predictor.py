@@ -17,8 +17,9 @@ from dqc.errors import DqcError
 from dqc.speedups.step_cache.mixing import KEPT
 
 # Arguments with such a name say what is drawn. A call with other values in them is another call.
-CONDITIONING = ("encoder_hidden_states", "pooled_projections", "class_labels", "cap_feats", "context")
+CONDITIONING = re.compile(r"encoder_hidden_states|pooled_projections|class_labels|cap_feats|context")
 PLAIN_VALUES = (str, bool, type(None))
+LEAVES = (Tensor, *PLAIN_VALUES)
 # The name of an argument or an output that holds attention's keys and values. No sampler reads those.
 KV_CACHE = re.compile(r"cache|past_key")
 
@@ -32,14 +33,24 @@ class CallIdentity:
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any], branch: Hashable) -> CallIdentity:
-        leaves, structure = tree_flatten(dict(arguments))
-        kinds = (v.shape if isinstance(v, Tensor) else v if isinstance(v, PLAIN_VALUES) else None for v in leaves)
-        named = [value for name, value in arguments.items() if any(word in name for word in CONDITIONING)]
-        return cls((branch, structure, *kinds), [leaf for leaf in tree_leaves(named) if isinstance(leaf, Tensor)])
+        layout, conditioning = [branch], []
+        for name, value in arguments.items():
+            # This runs on skipped steps too, and most arguments are no containers.
+            leaves, structure = ([value], None) if isinstance(value, LEAVES) else tree_flatten(value)
+            layout += [name, structure, *map(_kind_of, leaves)]
+            if CONDITIONING.search(name):
+                conditioning += [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        return cls(tuple(layout), conditioning)
 
     def matches(self, other: CallIdentity) -> bool:
         pairs = zip(self.conditioning, other.conditioning, strict=True)
         return self.layout == other.layout and all(a is b or torch.equal(a, b) for a, b in pairs)
+
+
+def _kind_of(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return leaf.shape
+    return leaf if isinstance(leaf, PLAIN_VALUES) else None
 
 
 class _GivenCache(NamedTuple):
@@ -53,7 +64,7 @@ def kv_caches(values: Mapping[str, Any]) -> list[Any]:
     """Each whole, and then their tensors, since a model may return those in a new container."""
     named = (value for name, value in values.items() if KV_CACHE.search(str(name)))
     caches = [value for value in named if not isinstance(value, int | float | str | None)]
-    return [*caches, *(leaf for leaf in tree_leaves(caches) if isinstance(leaf, Tensor))]
+    return caches and [*caches, *(leaf for leaf in tree_leaves(caches) if isinstance(leaf, Tensor))]
 
 
 class Predictor:

@@ -25,6 +25,8 @@ from training.scenes import COLORS, GROUNDS, POSITIONS, SHAPES, TEXTURES
 
 DINO = "facebook/dinov2-small"
 STEPS = 28
+# At the toy's width, neither quantized weights nor quantized attention win.
+CACHE_ALONE: dict[str, Any] = {"recipe": "none", "attention": "none"}
 
 
 class SageAttention1(TorchFunctionMode):
@@ -72,7 +74,7 @@ def _tuned(model: Any, **options: Any) -> Iterator[str]:
 
 
 def tune_toy(count: int) -> Iterator[str]:
-    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=45, arguments=TOY_ARGUMENTS)
+    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=45, arguments=TOY_ARGUMENTS, **CACHE_ALONE)
 
 
 def tune_compiled_toy(count: int) -> Iterator[str]:
@@ -81,7 +83,7 @@ def tune_compiled_toy(count: int) -> Iterator[str]:
 
 def tune_guided_toy(count: int) -> Iterator[str]:
     guided = TOY_ARGUMENTS | {"negative_prompt": toy_prompts(256)[-1], "true_cfg_scale": 3.0}
-    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=38, arguments=guided)
+    yield from _tuned(TOY_FLUX, prompts=toy_prompts(4 * count), min_psnr=38, arguments=guided, **CACHE_ALONE)
 
 
 def tune_unet(count: int) -> Iterator[str]:

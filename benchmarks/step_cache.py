@@ -143,7 +143,7 @@ class Case:
         speedup, even = SPEEDUPS["step_cache"], count / STEPS
         found = speedup.search(even, count, [self.model.denoiser], trial)[:1]
         seeds = range(FIRST_SEARCHED, FIRST_SEARCHED + samples)
-        return max([even, *found], key=lambda setting: float(self.scores(seeds, setting=setting).mean())) if found else even
+        return max([even, *found], key=lambda setting: float(self.scores(seeds, setting=setting).mean()))
 
 
 @functools.cache
@@ -193,7 +193,8 @@ def peers(seeds: range, guidance: float) -> Iterator[str]:
     def line(name: str, steps: int = STEPS) -> str:
         blocks_run.clear()
         scores = psnr(torch.cat([paint(seed, steps) for seed in seeds]), expected)
-        return f"guidance {guidance:g}, {name:32} {STEPS * len(blocks_run) / all_blocks:4.1f} steps  {scores.mean():.1f} dB"
+        computed = STEPS * len(blocks_run) / all_blocks
+        return f"guidance {guidance:g}, {name:32} {computed:4.1f} steps  {scores.mean():.1f} dB"
 
     expected = torch.cat(list(map(paint, seeds)))
     all_blocks = len(blocks_run)

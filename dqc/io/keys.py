@@ -20,7 +20,7 @@ VERSIONS = {
     "weights": 2,  # In a fleet's cache, or from a peer.
     "journal": 2,  # A half-written checkpoint.
     "calibration": 1,
-    "references": 2,
+    "references": 3,
     "checksums": 1,
 }
 

@@ -175,7 +175,8 @@ def searched(case: Case, seeds: range, counts: Sequence[int]) -> Iterator[str]:
 
 def peers(seeds: range, guidance: float) -> Iterator[str]:
     """In the toy's own pipeline, a prompt at a time. Steps are the blocks that ran, over those of a whole step."""
-    pipe, blocks_run = dqc.load(TOY_FLUX, dtype="float32"), []
+    pipe = dqc.load(TOY_FLUX, dtype="float32")
+    blocks_run: list[None] = []
     model, prompts = pipe.transformer, toy_prompts(256)
     blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
     for block in blocks:

@@ -16,6 +16,8 @@ from dqc.layers import quant_layers
 from dqc.loading.dequantize import dequantize_in_place
 from tests.support.models import paint, relative_error, toy, unet
 
+pytestmark = pytest.mark.slow
+
 CPU = torch.device("cpu")
 ONLY_FUSED = {"method": "none", "fuse_convolutions": True}
 VIDEO = {"base_dim": 16, "z_dim": 4, "dim_mult": [1, 2, 2], "num_res_blocks": 1, "temperal_downsample": [False, True]}
@@ -99,7 +101,7 @@ def test_a_fused_block_gives_what_its_separate_layers_do_and_a_hook_brings_those
     assert {call.norm for call in calls} == {None}
 
 
-@pytest.mark.parametrize("name", ["KL", pytest.param("Wan", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["KL", pytest.param("Wan", marks=pytest.mark.sweep)])
 def test_tiling_slicing_and_upcasting(name):
     original, latents = autoencoder(name)
     model = autoencoder(name, "int8")[0]
@@ -136,9 +138,7 @@ def test_gradients_and_adapters_pass_through_fused_blocks():
     assert relative_error(*(decoded(model, latents) for model in models)) < INT8_ERROR
 
 
-@pytest.mark.parametrize(
-    ("name", "recipe"), [("KL", "int8"), ("KL", ONLY_FUSED), pytest.param("Wan", "int8", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("name", "recipe"), [("KL", "int8"), ("KL", ONLY_FUSED), ("Wan", "int8")])
 def test_streaming_saving_and_copying_give_the_same_picture(name, recipe, tmp_path):
     original, latents = autoencoder(name)
     original.save_pretrained(tmp_path / "original")
@@ -194,7 +194,6 @@ def test_a_pipelines_vae_follows_its_own_recipe():
     assert 0 < relative_error(paint(pipe), paint(toy(dtype="float32"))) < 0.01
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.sweep)])
 @pytest.mark.parametrize("name", ["KL", "Wan"])
 def test_compiled_blocks_serve_another_size_without_compiling_again(name, backend):

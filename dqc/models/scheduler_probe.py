@@ -24,7 +24,7 @@ PLANNED = ("num_inference_steps", "order_list")
 
 def stochastic_sampler(scheduler: Any, arguments: Mapping[str, Any]) -> str | None:
     """The scheduler's name, if it draws new noise on every step of a call with these arguments."""
-    config, name = getattr(scheduler, "config", {}), type(scheduler).__name__
+    config, name = _config_of(scheduler), type(scheduler).__name__
     is_sde = str(config.get("algorithm_type")).startswith("sde") or config.get("stochastic_sampling")
     has_eta = arguments.get("eta") and "eta" in inspect.signature(scheduler.step).parameters
     return name if STOCHASTIC.search(name) or is_sde or has_eta else None
@@ -33,11 +33,17 @@ def stochastic_sampler(scheduler: Any, arguments: Mapping[str, Any]) -> str | No
 def sampler_of(scheduler: Any, places: range) -> Sampler:
     """For those of its timesteps. It may be in the middle of them, and is left as it is."""
     parameters = inspect.signature(type(scheduler).__init__).parameters
-    config = {key: value for key, value in getattr(scheduler, "config", {}).items() if key in parameters}
+    config = {key: value for key, value in _config_of(scheduler).items() if key in parameters}
     plan = {name: value for name, value in vars(scheduler).items() if name in PLANNED or _is_row(value)}
     plan = {name: value.cpu() if isinstance(value, Tensor) else value for name, value in plan.items()}
     plan["timesteps"] = torch.as_tensor(scheduler.timesteps).cpu()
     return _probed(_Snapshot(type(scheduler), places, key_of(config, plan), config, plan))
+
+
+def _config_of(scheduler: Any) -> Mapping[str, Any]:
+    """One of vLLM-Omni's keeps a plain namespace there."""
+    config = getattr(scheduler, "config", {})
+    return config if isinstance(config, Mapping) else vars(config)
 
 
 def _is_row(value: Any) -> bool:

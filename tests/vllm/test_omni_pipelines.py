@@ -64,10 +64,10 @@ def sparse_calls(monkeypatch):
     return calls
 
 
-def made_by_diffusers(folder, recipe, **settings):
+def made_by_diffusers(folder, recipe, scheduler=None, **settings):
     pipeline = dqc.load(folder, recipe, dtype="float32")
     if "num_frames" in settings:
-        pipeline.scheduler = omnis_wan_scheduler()
+        pipeline.scheduler = scheduler or omnis_wan_scheduler()
     generator = torch.Generator().manual_seed(0)
     (pixels,) = pipeline(prompt=TOY_PROMPTS[0], generator=generator, output_type="pt", return_dict=False, **settings)
     return 2 * (pixels.transpose(1, 2) if "num_frames" in settings else pixels) - 1
@@ -113,6 +113,16 @@ def test_a_request_gets_the_same_picture_in_a_batch_and_after_one_that_was_refus
     with pytest.raises(OmniClientError, match="lists step 5, but this run has 3 steps"):
         worker.make(TOY_PROMPTS[:1], **SMALL | {"num_inference_steps": 3})
     torch.testing.assert_close(worker.make(TOY_PROMPTS[:2], **SMALL)[:1], alone, atol=1e-3, rtol=0)
+
+
+def test_the_cache_follows_a_solver_that_a_request_chooses(folders):
+    """Wan's Euler scheduler shares no class with diffusers'."""
+    from vllm_omni.diffusion.models.wan2_2.scheduling_wan_euler import WanEulerScheduler
+
+    settings = SETTINGS["Wan 2.2"] | {"height": 32, "width": 32, "negative_prompt": "blurred"}
+    expected = made_by_diffusers(folders["Wan 2.2"], CACHE, WanEulerScheduler(), **settings)
+    served = Worker(folders["Wan 2.2"], CACHE).make(TOY_PROMPTS[:1], extra_args={"sample_solver": "euler"}, **settings)
+    assert relative_error(served.clamp(-1, 1), expected) < 1e-4
 
 
 def test_the_warm_up_meets_both_widths_whatever_the_listed_steps():

@@ -28,6 +28,7 @@ def generate(
     ] = None,
     weight_only: options.WeightOnly = False,
     attention: options.Attention = None,
+    sparse_attention: options.SparseAttention = None,
     step_cache: options.StepCache = None,
     compile: Annotated[bool, Option("--compile", help="Compile the blocks, which pays over many steps.")] = False,
     force: Annotated[bool, Option("--force", help="Replace files of these names.")] = False,
@@ -42,8 +43,9 @@ def generate(
     """Make pictures, clips or sound, and write them with their settings."""
     with session(as_json, debug, after_interrupt="The files that were finished are kept.") as current:
         chosen = None
-        if method or recipe or weight_only or attention or step_cache:
-            changes = {"activations": "none" if weight_only else None, "attention": attention, "step_cache": step_cache}
+        speedups = {"attention": attention, "sparse_attention": sparse_attention, "step_cache": step_cache}
+        if method or recipe or weight_only or any(value is not None for value in speedups.values()):
+            changes = speedups | {"activations": "none" if weight_only else None}
             usual_method = None if recipe or weight_only else "none"
             chosen = options.recipe_from_flags(method or usual_method, recipe, None, **changes)
         keywords = options.input_keywords(flags)

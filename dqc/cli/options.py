@@ -63,6 +63,9 @@ Method = Annotated[
 ]
 WeightOnly = Annotated[bool, Option("--weight-only", help="Leave activations as they are.")]
 Attention = Annotated[str | None, Option(metavar="MODE", help="Quantize attention: int8, fp8 or none.")]
+SparseAttention = Annotated[
+    str | None, Option(metavar="SHARE", help="The share of long self-attention's work to do, such as 0.25.")
+]
 StepCache = Annotated[
     str | None, Option(metavar="SHARE", help="The share of the steps to compute, such as 0.5, or a list: 0,1,3,-1.")
 ]

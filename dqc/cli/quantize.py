@@ -28,9 +28,7 @@ def quantize(
     scale_rounding: Annotated[str | None, Option(help="MX scales: best, up or floor.")] = None,
     rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8.")] = None,
     attention: options.Attention = None,
-    sparse_attention: Annotated[
-        str | None, Option(metavar="SHARE", help="The share of long self-attention's work to do, such as 0.25.")
-    ] = None,
+    sparse_attention: options.SparseAttention = None,
     step_cache: options.StepCache = None,
     fold_modulation: Annotated[bool | None, Option(help="Shrink layers that see only the time. Default: on.")] = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig
-from dqc.checkpoint.location import GENERATION_CONFIG
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.errors import DqcError, first_line
@@ -38,7 +37,7 @@ def load_generation_config(model: Any, stored: StoredModel) -> None:
     """As `from_pretrained` does for a model that writes text. Older ones keep these settings in config.json."""
     if (default := getattr(model, "generation_config", None)) is None:
         return
-    if (path := stored.origin / GENERATION_CONFIG).is_file():
+    if (path := stored.generation_config_path).is_file():
         model.generation_config = default.from_dict(read_json_object(path))
     else:
         model.generation_config = default.from_model_config(copy.deepcopy(stored.config))

@@ -96,7 +96,7 @@ class FileParts:
                 errors[part.prefix] = error
             else:
                 self.left = [other for other in self.left if other is not part]
-                return stored
+                return replace(stored, config_folder=component.folder)
         raise errors.get(renaming.DENOISER_PREFIX, next(iter(errors.values())))
 
     def take_main(self, components: Mapping[str, Component], model_class: Any = None) -> tuple[str, StoredModel]:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from dqc.checkpoint.layout import COMPUTE_DTYPES, QuantizationConfig
+from dqc.checkpoint.location import GENERATION_CONFIG
 from dqc.checkpoint.tensor_files import ReadableTensor, commonest_dtype
 from dqc.errors import DqcError
 from dqc.models.classes import CONFIG_KEY
@@ -32,6 +33,12 @@ class StoredModel:
     is_here: bool = True
     # Another tool's formats whose activations that tool quantizes, and dqc does not.
     unrounded_formats: tuple[str, ...] = ()
+    # For a single file: the folder that its config came from.
+    config_folder: Path | None = None
+
+    @property
+    def generation_config_path(self) -> Path:
+        return (self.config_folder or self.origin) / GENERATION_CONFIG
 
     @property
     def files(self) -> list[Path]:

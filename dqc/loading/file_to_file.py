@@ -97,7 +97,7 @@ def _copy_small_files(source: Source, folder: Path) -> None:
     top = source.location.folder
     copies = {path: folder / path.name for pattern in ("LICENSE*", "NOTICE*") for path in top.glob(pattern)}
     copies |= {
-        stored.origin / GENERATION_CONFIG: folder / name / GENERATION_CONFIG for name, stored in source.models.items()
+        stored.generation_config_path: folder / name / GENERATION_CONFIG for name, stored in source.models.items()
     }
     for name, kind in source.accessories.items():
         own = source.folder_of(name)

@@ -220,6 +220,14 @@ def test_what_diffusers_split_off_a_denoiser_comes_with_its_file(tmp_path):
     assert open_source(base, HubOptions(components={"transformer": file, "connectors": base})).models["connectors"]
 
 
+def test_a_language_model_from_a_file_keeps_its_settings_for_writing(tmp_path):
+    model = test_gguf.build("Qwen2ForCausalLM", tmp_path)
+    model.generation_config.repetition_penalty = 1.25
+    model.generation_config.save_pretrained(tmp_path)
+    file = test_gguf.save(tmp_path / "a.gguf", "qwen2", test_gguf.in_llama_cpps_names(model))
+    assert dqc.load(file, config=tmp_path).generation_config.repetition_penalty == 1.25
+
+
 @pytest.mark.parametrize(
     ("components", "message"),
     [

@@ -159,6 +159,5 @@ def test_each_tiling_uses_int8_tensor_cores_and_fits_its_card(capability, tiling
     assert re.search(r"mma.*(s32\.s8\.s8|kind::i8)", launches[-1].ptx)
     assert "cp.async" in launches[-1].ptx
     assert launches[-1].shared_bytes <= CARDS[capability].shared_bytes
-    # On sm100 one tiling spills a few registers, and the race decides whether that matters.
-    assert max(launch.spilled_bytes for launch in launches) <= (128 if capability == 100 else 0)
+    assert [launch.spilled_bytes for launch in launches] == [0, 0]
     assert launches[-1].instructions["PRMT"] < 100

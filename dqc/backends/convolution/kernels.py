@@ -88,6 +88,6 @@ def _layer_refusal(problem: ConvolutionProblem) -> str | None:
 
 
 EMULATED = Emulated()
-TRITON_TILINGS = (Triton(128, 128, 8, 3), Triton(128, 64, 4, 3), Triton(64, 128, 4, 3), Triton(128, 32, 4, 3))
+TRITON_TILINGS = (Triton(128, 128, 8, 3), Triton(128, 64, 8, 3), Triton(64, 128, 4, 3), Triton(128, 32, 4, 3))
 # In the order that they are expected to win.
 NATIVE = (*TRITON_TILINGS, Cpu("cpu_vnni", "convolve_vnni", True), Cpu("cpu_int16", "convolve_int16", False))

@@ -15,7 +15,7 @@ from dqc.tools.runs.options import LoadingOptions, SamplingOptions
 SAMPLING = SamplingOptions.heading
 
 
-@options.with_flags(options.Inputs, SamplingOptions, LoadingOptions)
+@options.with_flags(options.Speedups, options.Inputs, SamplingOptions, LoadingOptions)
 def generate(
     model: options.Model,
     out: Annotated[
@@ -27,9 +27,6 @@ def generate(
         str | None, Option(metavar="SIZE", help="Such as 12GB: take the recipe and offloading that `fit` would.")
     ] = None,
     weight_only: options.WeightOnly = False,
-    attention: options.Attention = None,
-    sparse_attention: options.SparseAttention = None,
-    step_cache: options.StepCache = None,
     compile: Annotated[bool, Option("--compile", help="Compile the blocks, which pays over many steps.")] = False,
     force: Annotated[bool, Option("--force", help="Replace files of these names.")] = False,
     seed: Annotated[int, Option(metavar="N", help="The first seed.", rich_help_panel=SAMPLING)] = 0,
@@ -43,7 +40,7 @@ def generate(
     """Make pictures, clips or sound, and write them with their settings."""
     with session(as_json, debug, after_interrupt="The files that were finished are kept.") as current:
         chosen = None
-        speedups = {"attention": attention, "sparse_attention": sparse_attention, "step_cache": step_cache}
+        speedups = options.take(options.Speedups, flags)
         if method or recipe or weight_only or any(value is not None for value in speedups.values()):
             changes = speedups | {"activations": "none" if weight_only else None}
             usual_method = None if recipe or weight_only else "none"

@@ -38,6 +38,19 @@ class Inputs(Options):
     arg: list[str] | None = option(None, list[str], "Any pipeline argument; repeatable.", "NAME=VALUE")
 
 
+@dataclass(frozen=True)
+class Speedups(Options):
+    """The flags that set a recipe's keys of the same names."""
+
+    heading = "Speed-ups"
+
+    attention: str | None = option(None, str, "Quantize attention: int8, fp8 or none.", "MODE")
+    sparse_attention: str | None = option(None, str, "The share of long self-attention to do, such as 0.25.", "SHARE")
+    step_cache: str | None = option(
+        None, str, "The share of the steps to compute, such as 0.5, or a list: 0,1,3,-1.", "SHARE"
+    )
+
+
 SCORED_RUN = Inputs, SamplingOptions, Gates, MetricOptions, LoadingOptions
 Command = Callable[..., None]
 
@@ -62,13 +75,9 @@ Method = Annotated[
     str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4, nvfp4, w3a8, w4a8, w5a8, w6a8 or none.")
 ]
 WeightOnly = Annotated[bool, Option("--weight-only", help="Leave activations as they are.")]
-Attention = Annotated[str | None, Option(metavar="MODE", help="Quantize attention: int8, fp8 or none.")]
-SparseAttention = Annotated[
-    str | None, Option(metavar="SHARE", help="The share of long self-attention's work to do, such as 0.25.")
-]
-StepCache = Annotated[
-    str | None, Option(metavar="SHARE", help="The share of the steps to compute, such as 0.5, or a list: 0,1,3,-1.")
-]
+Attention = Annotated[str | None, _flag(Speedups, "attention")]
+SparseAttention = Annotated[str | None, _flag(Speedups, "sparse_attention")]
+StepCache = Annotated[str | None, _flag(Speedups, "step_cache")]
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and other libraries' warnings.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of dqc.")]
@@ -101,6 +110,11 @@ def with_flags(*groups: type[Options]) -> Callable[[Command], Command]:
     return declare
 
 
+def take(group: type[Options], flags: dict[str, Any]) -> dict[str, Any]:
+    """Remove the group's from `flags`, and return them."""
+    return {keyword.name: flags.pop(keyword.name) for keyword in group.keywords()}
+
+
 def python_keywords(flags: dict[str, Any]) -> dict[str, Any]:
     """What `dqc.compare` and `dqc.tune` take for the flags of `SCORED_RUN`."""
     return input_keywords(flags) | {"distributed": True, "command": command_line()}
@@ -109,7 +123,7 @@ def python_keywords(flags: dict[str, Any]) -> dict[str, Any]:
 def input_keywords(flags: dict[str, Any]) -> dict[str, Any]:
     """The flags, with those of `Inputs` as `prompts` and `arguments`."""
     keywords = dict(flags)
-    inputs = Inputs(**{keyword.name: keywords.pop(keyword.name) for keyword in Inputs.keywords()})
+    inputs = Inputs(**take(Inputs, keywords))
     return keywords | {
         "prompts": all_prompts(inputs.prompts, inputs.prompt),
         "arguments": pipeline_arguments(inputs.arg, height=inputs.height, width=inputs.width, image=inputs.image),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import nn
@@ -24,6 +24,13 @@ SPEEDUPS: dict[str, Speedup] = {
 }
 # Key -> state, of the speed-ups that one model has.
 States = dict[str, Any]
+# A line of a recipe that gains on any denoiser and any hardware, for a host to suggest.
+EXAMPLE = f"{StepCache.key}: 0.5"
+
+
+def skipping_steps(keys: Iterable[str]) -> list[str]:
+    """Those of a recipe's keys that name a speed-up that skips steps."""
+    return [key for key in keys if key in SPEEDUPS and SPEEDUPS[key].skips_steps]
 
 
 def states_of(model: nn.Module) -> States:

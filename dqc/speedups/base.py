@@ -27,6 +27,7 @@ class Speedup(ABC):
     # What that field of a recipe reads as when it is off.
     off: ClassVar[Any] = None
     # Whether its settings differ in how many steps they compute. `tune` bisects over those, and times any others.
+    # Such a one needs only a model's `forward` and the step, so any host that follows its loop can run it.
     skips_steps: ClassVar[bool] = False
 
     @abstractmethod
@@ -50,6 +51,10 @@ class Speedup(ABC):
 
     def parse_state(self, stored: Any) -> Any:
         return self.parse(stored)
+
+    def check_scheduler(self, scheduler: Any, arguments: Mapping[str, Any]) -> None:
+        """It refuses one that it cannot serve with these arguments of its `step`."""
+        return
 
     def computed_steps(self, setting: Any, total: int) -> int:
         return total

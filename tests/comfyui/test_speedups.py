@@ -188,7 +188,7 @@ def test_the_cache_is_refused_beside_what_changes_a_steps_calls(key, models):
 
 def test_each_speedup_is_applied_or_refused(models, monkeypatch):
     stock, hosted = load_stock("flux.safetensors"), import_module("dqc.integrations.comfyui.speedups").HOSTED
-    assert SPEEDUPS.keys() - hosted.keys() == {"fuse_convolutions"}
+    assert SPEEDUPS.keys() - hosted.keys() == {"fuse_convolutions", "step_cache"}
     for recipe in ("fuse_convolutions: true", "components: {vae: {method: none, fuse_convolutions: true}}"):
         with pytest.raises(DqcError, match=r"fuse_convolutions is for autoencoders|Remove vae"):
             speed_up(stock, recipe)
@@ -196,7 +196,7 @@ def test_each_speedup_is_applied_or_refused(models, monkeypatch):
         speed_up(stock, "method: int8\nattention: int8\nignore: [double_blocks.*]")
     with pytest.raises(DqcError, match="names no speed-up"):
         speed_up(stock, "method: int8")
-    monkeypatch.delitem(hosted, "step_cache")
+    monkeypatch.setattr(SPEEDUPS["step_cache"], "skips_steps", False)
     for start in (lambda text: speed_up(stock, text), lambda text: load("flux.safetensors", "int8", text)):
         with pytest.raises(DqcError, match="cannot apply step_cache"):
             start("step_cache: 0.5")

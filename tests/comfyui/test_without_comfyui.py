@@ -156,7 +156,7 @@ def test_another_packs_sampler_has_its_steps_counted_but_is_refused_by_the_cache
         indexes.append(run.step.index)
     assert indexes == [0, 0, 1, 1, 2, 2, 2]
     with pytest.raises(DqcError, match="cannot work with the sampler euler"):
-        run.require_predictable()
+        run.require_predictable("step_cache")
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from dqc.integrations.comfyui.speedups import Attachment, attach, with_recipe
 from dqc.integrations.comfyui.typed import typed_recipe
 from dqc.io import progress
 from dqc.quant_methods import METHODS
+from dqc.speedups import EXAMPLE
 
 CATEGORY = "dqc"
 FOLDERS = ("diffusion_models", "diffusers")
@@ -73,7 +74,7 @@ class DqcSpeedups(io.ComfyNode):
             description="Applies a recipe's step cache, quantized attention and sparse attention to any model.",
             inputs=[
                 io.Model.Input("model"),
-                io.String.Input("recipe", multiline=True, default="step_cache: 0.5", tooltip="A recipe, as YAML."),
+                io.String.Input("recipe", multiline=True, default=EXAMPLE, tooltip="A recipe, as YAML."),
             ],
             outputs=[io.Model.Output()],
         )
@@ -82,7 +83,7 @@ class DqcSpeedups(io.ComfyNode):
     def execute(cls, model: Any, recipe: str) -> Any:
         parsed = typed_recipe(recipe)
         if not any(part.speedups for part in (parsed, *parsed.components.values())):
-            raise DqcError("The recipe names no speed-up. Add one, such as `step_cache: 0.5`, or bypass this node.")
+            raise DqcError(f"The recipe names no speed-up. Add one, such as `{EXAMPLE}`, or bypass this node.")
         if parsed.method != "none" or parsed.overrides or parsed.wide_steps or parsed.components:
             warn_once("Speed-ups (dqc) changes no weights. To quantize them, give the recipe to dqc's loader instead.")
         return io.NodeOutput(with_recipe(model, parsed))

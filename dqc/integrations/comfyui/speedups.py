@@ -77,8 +77,8 @@ def with_recipe(patcher: Any, recipe: Recipe) -> Any:
 
 
 def attach(patcher: Any, attachment: Attachment) -> Any:
-    for key in SPEEDUPS:
-        if attachment.states.get(key) and key not in HOSTED:
+    for key, speedup in SPEEDUPS.items():
+        if attachment.states.get(key) and key not in HOSTED and not speedup.skips_steps:
             raise DqcError(f"dqc's nodes cannot apply {key}. Set `{key}: none` in the recipe.")
     if sparse := attachment.states.get("sparse_attention"):
         _layout(patcher.model.diffusion_model, sparse)
@@ -106,7 +106,7 @@ def _sample(executor: Any, guider: Any, sigmas: Tensor, extra_args: dict[str, An
         warn_of_departures(attachment.tuned_for or {}, {"steps": run.total})
         job = Job(guider.inner_model.diffusion_model, attachment.skeleton, run, options)
         for key, state in states.items():
-            applied.enter_context(HOSTED[key](job, state))
+            applied.enter_context(HOSTED[key](job, state) if key in HOSTED else _skipping_steps(job, key, state))
         return executor(guider, sigmas, extra_args, *args, **kwargs)
 
 
@@ -117,17 +117,17 @@ def _predict(executor: Any, x: Tensor, sigma: Tensor, *args: Any, **kwargs: Any)
 
 
 @contextmanager
-def _step_cache(job: Job, state: Any) -> Iterator[None]:
-    job.run.require_predictable()
+def _skipping_steps(job: Job, key: str, state: Any) -> Iterator[None]:
+    job.run.require_predictable(key)
     if "easycache" in job.model_options["transformer_options"]:
-        raise DqcError("step_cache cannot work beside EasyCache or LazyCache, which skip steps too. Remove one.")
+        raise DqcError(f"{key} cannot work beside EasyCache or LazyCache, which skip steps too. Remove one.")
     if "context_handler" in job.model_options:
-        raise DqcError("step_cache cannot tell context windows apart. Remove those, or set `step_cache: none`.")
-    SPEEDUPS["step_cache"].apply(job.network, state)
+        raise DqcError(f"{key} cannot tell context windows apart. Remove those, or set `{key}: none`.")
+    SPEEDUPS[key].apply(job.network, state)
     try:
         yield
     finally:
-        SPEEDUPS["step_cache"].apply(job.network, None)
+        SPEEDUPS[key].apply(job.network, None)
 
 
 @contextmanager
@@ -198,8 +198,8 @@ class _TorchAttention(nn.Module):
         return comfy.ldm.modules.attention.attention_pytorch(*args, **kwargs)
 
 
+# Those that reach into a model, and so need code for ComfyUI's.
 HOSTED: dict[str, Callable[[Job, Any], AbstractContextManager[None]]] = {
     "attention": _attention,
     "sparse_attention": _sparse_attention,
-    "step_cache": _step_cache,
 }

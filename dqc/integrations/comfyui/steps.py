@@ -42,17 +42,16 @@ class SamplerRun(Request):
             index = int((self.sigmas[1:] >= sigma.max().item() * (1 - SIGMA_TOLERANCE)).sum())
         self.advance(Step(min(index, self.total - 1), self.total, position, lambda: [self.weights]))
 
-    def require_predictable(self) -> None:
+    def require_predictable(self, key: str) -> None:
+        """`key` names the speed-up that would skip steps."""
         if self.order is None:
             names = ", ".join(name.replace("unipc", "uni_pc") for name in LINEAR_SAMPLERS)
             raise DqcError(
-                f"step_cache cannot work with the sampler {self.name}: it adds noise, chooses its own steps, or is not "
-                f"known to dqc. Choose ddim or one of {names}, or set `step_cache: none`."
+                f"{key} cannot work with the sampler {self.name}: it adds noise, chooses its own steps, or is not "
+                f"known to dqc. Choose ddim or one of {names}, or set `{key}: none`."
             )
         if self.sampler.extra_options.get("s_churn"):
-            raise DqcError(
-                "step_cache cannot work with s_churn, which adds noise. Set that to 0, or `step_cache: none`."
-            )
+            raise DqcError(f"{key} cannot work with s_churn, which adds noise. Set that to 0, or `{key}: none`.")
 
     @cached_property
     def weights(self) -> Sampler:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dqc.errors import DqcError
 from dqc.io.documents import MAX_BYTES, parse_yaml
 from dqc.planning.recipe import Recipe
+from dqc.speedups import EXAMPLE
 
 
 def typed_recipe(text: str, method: str = "none") -> Recipe:
@@ -18,7 +19,7 @@ def typed_recipe(text: str, method: str = "none") -> Recipe:
     except (ValueError, OverflowError, RecursionError) as error:
         raise DqcError(f"The recipe cannot be read: {error}") from error
     if not isinstance(keys, Mapping | None):
-        raise DqcError("The recipe should hold keys and values, such as 'step_cache: 0.5'. Paste a file's text here.")
+        raise DqcError(f"The recipe should hold keys and values, such as '{EXAMPLE}'. Paste a file's text here.")
     given = {key: value for key, value in (keys or {}).items() if value is not None}
     names_method = any(str(key).strip().lower() == "method" for key in given)
     recipe = Recipe.of(given if names_method else given | {"method": method})

@@ -19,12 +19,8 @@ from dqc.layers.step_policy import follow_steps
 from dqc.models.request import Request, Step, rehearsal
 from dqc.models.scheduler_probe import sampler_of, stochastic_sampler
 from dqc.planning.recipe import Recipe
-from dqc.speedups import SPEEDUPS, apply_states, states_of
-from dqc.speedups.step_cache import StepCache
-from dqc.speedups.step_cache.forward import refuse_fresh_noise
+from dqc.speedups import SPEEDUPS, apply_states, skipping_steps, states_of
 
-# Those that need nothing of a model but its `forward`. The others reach into diffusers' modules.
-RUNNABLE = (StepCache.key,)
 # On each model that dqc has loaded: the recipe's keys that follow the steps.
 FOLLOWERS = "_dqc_step_followers"
 # The standard loop's methods that a stage must keep.
@@ -34,8 +30,8 @@ LOOP = ("forward", "_run_denoising_step")
 def refuse_what_cannot_run(planned: nn.Module, recipe: Recipe | None, server_args: Any) -> None:
     """`planned` is diffusers' model, as the recipe or the checkpoint makes it."""
     asked = states_of(planned) | (recipe.speedups if recipe else {})
-    for key in SPEEDUPS:
-        if asked.get(key) and key not in RUNNABLE:
+    for key, speedup in SPEEDUPS.items():
+        if asked.get(key) and not speedup.skips_steps:  # The others reach into diffusers' modules.
             raise DqcError(f"dqc cannot run {key} in SGLang. Switch it off with `{key}: none` in the recipe.")
     followers = _followers_in(planned)
     if followers and server_args.enable_breakable_cuda_graph:
@@ -43,8 +39,8 @@ def refuse_what_cannot_run(planned: nn.Module, recipe: Recipe | None, server_arg
             f"A CUDA graph repeats one step's work, so {followers[0]} would do nothing. "
             f"Leave --enable-breakable-cuda-graph out, or remove {followers[0]}."
         )
-    if StepCache.key in followers and envs.SGLANG_CACHE_DIT_ENABLED:
-        raise DqcError(_second_cache("SGLANG_CACHE_DIT_ENABLED"))
+    if (skipping := skipping_steps(followers)) and envs.SGLANG_CACHE_DIT_ENABLED:
+        raise DqcError(_second_cache(skipping[0], "SGLANG_CACHE_DIT_ENABLED"))
 
 
 def apply(model: nn.Module, planned: nn.Module) -> None:
@@ -69,8 +65,8 @@ def require_known_loop(pipeline: Any, served: Iterable[nn.Module]) -> None:
             f"SGLang's {type(pipeline).__name__} has a denoising loop of its own, whose steps dqc cannot follow. "
             f"Remove {followers[0]}."
         )
-    if StepCache.key in followers:
-        refuse_fresh_noise(stochastic_sampler(pipeline.modules.get("scheduler"), {}))
+    for key in skipping_steps(followers):
+        SPEEDUPS[key].check_scheduler(pipeline.modules.get("scheduler"), {})
 
 
 def run_step(original: Callable[..., None], stage: Any, ctx: Any, step: Any, batch: Any, server_args: Any) -> None:
@@ -81,8 +77,8 @@ def run_step(original: Callable[..., None], stage: Any, ctx: Any, step: Any, bat
         with rehearsal(is_listed=step.step_index % 2 == 1):
             return original(stage, ctx, step, batch, server_args)
     if "dqc" not in ctx.extra:
-        if StepCache.key in followers:
-            _refuse_other_caches(ctx, batch)
+        for key in skipping_steps(followers):
+            _refuse_other_caches(key, ctx, batch)
         ctx.extra["dqc"] = Request()
     request = ctx.extra["dqc"]
     with request.running():
@@ -113,14 +109,14 @@ def _wide_steps_of(planned: nn.Module) -> tuple[int, ...]:
     return next((layer.spec.wide_steps for layer in quant_layers(planned).values() if layer.spec.wide_steps), ())
 
 
-def _refuse_other_caches(ctx: Any, batch: Any) -> None:
+def _refuse_other_caches(key: str, ctx: Any, batch: Any) -> None:
     """A request may switch these on."""
     for option in ("enable_teacache", "enable_spectrum", "enable_cache_dit"):
         if getattr(batch.sampling_params, option):
-            raise DqcError(_second_cache(option))
+            raise DqcError(_second_cache(key, option))
     if ctx.extra.get("cfg_gate_state", {}).get("active"):
-        raise DqcError(_second_cache("cfg_gate_step"))
+        raise DqcError(_second_cache(key, "cfg_gate_step"))
 
 
-def _second_cache(option: str) -> str:
-    return f"step_cache cannot work beside {option}, which counts on seeing every step. Use one of the two."
+def _second_cache(key: str, option: str) -> str:
+    return f"{key} cannot work beside {option}, which counts on seeing every step. Use one of the two."

@@ -17,18 +17,15 @@ from dqc.layers import quant_layers
 from dqc.layers.step_policy import follow_steps
 from dqc.models.components import ALONE
 from dqc.models.patterns import Patterns
-from dqc.models.scheduler_probe import stochastic_sampler
 from dqc.models.structure import NUMBERED_BLOCK
 from dqc.models.tokens import EVERY_TOKEN, LAYOUTS, Arguments, Layout, Parts
 from dqc.planning.recipe import Recipe
-from dqc.speedups import SPEEDUPS, States
+from dqc.speedups import SPEEDUPS, States, skipping_steps
 from dqc.speedups.attention import QuantizedAttention
 from dqc.speedups.sparse_attention import SparseAttention
 from dqc.speedups.sparse_calls import CallReader
-from dqc.speedups.step_cache import StepCache
-from dqc.speedups.step_cache.forward import refuse_fresh_noise
 
-QUANTIZED, SPARSE, CACHE = QuantizedAttention.key, SparseAttention.key, StepCache.key
+QUANTIZED, SPARSE = QuantizedAttention.key, SparseAttention.key
 ATTENTION_KEYS = QUANTIZED, SPARSE
 # Omni's denoisers that take the arguments, and order the tokens, as this class of diffusers' does.
 SAME_TOKENS = {
@@ -61,8 +58,8 @@ def apply_speedups(
         followers += _apply(model, {key: state for key, state in states.items() if state}, options)
     if followers:
         open_requests(pipeline, options, followers[0])
-    if CACHE in followers:
-        refuse_fresh_noise(stochastic_sampler(pipeline.scheduler, {}))
+    for key in skipping_steps(followers):
+        SPEEDUPS[key].check_scheduler(pipeline.scheduler, {})
 
 
 def _states_from(recipe: Recipe, component: str, model: nn.Module) -> States:
@@ -84,7 +81,8 @@ def _states_from(recipe: Recipe, component: str, model: nn.Module) -> States:
 
 def _apply(model: nn.Module, states: States, options: Any) -> list[str]:
     """Return the keys that follow the steps."""
-    if others := states.keys() - {*ATTENTION_KEYS, CACHE}:
+    skipping = skipping_steps(states)
+    if others := states.keys() - {*ATTENTION_KEYS, *skipping}:
         raise DqcError(f"dqc cannot run {min(others)} in vLLM-Omni. Remove it.")
     followers = []
     if QUANTIZED in states:
@@ -92,11 +90,11 @@ def _apply(model: nn.Module, states: States, options: Any) -> list[str]:
     if SPARSE in states:
         _make_sparse(model, states[SPARSE], options.parallel_config)
         followers += ["exact_steps"] if states[SPARSE]["exact_steps"] else []
-    if CACHE in states:
+    for key in skipping:
         if options.cache_backend not in (None, "none"):
-            raise DqcError(f"{CACHE} cannot work beside --cache-backend, which counts on every step. Use one of them.")
-        SPEEDUPS[CACHE].apply(model, states[CACHE])
-        followers.append(CACHE)
+            raise DqcError(f"{key} cannot work beside --cache-backend, which counts on every step. Use one of them.")
+        SPEEDUPS[key].apply(model, states[key])
+        followers.append(key)
     if wide_steps := next(filter(None, (layer.spec.wide_steps for layer in quant_layers(model).values())), None):
         follow_steps(model, wide_steps)
         followers.append("wide_steps")

@@ -41,8 +41,11 @@ class StepCache(Speedup):
 
     def trials(self, steps: int, scheduler: Any, arguments: Mapping[str, Any]) -> list[float]:
         """Shares, with just enough digits to compute each number of steps."""
-        forward.refuse_fresh_noise(scheduler and stochastic_sampler(scheduler, arguments))
+        self.check_scheduler(scheduler, arguments)
         return [round(count / steps, max(len(str(steps)), 2)) for count in range(2, steps)]
+
+    def check_scheduler(self, scheduler: Any, arguments: Mapping[str, Any]) -> None:
+        forward.refuse_fresh_noise(scheduler and stochastic_sampler(scheduler, arguments))
 
     def computed_steps(self, setting: Setting, total: int) -> int:
         """A list is counted even if it does not fit `total`, which may be a guess."""

@@ -81,8 +81,13 @@ def sparse_workers(server):
 
 def assert_nearer(picture, expected, other):
     """`other` lacks what is being tested."""
-    print("PSNR", round(psnr(expected, picture), 1), round(psnr(other, picture), 1))
     assert psnr(expected, picture) > max(ROUNDING_DB, psnr(other, picture) + 6)
+
+
+def assert_styled(picture, pipeline, lora):
+    unstyled, tensors = drawn(pipeline), load_file(f"{lora['path']}/adapter_model.safetensors")
+    pipeline.load_lora_weights({name.removeprefix("base_model.model."): values for name, values in tensors.items()})
+    assert_nearer(picture, drawn(pipeline), unstyled)
 
 
 def test_the_manuals_recipe_compiled_with_a_lora_and_concurrent_requests(tmp_path, lora, short_sparse, monkeypatch):
@@ -90,6 +95,7 @@ def test_the_manuals_recipe_compiled_with_a_lora_and_concurrent_requests(tmp_pat
     (tmp_path / "fast.yaml").write_text(re.search(r"(?s)```yaml\n(.*?)```", manual)[1])
     flags = shlex.split(re.search(rf"(?m)^vllm serve \S+ --omni ({RECIPE} .*fast.yaml.*)", manual)[1])
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMNI_ON_CPU_COMPILER", "aot_eager")  # The sweep has Inductor.
     with served(tmp_path, TOY_FLUX, *flags) as server:
         styled, pictures = server.picture(lora=lora), all_at_once(server)
         options = {"steps": 4, "arguments": {"height": 64, "width": 64}, "probes": 0, "dtype": "bfloat16"}
@@ -101,9 +107,7 @@ def test_the_manuals_recipe_compiled_with_a_lora_and_concurrent_requests(tmp_pat
         assert_nearer(picture, drawn(ours, **request), drawn(plain, **request))
     over_http, in_process = report.candidates
     assert over_http.psnr.mean == pytest.approx(in_process.psnr.mean, abs=1)
-    unstyled, tensors = drawn(ours), load_file(tmp_path / "adapter_model.safetensors")
-    ours.load_lora_weights({name.removeprefix("base_model.model."): values for name, values in tensors.items()})
-    assert_nearer(styled, drawn(ours), unstyled)
+    assert_styled(styled, ours, lora)
 
 
 def test_a_trellis_checkpoint_with_every_speedup_on_two_workers(tmp_path, short_sparse):
@@ -126,15 +130,16 @@ def test_a_trellis_checkpoint_with_every_speedup_on_two_workers(tmp_path, short_
 
 
 @pytest.mark.sweep
-def test_wide_steps_stay_compiled_with_batches_and_a_lora(tmp_path, lora):
-    recipe = {"method": "int8", "wide_steps": [0], "step_cache": 0.5}
+def test_every_speedup_stays_in_inductor_with_batches_and_a_lora(tmp_path, lora, short_sparse):
+    recipe = {"method": "int8", "wide_steps": [0], "step_cache": 0.5, "sparse_attention": 0.25}
     with served(tmp_path, TOY_FLUX, RECIPE, json.dumps({"method": "dqc", "recipe": recipe}), *BATCHING) as server:
-        server.picture(lora=lora)
-        pictures = all_at_once(server)
+        styled, pictures = server.picture(lora=lora), all_at_once(server)
     assert "recompile_limit" not in server.log.read_text()
+    assert sparse_workers(server)
     ours, plain = in_diffusers(TOY_FLUX, recipe), in_diffusers(TOY_FLUX, "int8")
     for picture, request in zip(pictures, CONCURRENT, strict=True):
         assert_nearer(picture, drawn(ours, **request), drawn(plain, **request))
+    assert_styled(styled, ours, lora)
 
 
 @pytest.mark.sweep
@@ -173,6 +178,5 @@ def test_sparse_attention_at_its_real_length_with_its_real_race(tmp_path):
     assert not re.search("failed its check|runs as", server.log.read_text())
     pipelines = (dqc.load(TOY_FLUX, keys, dtype="float32") for keys in (recipe, None))
     sparse, dense = (drawn(pipeline, 512, num_inference_steps=2) for pipeline in pipelines)
-    print("PSNR", psnr(dense, picture), psnr(dense, sparse), psnr(sparse, picture))
     # A last bit can tip the choice of blocks, so the two need agree only in how far they move the picture.
     assert psnr(dense, picture) == pytest.approx(psnr(dense, sparse), abs=3)

@@ -1,6 +1,7 @@
 """Plugins with which vLLM-Omni's whole server runs on a CPU. Put this folder on PYTHONPATH."""
 
 import os
+from functools import partial
 
 
 def platform_name():
@@ -17,6 +18,10 @@ def keep_small_and_local():
         engine, **keys | {"height": 64, "width": 64}
     )
     data.is_port_available = lambda port: True
+    if backend := os.environ.get("OMNI_ON_CPU_COMPILER"):
+        import torch
+
+        torch.compile = partial(torch.compile, backend=backend)
     if os.environ.get("OMNI_ON_CPU_SHORT_SPARSE"):
         note_short_sparse_calls()
 

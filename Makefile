@@ -13,7 +13,7 @@ SITE_PACKAGES := python -c 'import sysconfig; print(sysconfig.get_path("purelib"
 # The other environments compile only what they import, once.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup demo test test-slow sweep lint test-vllm test-sglang test-oldest gpu-check
+.PHONY: setup demo test test-slow sweep lint test-vllm test-sglang test-oldest gpu-check figures
 
 setup: .venv/.installed
 
@@ -39,6 +39,10 @@ lint: setup
 # It installs nothing, so that it runs with no network: in .venv if there is one, else with $(PYTHON).
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
+
+# It writes docs/figures.md. Keep the machine idle meanwhile.
+figures: .venv-sglang/.installed .venv-figures/.installed
+	PYTHONPATH=$(CURDIR)/.venv-figures:$(CURDIR)/.venv-sglang $(BIN)/python -m benchmarks.figures
 
 # vLLM pins torch 2.13, the release that needs dqc's Inductor patch, and diffusers 0.40, the oldest that dqc supports.
 test-vllm: .venv-vllm/.installed
@@ -71,9 +75,9 @@ test-oldest: .venv-oldest/.installed
 	$(OLDEST_BIN)/python -m pip $(INSTALL) --no-deps --ignore-installed "torch==2.11.*" "torchvision==0.26.*" "triton==3.6.*"
 	touch $@
 
-# A folder of packages to put on .venv's path.
-.venv-sglang/.installed: .venv/.installed requirements-sglang.txt
-	$(BIN)/pip $(INSTALL) --no-deps --upgrade --target .venv-sglang --requirement requirements-sglang.txt
+# Folders of packages to put on .venv's path.
+.venv-sglang/.installed .venv-figures/.installed: .venv-%/.installed: .venv/.installed requirements-%.txt
+	$(BIN)/pip $(INSTALL) --no-deps --upgrade --target .venv-$* --requirement requirements-$*.txt
 	touch $@
 
 .venv-vllm/.installed: pyproject.toml requirements-vllm.txt requirements-vllm-server.txt

@@ -1,1 +1,1 @@
-"""Measurements behind docs/performance.md. Run each from the repository's top: `python -m benchmarks.<name>`."""
+"""Run each from the repository's top: `python -m benchmarks.<name> --help`. `figures` writes docs/figures.md."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import dqc
+from benchmarks.table import Table, run
 from dqc.checkpoint.source import Source
 from dqc.generation.generator import Generator
 from dqc.generation.media import Media
@@ -28,15 +29,17 @@ def pictures(pipe: Any) -> list[Media]:
     return [generator.generate(sample).media for sample in sampling.samples]
 
 
-def main() -> None:
+def drift() -> Table:
+    rows: dict[str, dict[str, str]] = {name: {} for name in RECIPES}
     for name, recipe in RECIPES.items():
         eager = pictures(dqc.load(TOY_FLUX, recipe))
-        for emulate in (False, True):
+        for column, emulate in (("Inductor's default", False), ("dqc", True)):
             pipe = dqc.load(TOY_FLUX, recipe)
             dqc.compile_blocks(pipe, options={"emulate_precision_casts": emulate})
             score = fmean(Psnr().measure(a, b)[0] for a, b in zip(eager, pictures(pipe), strict=True))
-            print(f"{name}, emulate_precision_casts={emulate}: PSNR {score:.1f} dB against eager", flush=True)
+            rows[name][column] = f"{score:.1f}"
+    return Table(method="The toy's mean PSNR in dB, compiled against eager, in BF16.", subject="Method", rows=rows)
 
 
 if __name__ == "__main__":
-    main()
+    run(drift)

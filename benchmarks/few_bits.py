@@ -1,41 +1,45 @@
-"""Fidelity against bits on the text workload, for dqc's formats and for those of comfy-kitchen and GGUF.
+"""Fidelity against bits on the text workload, for dqc's formats and for the peers that are installed.
 
 It downloads flan-t5-base. With --plot it draws the manual's figure.
 """
 
 from __future__ import annotations
 
-import argparse
 import copy
+import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from statistics import fmean
-from typing import Any, cast
+from typing import Any
 
+import gguf
 import torch
+import typer
 from matplotlib.figure import Figure
-from torch import Tensor, nn
+from torch import nn
 
 import dqc
-from benchmarks.fidelity import TextWorkload, decibels
-from dqc.quant_methods import spec_for
-from dqc.quant_methods.rotation import rotate
+from benchmarks.fidelity import TextWorkload
+from benchmarks.table import Table, run
+from dqc.tools.bench.run import Peer, installed_peers, stored_bytes
 
-TRELLIS, FLOATS, COMFY, GGUF = "dqc trellis", "dqc floats, weight-only", "ComfyUI W3A8 to W6A8", "GGUF, weight-only"
+TRELLIS, FLOATS, INT8 = "dqc trellis", "dqc floats, weight-only", "dqc int8"
+COMFY, GGUF, OTHER_INT8 = "ComfyUI W3A8 to W6A8", "GGUF, weight-only", "Other tools' INT8"
 # Family -> recipes. Emulated formats are at their best weight-only, and are then no slower.
 RECIPES: dict[str, list[dict[str, Any]]] = {
+    INT8: [{"method": "int8"}],
     TRELLIS: [{"method": method} for method in ("w3a8", "w4a8", "w5a8", "w6a8")],
-    "dqc int8": [{"method": "int8"}],
     FLOATS: [{"method": method, "activations": "none"} for method in ("mxfp4", "nvfp4", "fp8")],
     "dqc trellis with GPTQ": [{"method": "w4a8", "gptq": True}],
 }
-INT8_INPUTS = spec_for("int8").weights
-# A weight -> what it is once dequantized, and the bytes that it is stored in.
-Peer = Callable[[Tensor], tuple[Tensor, int]]
+# It makes the quantized encoder, and gives the bytes that its linear layers are stored in.
+Build = Callable[[], tuple[nn.Module, int]]
+# It quantizes a layer in place, and gives its bytes.
+QuantizeLayer = Callable[[nn.Module], int]
 
 
 @dataclass(frozen=True)
@@ -43,96 +47,69 @@ class Result:
     family: str
     name: str
     bits: float
-    # Signal-to-noise in dB: the mean and the worst of the weight matrices, and the encoder's output.
-    weights: float
-    worst: float
+    # The signal-to-noise of the encoder's output, in dB.
     output: float
 
-    def __str__(self) -> str:
-        return (
-            f"{self.name:24} {self.bits:.3f} bits  weights {self.weights:.2f} dB (worst {self.worst:.2f})  "
-            f"output {self.output:.2f} dB"
-        )
 
+def contenders(text: TextWorkload) -> Iterator[tuple[str, str, Build]]:
+    """Each one's family and name. Peers quantize and multiply with their own code."""
 
-def weight_of(model: nn.Module, layer: str) -> Tensor:
-    """Arithmetic dequantizes a quantized layer's view."""
-    return cast(Tensor, model.get_submodule(layer).weight) + 0
+    def ours(keys: dict[str, Any]) -> tuple[nn.Module, int]:
+        model, plan = text.quantized(keys)
+        return model, sum(row.bytes for row in plan if row.spec)
 
+    def by_layer(quantize: QuantizeLayer) -> tuple[nn.Module, int]:
+        model = copy.deepcopy(text.model)
+        return model, sum(quantize(model.get_submodule(name)) for name in text.linears)
 
-def results(text: TextWorkload) -> Iterator[Result]:
-    def result(family: str, name: str, model: nn.Module, size: int) -> Result:
-        originals = {key: weight_of(text.model, key) for key in text.linears}
-        each = [decibels(weight, weight_of(model, key)) for key, weight in originals.items()]
-        bits = 8 * size / sum(weight.numel() for weight in originals.values())
-        return Result(family, name, bits, fmean(each), min(each), text.score(model))
+    def whole(peer: Peer, **options: object) -> tuple[nn.Module, int]:
+        plan = text.quantized({"method": "int8"})[1]
+        model = peer.quantize(copy.deepcopy(text.model), plan, "int8", **options)
+        tensors = (tensor for name in text.linears for tensor in model.get_submodule(name).state_dict().values())
+        return model, sum(map(stored_bytes, tensors))
 
-    for family, name, peer, quantizes_inputs in peers():
-        model, size = copy.deepcopy(text.model), 0
-        for layer in map(model.get_submodule, text.linears):
-            layer.weight.data, own = peer(layer.weight.data)
-            size += own
-            if quantizes_inputs:
-                layer.register_forward_pre_hook(_through_int8)
-        yield result(family, name, model, size)
     for family, recipes in RECIPES.items():
         for keys in recipes:
-            model, plan = text.quantized(keys)
-            label = dqc.Recipe.of(keys).spec.label  # type: ignore[union-attr]
-            yield result(family, label, model, sum(row.bytes for row in plan if row.spec))
+            yield family, dqc.Recipe.of(keys).spec.label, partial(ours, keys)  # type: ignore[union-attr]
+    for peer in installed_peers():
+        if peer.package == "sdnq":
+            yield OTHER_INT8, "SDNQ INT8, rotated", partial(whole, peer, use_hadamard=True)
+        else:
+            yield OTHER_INT8, f"{peer.package} INT8", partial(whole, peer)
+    if find_spec("comfy_kitchen"):
+        yield OTHER_INT8, "ComfyUI INT8, rotated", partial(by_layer, _comfy_int8)
+        for bits in (3, 4, 5, 6):
+            yield COMFY, f"ComfyUI W{bits}A8", partial(by_layer, partial(_comfy_few_bits, bits))
+    for name in ("Q4_0", "Q5_0", "Q8_0"):
+        yield GGUF, f"GGUF {name}", partial(by_layer, partial(_gguf, name))
 
 
-def peers() -> Iterator[tuple[str, str, Peer, bool]]:
-    """Each with its own quantizer and dequantizer. ComfyUI's inputs are rotated INT8, as dqc's are."""
-    for bits in (3, 4, 5, 6) if find_spec("comfy_kitchen") else ():
-        yield COMFY, f"W{bits}A8", _comfy(bits), True
-    for name in ("Q4_0", "Q5_0", "Q8_0") if find_spec("gguf") else ():
-        yield GGUF, name, _gguf(name), False
+def _comfy_int8(layer: Any) -> int:
+    layout = import_module("comfy_kitchen.tensor.int8").TensorWiseINT8Layout
+    linear = import_module("comfy_kitchen.backends.eager.quantization").int8_linear
+    codes, parameters = layout.quantize(layer.weight.data, per_channel=True, convrot=True)
+    layer.forward = lambda inputs: linear(inputs, codes, parameters.scale, out_dtype=inputs.dtype, convrot=True)
+    return codes.nbytes + parameters.scale.nbytes
 
 
-def _comfy(bits: int) -> Peer:
+def _comfy_few_bits(bits: int, layer: Any) -> int:
     kitchen = import_module("comfy_kitchen.backends.eager.w4a8_int8")
-
-    def run(weight: Tensor) -> tuple[Tensor, int]:
-        codes, scales, channel_scales, correction, codebook = stored = kitchen.quantize_w4a8_int8_weight(
-            weight, bits=bits
-        )
-        values = kitchen.dequantize_w4a8_int8_weight(
-            codes, scales, channel_scales, codebook, correction, output_dtype=weight.dtype
-        )
-        return values, sum(tensor.nbytes for tensor in stored if tensor is not None)
-
-    return run
+    stored = kitchen.quantize_w4a8_int8_weight(layer.weight.data, bits=bits)
+    codes, scales, channel_scales, correction, codebook = stored
+    layer.forward = lambda inputs: kitchen.w4a8_int8_linear(
+        inputs, codes, scales, channel_scales, codebook, correction, out_dtype=inputs.dtype
+    )
+    return sum(tensor.nbytes for tensor in stored if tensor is not None)
 
 
-def _gguf(name: str) -> Peer:
-    gguf = import_module("gguf")
-
-    def run(weight: Tensor) -> tuple[Tensor, int]:
-        stored = gguf.quantize(weight.numpy(), kind := gguf.GGMLQuantizationType[name])
-        return torch.from_numpy(gguf.dequantize(stored, kind)), stored.nbytes
-
-    return run
+def _gguf(name: str, layer: Any) -> int:
+    kind = gguf.GGMLQuantizationType[name]
+    stored = gguf.quantize(layer.weight.data.numpy(), kind)
+    layer.weight.data = torch.from_numpy(gguf.dequantize(stored, kind))
+    return stored.nbytes
 
 
-def _through_int8(layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-    rows = inputs[0].flatten(0, -2)
-    return rotate(INT8_INPUTS.fake_quantize(rows), INT8_INPUTS.rotation).view_as(inputs[0])
-
-
-def encoding_speeds(text: TextWorkload) -> Iterator[str]:
-    """On one block's weights. The first layer warms the kernels up."""
-    block = text.model.encoder.block[1]
-    weights = sum(layer.weight.numel() for layer in block.modules() if isinstance(layer, nn.Linear))
-    for recipe in RECIPES[TRELLIS]:
-        dqc.quantize(nn.Sequential(*(nn.Linear(*shape) for shape in ((768, 768), (768, 2048), (2048, 768)))), recipe)
-        own, start = copy.deepcopy(block), time.perf_counter()
-        dqc.quantize(own, recipe | {"include": "*"})
-        rate = weights / (time.perf_counter() - start) / torch.get_num_threads() / 1e6
-        yield f"{recipe['method']}: {rate:.1f} million weights a second on each of {torch.get_num_threads()} threads"
-
-
-def plot(found: list[Result], path: Path) -> None:
+def draw(found: list[Result], path: Path) -> None:
     figure = Figure(figsize=(7, 4.6), layout="constrained")
     axes = figure.subplots()
     # Marker, colour, and where the labels go so that those of near neighbours stay apart.
@@ -141,17 +118,17 @@ def plot(found: list[Result], path: Path) -> None:
         COMFY: ("s--", "C1", (14, 0)),
         GGUF: ("^--", "C2", (3, -14)),
         FLOATS: ("D", "C3", (12, -6)),
-        "dqc int8": ("P", "C0", (8, -3)),
+        INT8: ("P", "C0", (8, -3)),
     }
-    for family in (*RECIPES, COMFY, GGUF):
-        own, (style, colour, offset) = (
-            [r for r in found if r.family == family],
-            styles.get(family, ("*", "C0", (-6, 3))),
-        )
-        axes.plot([r.bits for r in own], [r.output for r in own], style, color=colour, label=family)
-        for r in own:
-            text, side = r.name.removesuffix(" weight-only"), "right" if offset[0] < 0 else "left"
-            axes.annotate(text, (r.bits, r.output), offset, textcoords="offset points", ha=side, color=colour, size=8)
+    for family in dict.fromkeys(result.family for result in found if result.family != OTHER_INT8):
+        results = [result for result in found if result.family == family]
+        style, colour, offset = styles.get(family, ("*", "C0", (-6, 3)))
+        points = [(result.bits, result.output) for result in results]
+        axes.plot(*zip(*points, strict=True), style, color=colour, label=family)
+        for result, point in zip(results, points, strict=True):
+            text = result.name.removesuffix(" weight-only").removeprefix("ComfyUI ").removeprefix("GGUF ")
+            side = "right" if offset[0] < 0 else "left"
+            axes.annotate(text, point, offset, textcoords="offset points", ha=side, color=colour, size=8)
     axes.set(xlabel="Bits a weight, with scales", ylabel="Signal-to-noise of the output (dB)", xlim=(2.5, 9))
     axes.set_title("The flan-t5-base encoder, with every linear layer quantized", size=10)
     axes.grid(alpha=0.3)
@@ -159,21 +136,43 @@ def plot(found: list[Result], path: Path) -> None:
     figure.savefig(path, dpi=110, metadata={"Software": None})
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--plot", type=Path, metavar="PNG")
-    parser.add_argument("--speed", action="store_true", help="time the encoding instead")
-    options, text, found = parser.parse_args(), TextWorkload(), []
-    if options.speed:
-        print(*encoding_speeds(text), sep="\n")
-        return
-    for result in results(text):
-        found.append(result)
-        print(result, flush=True)
-    if options.plot:
-        plot(found, options.plot)
+@torch.no_grad()
+def formats(only: list[str] | None = None, plot: Path | None = None) -> Table:
+    """Give --only for each format that is wanted, in the order of the rows."""
+    text = TextWorkload()
+    builds = {name: (family, build) for family, name, build in contenders(text)}
+    if unknown := set(only or ()) - builds.keys():
+        raise typer.BadParameter(f"{'; '.join(sorted(unknown))} cannot run here. Choose from: {'; '.join(builds)}")
+    weights = sum(text.model.get_parameter(f"{name}.weight").numel() for name in text.linears)
+    results, rows = [], {}
+    for name in only or builds:
+        family, build = builds[name]
+        model, size = build()
+        results.append(result := Result(family, name, 8 * size / weights, text.score(model)))
+        label = re.sub(r"^\w+", r"`\g<0>`", name) if family in RECIPES else name
+        rows[label] = {"Bits": f"{result.bits:.2f}", "dB": f"{result.output:.1f}"}
+    if plot:
+        draw(results, plot)
+    method = (
+        f"Signal-to-noise of the flan-t5-base encoder's output on {len(text.held_out.input_ids)} prompts, with every "
+        "linear layer quantized. Bits a weight include scales. GGUF is weight-only."
+    )
+    return Table(method=method, subject="Format", rows=rows)
+
+
+@torch.no_grad()
+def encoding() -> Table:
+    """The trellis search's speed, on one block's weights. The first layers warm the kernels up."""
+    block, rows = TextWorkload().model.encoder.block[1], {}
+    weights = sum(layer.weight.numel() for layer in block.modules() if isinstance(layer, nn.Linear))
+    for recipe in RECIPES[TRELLIS]:
+        dqc.quantize(nn.Sequential(*(nn.Linear(*shape) for shape in ((768, 768), (768, 2048), (2048, 768)))), recipe)
+        twin, start = copy.deepcopy(block), time.perf_counter()
+        dqc.quantize(twin, recipe | {"include": "*"})
+        rate = weights / (time.perf_counter() - start) / torch.get_num_threads() / 1e6
+        rows[f"`{recipe['method']}`"] = {"Rate": f"{rate:.1f}"}
+    return Table(method="Million weights a second, on each thread.", subject="Method", rows=rows)
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main()
+    run(formats, encoding)

@@ -5,12 +5,11 @@ Every score is on samples that neither calibration nor tuning saw. It downloads 
 
 from __future__ import annotations
 
-import argparse
 import copy
 import math
 import random
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from statistics import fmean
@@ -21,13 +20,14 @@ import transformers
 from torch import Tensor, nn
 
 import dqc
+from benchmarks.table import Table, run
 from dqc.backends.hardware import best_device
 from dqc.calibration.run import PROMPTS as CALIBRATION_PROMPTS
 from dqc.generation.generator import Generator
 from dqc.generation.media import Media
 from dqc.generation.prompts import builtin_prompts, read_prompts
 from dqc.generation.sampling import Sampling
-from dqc.tools.bench.run import installed_peers, sdnq
+from dqc.tools.bench.run import sdnq
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_STEPS
 from dqc.tools.metrics.base import MetricOptions
 from dqc.tools.metrics.scores import Gates
@@ -96,37 +96,33 @@ class TextWorkload:
         return encoder(**self.held_out)[0][self.held_out["attention_mask"].bool()]
 
 
-def text() -> Iterator[str]:
-    workload, plans = TextWorkload(), []
+def text() -> Table:
+    """What each technique gains."""
+    workload, rows = TextWorkload(), {}
     for keys in TEXT_RECIPES:
-        (ours, plan), spec = workload.quantized(keys), dqc.Recipe.of(keys).spec
+        (model, plan), spec = workload.quantized(keys), dqc.Recipe.of(keys).spec
         assert spec is not None
-        plans.append(plan)
-        rows = [row for row in plan if row.spec]
-        bits = 8 * sum(row.bytes for row in rows) / sum(math.prod(row.shape) for row in rows)
-        yield f"dqc {spec.label:40} {workload.score(ours):5.2f} dB  {bits:.2f} bits a weight"
-    for peer in installed_peers():
-        for options in ({}, {"use_hadamard": True}) if peer.package == "sdnq" else ({},):
-            theirs = peer.quantize(copy.deepcopy(workload.model), plans[0], "int8", **options)
-            name = f"{peer.package} int8{' rotated' * bool(options)}"
-            yield f"{name:44} {workload.score(theirs):5.2f} dB"
+        layers = [row for row in plan if row.spec]
+        bits = 8 * sum(row.bytes for row in layers) / sum(math.prod(row.shape) for row in layers)
+        rows[spec.label] = {"Bits": f"{bits:.2f}", "dB": f"{workload.score(model):.2f}"}
+    return Table(method="Signal-to-noise of the flan-t5-base encoder's output.", subject="Recipe", rows=rows)
 
 
-def weights() -> Iterator[str]:
-    """Signal-to-noise of the same linears' weights."""
+def weights() -> Table:
+    """The float formats, beside each of torchao's rules for scales."""
     model = transformers.T5EncoderModel.from_pretrained(T5)
     matrices = [layer.weight for layer in model.modules() if isinstance(layer, nn.Linear)]
-
-    def score(fake_quantize: Callable[[Tensor], Tensor]) -> str:
-        return f"{fmean(decibels(matrix, fake_quantize(matrix)) for matrix in matrices):.3f} dB"
-
+    rows = {}
     for method in ("fp8", "mxfp8", "mxfp4", "nvfp4"):
         spec = dqc.Recipe.of(method).spec
         assert spec is not None
-        theirs = (
-            [f"torchao {name} {score(run)}" for name, run in _torchao(method).items()] if find_spec("torchao") else []
-        )
-        yield ", ".join([f"{method}: dqc {score(spec.weights.fake_quantize)}", *theirs])
+        quantizers: dict[str, Callable[[Tensor], Tensor]] = {"dqc": spec.weights.fake_quantize}
+        if find_spec("torchao"):
+            quantizers |= {f"torchao {rule}": quantizer for rule, quantizer in _torchao(method).items()}
+        for name, fake_quantize in quantizers.items():
+            score = fmean(decibels(matrix, fake_quantize(matrix)) for matrix in matrices)
+            rows[f"{method}, {name}"] = {"dB": f"{score:.3f}"}
+    return Table(method="Mean signal-to-noise of the flan-t5-base encoder's weights.", subject="Format", rows=rows)
 
 
 def _torchao(method: str) -> dict[str, Callable[[Tensor], Tensor]]:
@@ -160,21 +156,28 @@ class Pictures:
         self.scorer = Scorer.create(Gates.model_validate({"max_lpips": 1}), MetricOptions(), best_device())
         self.sampling = Sampling.of_live(self.load(), prompts=prompts, seeds=seeds, **self.options)
         self.expected = self._generate(self.load())
+        self.rows: dict[str, dict[str, str]] = {}
 
     def load(self, recipe: Any = None) -> Any:
         return dqc.load(self.model, recipe, dtype=self.dtype)
 
-    def line(self, name: str, pipe: Any) -> str:
+    def add(self, name: str, pipe: Any) -> None:
         scores = [self.scorer.score(name, *pair) for pair in zip(self.expected, self._generate(pipe), strict=True)]
         lpips, psnr = fmean(score.lpips or 0 for score in scores), fmean(score.psnr for score in scores)
-        return f"{name:44} {dqc.plan_of(pipe).bytes / 1e6:6.2f} MB  LPIPS {lpips:.4f}  PSNR {psnr:.1f}"
+        self.rows[name] = {"MB": f"{dqc.plan_of(pipe).bytes / 1e6:.2f}", "LPIPS": f"{lpips:.4f}", "PSNR": f"{psnr:.1f}"}
 
-    def tuned(self, name: str, base: Any, prompts: list[str] | None = None, **budget: Any) -> str:
+    def add_tuned(self, name: str, base: Any, prompts: list[str] | None = None, **budget: Any) -> None:
         tuning = dqc.tune(self.model, base, prompts, dtype=self.dtype, **self.options, **budget)
-        pipe = self.load(tuning.recipe)
+        self.add(name, pipe := self.load(tuning.recipe))
         methods = Counter(row.method for row in dqc.plan_of(pipe) if row.spec)
-        facts = f"{dict(methods)}, in {tuning.seconds:.0f} s, passed: {tuning.passed}"
-        return f"{self.line(name, pipe)}  ({facts})"
+        self.rows[name] |= {
+            "Layers": ", ".join(f"{count} {method}" for method, count in methods.items()),
+            "Tuning": f"{'passed' if tuning.passed else 'missed'}, in {tuning.seconds:.0f} s",
+        }
+
+    def table(self) -> Table:
+        method = f"Means of {len(self.expected)} pictures of {self.options['steps']} steps, against unquantized ones."
+        return Table(method=method, subject="Recipe", rows=self.rows)
 
     def _generate(self, pipe: Any) -> list[Media]:
         generator = Generator(pipe, self.sampling, CPU, self.dtype)
@@ -184,58 +187,47 @@ class Pictures:
 DDIM: dict[str, Any] = {"steps": 10, "scheduler": "DDIMScheduler"}
 
 
-def image() -> Iterator[str]:
-    pictures = Pictures(DDPM, None, 16, **DDIM)
-    for recipe in ("int8", {"method": "int8", "rotation": False}, "mxfp4", "nvfp4"):
-        yield pictures.line(f"dqc {recipe}", pictures.load(recipe))
+def image(samples: int = 16) -> Table:
+    """The UNet, beside SDNQ."""
+    pictures = Pictures(DDPM, None, samples, **DDIM)
+    for method in ("int8", "w4a8", "mxfp4", "nvfp4"):
+        pictures.add(method, pictures.load(method))
+    pictures.add("int8, unrotated", pictures.load({"method": "int8", "rotation": False}))
     for method in ("int8", "int4") if find_spec("sdnq") else ():
         pipe = pictures.load()
         sdnq(pipe.unet, dqc.plan_of(pictures.load("int8")), method, use_quantized_matmul=False)
-        yield pictures.line(f"sdnq {method}", pipe)
+        pictures.add(f"SDNQ {method}", pipe)
+    return pictures.table()
 
 
-def image_8_bit() -> Iterator[str]:
-    yield Pictures(DDPM, None, 16, **DDIM).tuned("int8, tuned", "int8", max_lpips=0.005, max_size="40MB")
+def tuned_image(
+    method: str = "w4a8", max_size: str = "23MB", max_lpips: float | None = None, samples: int = 16
+) -> Table:
+    """The UNet, tuned for size. It takes minutes."""
+    pictures = Pictures(DDPM, None, samples, **DDIM)
+    pictures.add_tuned(f"{method}, tuned", method, max_size=max_size, max_lpips=max_lpips, seeds=4)
+    return pictures.table()
 
 
-def image_4_bit() -> Iterator[str]:
-    yield Pictures(DDPM, None, 16, **DDIM).tuned("mxfp4, tuned", "mxfp4", max_size="23MB")
-
-
-def image_trellis() -> Iterator[str]:
-    pictures = Pictures(DDPM, None, 16, **DDIM)
-    yield pictures.line("dqc w4a8", pictures.load("w4a8"))
-    for size in ("19MB", "23MB"):
-        yield pictures.tuned(f"w4a8, tuned for {size}", "w4a8", max_size=size, seeds=4)
-
-
-def toy() -> Iterator[str]:
+def toy() -> Table:
+    """Ways to mend MXFP4 on the toy."""
     draw = random.Random(0)
     parts = [list(options) for options in (COLORS, TEXTURES, SHAPES, POSITIONS, GROUNDS)]
     prompts = list(dict.fromkeys("a {} {} {} at the {} on {}".format(*map(draw.choice, parts)) for _ in range(120)))
     sampling: dict[str, Any] = {"steps": TOY_STEPS, "arguments": TOY_ARGUMENTS}
     pictures = Pictures(TOY_FLUX, prompts[:64], 1, torch.bfloat16, **sampling)
     calibration = {"prompts": prompts[64:80], **sampling}
-    yield pictures.line("mxfp4", plain := pictures.load("mxfp4"))
+    pictures.add("mxfp4", plain := pictures.load("mxfp4"))
     variants: dict[str, dict[str, Any]] = {
         "mxfp4, first 3 of 8 steps wide": {"wide_steps": {"first": 3}},
         "mxfp4 gptq": {"gptq": True, "calibration": calibration},
     }
     for name, keys in variants.items():
-        yield pictures.line(name, pictures.load({"method": "mxfp4", **keys}))
-    yield pictures.tuned("mxfp4, tuned", "mxfp4", prompts[80:112], max_size=int(1.15 * dqc.plan_of(plain).bytes))
-
-
-def main() -> None:
-    parts = {part.__name__: part for part in (text, weights, image, image_8_bit, image_4_bit, image_trellis, toy)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    with torch.no_grad():
-        for name in parser.parse_args().only:
-            print(f"# {name}")
-            for line in parts[name]():
-                print(line, flush=True)
+        pictures.add(name, pictures.load({"method": "mxfp4", **keys}))
+    pictures.add_tuned("mxfp4, tuned", "mxfp4", prompts[80:112], max_size=int(1.15 * dqc.plan_of(plain).bytes))
+    return pictures.table()
 
 
 if __name__ == "__main__":
-    main()
+    with torch.no_grad():
+        run(text, weights, image, tuned_image, toy)

@@ -1,4 +1,4 @@
-"""What folding the modulation saves at real sizes, and what it costs on a trained UNet: python -m benchmarks.folding"""
+"""What folding the modulation saves at real sizes, and what it costs on a trained UNet."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import dqc
+from benchmarks.table import Table, run
 from dqc.checkpoint.lazy_tensors import Computed
 from dqc.checkpoint.tensor_files import ReadableTensor
 from dqc.loading.choices import Choices
@@ -20,7 +21,12 @@ from dqc.plan import Plan
 from dqc.planning import convert
 from dqc.planning.description import describe
 
-CLASSES = "MiniMaxH3Transformer3DModel", "QwenImageTransformer2DModel", "HunyuanVideo15Transformer3DModel"
+CASES = (
+    ("MiniMax-H3", "MiniMaxH3Transformer3DModel", "int8"),
+    ("MiniMax-H3", "MiniMaxH3Transformer3DModel", "w4a8"),
+    ("Qwen-Image", "QwenImageTransformer2DModel", "int8"),
+    ("HunyuanVideo 1.5", "HunyuanVideo15Transformer3DModel", "int8"),
+)
 UNET = "google/ddpm-cifar10-32"
 
 
@@ -66,26 +72,26 @@ def unet_snr_db(recipe: dqc.Recipe, dtype: torch.dtype, timesteps: int) -> tuple
     return -20 * math.log10(errors.norm() / expected.norm()), plan
 
 
-def folded_why(plan: Plan) -> str:
-    rows = [row for row in plan if row.folded_rank]
-    return f"{len(rows)} layers, {rows[0].why}" if rows else "nothing folded"
-
-
-def main() -> None:
-    for class_name in CLASSES:
-        for recipe in map(dqc.Recipe.of, ("int8", "w4a8")):
-            unfolded = real_size_plan(class_name, recipe.with_keys(fold_modulation=False), is_fitted=False)
-            bound, fitted = (real_size_plan(class_name, recipe, is_fitted) for is_fitted in (False, True))
-            sizes = (f"{plan.bytes / 1e9:.2f}" for plan in (unfolded, bound, fitted))
-            print(class_name, recipe.method, "GB unfolded, at most, folded:", *sizes, folded_why(fitted))
-    for keys in ({}, {"include": "*.time_emb_proj"}):
-        for dtype in (torch.bfloat16, torch.float32):
-            for folds in (False, True):
-                snr_db, plan = unet_snr_db(
-                    dqc.Recipe.of({"method": "int8", "fold_modulation": folds} | keys), dtype, 16
-                )
-                print(UNET, dtype, keys, f"{snr_db:.2f} dB,", folded_why(plan))
+def folding(timesteps: int = 16) -> Table:
+    rows = {}
+    for name, class_name, method in CASES:
+        recipe = dqc.Recipe.of(method)
+        unfolded = real_size_plan(class_name, recipe.with_keys(fold_modulation=False), is_fitted=False)
+        folded = real_size_plan(class_name, recipe, is_fitted=True)
+        rows[f"{name} `{method}`, GB"] = {
+            "Unfolded": f"{unfolded.bytes / 1e9:.1f}",
+            "Folded": f"{folded.bytes / 1e9:.1f}",
+        }
+    scores = rows["UNet `int8`, dB"] = {}
+    for column, folds in (("Unfolded", False), ("Folded", True)):
+        recipe = dqc.Recipe(method="int8", include=("*.time_emb_proj",), fold_modulation=folds)
+        scores[column] = f"{unet_snr_db(recipe, torch.bfloat16, timesteps)[0]:.1f}"
+    method = (
+        "Sizes are plans at real size, with the rank that random weights need. "
+        f"The UNet runs in BF16 with its time layers quantized, and its output is scored at {timesteps} timesteps."
+    )
+    return Table(method=method, subject="Model", rows=rows)
 
 
 if __name__ == "__main__":
-    main()
+    run(folding)

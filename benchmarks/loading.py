@@ -1,15 +1,11 @@
-"""Time and memory to quantize a 2.5 GB FLUX to INT8, beside SDNQ and torchao if they are installed.
+"""Time and memory to quantize a FLUX to INT8, beside SDNQ and torchao if they are installed.
 
-Each run is a new process. Imports and the first build of dqc's CPU kernels are left out of every figure.
+Imports and the first build of dqc's CPU kernels are left out of every figure.
 """
 
 from __future__ import annotations
 
-import argparse
-import json
-import shutil
-import subprocess
-import sys
+import os
 import tempfile
 import time
 from collections.abc import Callable
@@ -22,9 +18,11 @@ import torch
 from diffusers import FluxTransformer2DModel, TorchAoConfig
 
 import dqc
+from benchmarks.process import in_new_process
+from benchmarks.scale import write_source
+from benchmarks.table import Table, run
 from dqc.kernels.cpu import library
 from dqc.loading.file_to_file import quantize_files
-from dqc.models.classes import default_dtype
 from dqc.tools.memory import PeakMemory
 
 
@@ -51,49 +49,49 @@ def _through_diffusers(source: Path, out: Path, config: object) -> object:
     return model
 
 
-TOOLS: dict[str, Callable[[Path, Path], object]] = {
-    run.__name__: run for run in (dqc_quantize, dqc_load, sdnq, torchao)
+# Name -> the package, and the call.
+TOOLS: dict[str, tuple[str, Callable[[Path, Path], object]]] = {
+    "`dqc quantize`": ("dqc", dqc_quantize),
+    "`dqc.load`, into memory": ("dqc", dqc_load),
+    "SDNQ": ("sdnq", sdnq),
+    "torchao": ("torchao", torchao),
 }
 
 
-def measure(tool: str, source: Path, out: Path) -> dict[str, float]:
-    import_module(tool.partition("_")[0])
+def measure(tool: str, source: Path) -> tuple[float, int]:
+    """Seconds, and bytes of memory."""
+    package, quantize = TOOLS[tool]
+    import_module(package)
     library.obstacle()
-    with PeakMemory(torch.device("cpu"), anonymous=True) as peak:
+    os.sync()  # No tool pays for flushing another's files.
+    with tempfile.TemporaryDirectory() as folder, PeakMemory(torch.device("cpu"), anonymous=True) as peak:
         start = time.perf_counter()
-        result = TOOLS[tool](source, out)
+        result = quantize(source, Path(folder, "out"))
         seconds = time.perf_counter() - start
-    written = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
-    size = dqc.plan_of(result).bytes if tool == "dqc_load" else written
-    return {"seconds": seconds, "peak MB": (peak.bytes - peak.start) / 1e6, "result MB": size / 1e6}
+    del result  # It counts toward the peak.
+    return seconds, peak.bytes - peak.start
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--child", nargs=3, help=argparse.SUPPRESS)
-    arguments = parser.parse_args()
-    if arguments.child:
-        print(json.dumps(measure(arguments.child[0], *map(Path, arguments.child[1:]))))
-        return
-    runs: dict[str, list[dict[str, float]]] = {tool: [] for tool in TOOLS if find_spec(tool.partition("_")[0])}
+def loading(dual: int = 2, single: int = 4, rounds: int = 3) -> Table:
+    """The model has FLUX.1's width, and so many blocks of each kind."""
+    runs: dict[str, list[tuple[float, int]]] = {tool: [] for tool, (package, _) in TOOLS.items() if find_spec(package)}
     with tempfile.TemporaryDirectory() as folder:
-        source, out = f"{folder}/source", f"{folder}/out"
-        with default_dtype(torch.bfloat16):
-            FluxTransformer2DModel(num_layers=2, num_single_layers=4).save_pretrained(source)
-        for _ in range(arguments.rounds):
-            for tool, own in runs.items():
-                subprocess.run(["sync"], check=True)  # No tool pays for flushing another's files.
-                command = [sys.executable, "-m", "benchmarks.loading", "--child", tool, source, out]
-                child = subprocess.run(command, capture_output=True, text=True)
-                if child.returncode:
-                    print(f"{tool} failed: {child.stderr.strip().splitlines()[-1]}")
-                else:
-                    own.append(json.loads(child.stdout.splitlines()[-1]))
-                shutil.rmtree(out, ignore_errors=True)
-    for tool, own in runs.items():
-        print(f"{tool:13}", *(f"{median(run[key] for run in own):8.1f} {key}" for key in (own[0] if own else ())))
+        write_source(Path(folder), dual, single)
+        source = Path(folder, "source")
+        size = sum(len(path.read_bytes()) for path in source.iterdir())  # Every tool then reads the page cache.
+        for _ in range(rounds):
+            for tool, results in runs.items():
+                results.append(in_new_process(measure, tool, source))
+    rows = {}
+    for tool, results in runs.items():
+        seconds, peak = map(median, zip(*results, strict=True))
+        rows[tool] = {"Seconds": f"{seconds:.1f}", "Peak MB": f"{peak / 1e6:,.0f}"}
+    method = (
+        f"A random FLUX of {size / 1e9:.1f} GB to INT8, from file to file, "
+        f"{'once' if rounds == 1 else f'as the median of {rounds} runs'}. Memory leaves out imports and mapped files."
+    )
+    return Table(method=method, subject="Tool", rows=rows)
 
 
 if __name__ == "__main__":
-    main()
+    run(loading)

@@ -20,6 +20,7 @@ from triton.compiler import CompiledKernel
 
 import dqc
 from benchmarks.ahead_of_time import CARDS, driver_for
+from benchmarks.table import Table, run
 from dqc.kernels.gpu import launch, tiling
 from dqc.layers import QuantLinear
 from dqc.quant_methods.weight import empty_fields
@@ -78,7 +79,7 @@ def microseconds(calls: dict[str, Callable[[], object]]) -> dict[str, float]:
 
 
 @torch.no_grad()
-def main() -> None:
+def overhead() -> Table:
     calls: dict[str, Callable[[], object]] = {"nn.Linear(4, 4)": partial(nn.Linear(4, 4), torch.zeros(1, 2, 4))}
     for name, (recipe, backend) in CASES.items():
         # Tokens come in batches, and a modulation layer gets one row for each sample.
@@ -86,9 +87,10 @@ def main() -> None:
         calls[name] = partial(layer_on(backend, recipe), torch.zeros(shape, dtype=torch.bfloat16))
     with launches_stubbed():
         times = microseconds(calls)
-    for name, own in times.items():
-        print(f"{name:18} {own:5.1f} µs  {own / times['nn.Linear(4, 4)']:4.1f}×")
+    baseline = times["nn.Linear(4, 4)"]
+    rows = {name: {"µs": f"{taken:.1f}", "Ratio": f"{taken / baseline:.1f}×"} for name, taken in times.items()}
+    return Table(method=f"Python's time for a call, in the best of {ROUNDS} rounds.", subject="Layer", rows=rows)
 
 
 if __name__ == "__main__":
-    main()
+    run(overhead)

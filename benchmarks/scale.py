@@ -5,17 +5,19 @@ The weights are random. It needs 40 GB of disk and 14 GB of memory.
 
 from __future__ import annotations
 
-import argparse
 import os
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from diffusers import FluxTransformer2DModel
 
 import dqc
+from benchmarks.table import Table, run
 from dqc.checkpoint.layout import disk_tensors
 from dqc.checkpoint.model_files import ModelWriter
 from dqc.checkpoint.tensor_files import COPY_PIECE, Piece
@@ -44,31 +46,39 @@ def write_source(folder: Path, dual: int, single: int) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", help="where the temporary files go")
+@contextmanager
+def measured(rows: dict[str, dict[str, str]], name: str) -> Iterator[None]:
+    with PeakMemory(CPU, anonymous=True) as peak:
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+    rows[name] = {"Seconds": f"{seconds:.1f}", "Peak MB": f"{(peak.bytes - peak.start) / 1e6:,.0f}"}
+
+
+@torch.no_grad()
+def scale(scratch: Path | None = None, dual: int = 19, single: int = 38) -> Table:
+    """The temporary files go to --scratch."""
     library.obstacle()
-    with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name, torch.no_grad():
+    rows: dict[str, dict[str, str]] = {}
+    with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder = Path(name)
-        for dual, single in ((2, 4), (19, 38)):
+        for depths in ((round(dual / 10), round(single / 10)), (dual, single)):
             shutil.rmtree(folder / "out", ignore_errors=True)
-            write_source(folder, dual, single)
-            with PeakMemory(CPU, anonymous=True) as peak:
-                start = time.perf_counter()
-                plan = quantize_files(folder / "source", dqc.Recipe.of("int8"), folder / "out", device=CPU)
-                seconds = time.perf_counter() - start
-            sizes = f"{plan.source_bytes / 1e9:.1f} GB to {plan.bytes / 1e9:.1f} GB"
-            print(f"{sizes}: {seconds:.1f} s, {(peak.bytes - peak.start) / 1e6:.0f} MB of memory", flush=True)
+            write_source(folder, *depths)
+            size = sum(path.stat().st_size for path in (folder / "source").iterdir())
+            with measured(rows, f"`dqc quantize`, {size / 1e9:.1f} GB"):
+                quantize_files(folder / "source", dqc.Recipe.of("int8"), folder / "out", device=CPU)
             shutil.rmtree(folder / "source")
-        with PeakMemory(CPU, anonymous=True) as peak:
-            start = time.perf_counter()
+        with measured(rows, "`dqc.load` of the result"):
             model = dqc.load(folder / "out")
-            print(f"load: {time.perf_counter() - start:.1f} s")
-        print(f"load: {(peak.bytes - peak.start) / 1e9:.2f} GB of memory")
         forward = Workload("", model, ARCHITECTURES["flux"].inputs(model.config, 8, 16)).forward(model, torch.bfloat16)
-        start, is_finite = time.perf_counter(), bool(forward().isfinite().all())
-        print(f"one forward of 64 + 16 tokens: {time.perf_counter() - start:.1f} s, finite: {is_finite}")
+        with measured(rows, "One forward of 64 + 16 tokens"):
+            if not forward().isfinite().all():
+                raise FloatingPointError("The output holds NaN or Inf.")
+    return Table(
+        method="`int8`, from the disk. Memory is what the task adds, less mapped files.", subject="Task", rows=rows
+    )
 
 
 if __name__ == "__main__":
-    main()
+    run(scale)

@@ -1,4 +1,4 @@
-"""The step cache against just taking fewer steps, and against diffusers' caches. It downloads ddpm-cifar10-32.
+"""The step cache against just taking fewer steps, under five samplers. It downloads ddpm-cifar10-32.
 
 Scores are mean PSNR against the same 28 steps with none skipped, in FP32, before pixels are rounded to 8 bits.
 The samples are none that the defaults were chosen on.
@@ -6,29 +6,24 @@ The samples are none that the defaults were chosen on.
 
 from __future__ import annotations
 
-import argparse
-import contextlib
 import functools
-import io
-import re
-from collections.abc import Iterator, Sequence
+import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import diffusers
 import numpy as np
 import torch
+import typer
 from torch import Tensor
 
 import dqc
 from benchmarks.fidelity import DDPM
-from benchmarks.speedups import toy_prompts
+from benchmarks.table import Table, run
+from benchmarks.toy import FIRST_SEARCHED, FIRST_UNSEEN, NEGATIVE, STEPS, psnr, toy_prompts
 from dqc.speedups import SPEEDUPS
-from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX
+from dqc.tools.demo import TOY_FLUX
 
-STEPS = 28
-# Seeds, and for the toy its prompts.
-FIRST_SEARCHED, FIRST_UNSEEN, NEGATIVE = 50, 100, 255
 SAMPLERS = {
     "Euler": diffusers.EulerDiscreteScheduler,
     "DDIM": diffusers.DDIMScheduler,
@@ -65,7 +60,7 @@ class Toy(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.pipe = dqc.load(TOY_FLUX, dtype="float32")
-        self.text, self.pooled, self.text_ids = self.pipe.encode_prompt(toy_prompts(256), None, max_sequence_length=16)
+        self.text, self.pooled, self.text_ids = self.pipe.encode_prompt(toy_prompts(), None, max_sequence_length=16)
         self.ids = self.pipe._prepare_latent_image_ids(1, 8, 8, "cpu", torch.float32)
 
     @property
@@ -109,7 +104,10 @@ class Case:
     guidance: float = 1
 
     def __str__(self) -> str:
-        return f"{type(self.model).__name__}, {self.sampler}, guidance {self.guidance:g}"
+        name = "UNet" if isinstance(self.model, Unet) else "Toy"
+        if self.guidance != 1:
+            name += f" at guidance {self.guidance:g}"
+        return f"{name}, {self.sampler}"
 
     def paint(self, seeds: range, steps: int = STEPS, setting: Any = None) -> Tensor:
         model, scheduler = self.model, self.model.scheduler(self.sampler, steps)
@@ -151,117 +149,35 @@ def _exact(case: Case, seeds: range) -> Tensor:
     return case.paint(seeds)
 
 
-def psnr(pictures: Tensor, expected: Tensor) -> Tensor:
-    return -10 * ((pictures - expected) / 2).square().flatten(1).mean(1).log10()
-
-
-def against_fewer_steps(case: Case, seeds: range, counts: Sequence[int]) -> Iterator[str]:
-    """The gain has its standard error."""
-    for count in counts:
-        cached, fewer = case.scores(seeds, setting=count / STEPS), case.scores(seeds, count)
-        gain = cached - fewer
-        yield (
-            f"{case}, {count:2} steps: {cached.mean():.1f} dB, just fewer {fewer.mean():.1f}, "
-            f"gain {gain.mean():+.1f} ± {gain.std() / len(gain) ** 0.5:.1f}"
-        )
-
-
-def searched(case: Case, seeds: range, counts: Sequence[int]) -> Iterator[str]:
-    for count in counts:
-        found = case.searched(count, len(seeds))
-        even, best = (case.scores(seeds, setting=setting).mean() for setting in (count / STEPS, found))
-        yield f"{case}, {count:2} steps: even {even:.1f} dB, searched {best:.1f} with {found}"
-
-
-def peers(seeds: range, guidance: float) -> Iterator[str]:
-    """In the toy's own pipeline, a prompt at a time. Steps are the blocks that ran, over those of a whole step."""
-    pipe = dqc.load(TOY_FLUX, dtype="float32")
-    blocks_run: list[None] = []
-    model, prompts = pipe.transformer, toy_prompts(256)
-    blocks = [*model.transformer_blocks, *model.single_transformer_blocks]
-    for block in blocks:
-        block.attn.norm_q.register_forward_hook(lambda *unused: blocks_run.append(None))
-    pipe.set_progress_bar_config(disable=True)
-    _tell_the_step(pipe)
-    arguments = dict(TOY_ARGUMENTS, output_type="pt")
-    if guidance != 1:
-        arguments |= {"negative_prompt": prompts[NEGATIVE], "true_cfg_scale": guidance}
-
-    def paint(seed: int, steps: int = STEPS) -> Tensor:
-        generator = torch.Generator().manual_seed(seed)
-        return 2 * pipe(prompts[seed], num_inference_steps=steps, generator=generator, **arguments).images - 1
-
-    def line(name: str, steps: int = STEPS) -> str:
-        blocks_run.clear()
-        scores = psnr(torch.cat([paint(seed, steps) for seed in seeds]), expected)
-        computed = STEPS * len(blocks_run) / all_blocks
-        return f"guidance {guidance:g}, {name:32} {computed:4.1f} steps  {scores.mean():.1f} dB"
-
-    expected = torch.cat(list(map(paint, seeds)))
-    all_blocks = len(blocks_run)
-    model.enable_cache(diffusers.MagCacheConfig(calibrate=True))
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        paint(FIRST_SEARCHED)
-    model.disable_cache()
-    ratios = [float(word) for word in re.findall(r"\[([\d., ]+)\]", printed.getvalue())[0].split(",")]
-    for name, config in _peer_configs(pipe, ratios):
-        model.enable_cache(config)
-        yield line(name)
-        model.disable_cache()
-    yield line("just fewer steps", 9)
-    for count in (7, 9):
-        dqc.quantize(pipe, {"method": "none", "step_cache": count / STEPS})
-        yield line("dqc")
-
-
-def _peer_configs(pipe: Any, ratios: list[float]) -> Iterator[tuple[str, Any]]:
-    """Each set to compute about 9 steps, by skipping more than its defaults allow."""
-
-    def as_video(module: Any, args: Any, kwargs: Any) -> list[Tensor]:
-        return list(pipe._unpack_latents(kwargs["hidden_states"], 64, 64, 4)[:, :, None])
-
-    lite = {"disable_cache_before_step": 2, "use_lite_mode": True, "taylor_factors_dtype": torch.float32}
-    yield "TaylorSeer, lite, every 4", diffusers.TaylorSeerCacheConfig(cache_interval=4, **lite)
-    yield "MagCache 0.5, 2 in a row", diffusers.MagCacheConfig(0.5, 2, 0.04, STEPS, ratios)
-    for limit in (0.3, 0.45):
-        sea = diffusers.SeaCacheConfig(limit, max_consecutive_cached=0, power_exp=2, raw_vision_callback=as_video)
-        yield f"SeaCache {limit}", sea
-
-
-def _tell_the_step(pipe: Any) -> None:
-    """FluxPipeline does not tell SeaCache which step it is, and then that skips nothing."""
-    context = pipe.transformer.cache_context
-
-    def with_step(name: str, **given: Any) -> Any:
-        index = pipe.scheduler.step_index or 0
-        step = {"step_index": index, "sigma": float(pipe.scheduler.sigmas[index]), "num_inference_steps": STEPS}
-        return context(name, **given | step)
-
-    pipe.transformer.cache_context = with_step
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=("fewer", "searched", "peers"))
-    parser.add_argument("--model", choices=("toy", "unet"), default="toy")
-    parser.add_argument("--samplers", nargs="+", choices=SAMPLERS, default=list(SAMPLERS))
-    parser.add_argument("--guidance", nargs="+", type=float, default=[1, 4], help="The UNet takes no prompt.")
-    parser.add_argument("--counts", nargs="+", type=int, default=range(5, 15), help="Of computed steps.")
-    parser.add_argument("--samples", type=int, default=16)
-    options = parser.parse_args()
-    seeds = range(FIRST_UNSEEN, FIRST_UNSEEN + options.samples)
-    torch.set_grad_enabled(False)
-    if options.table == "peers":
-        tables = (peers(seeds, guidance) for guidance in options.guidance)
-    else:
-        model, scales = (Toy(), options.guidance) if options.model == "toy" else (Unet(), [1])
-        table = searched if options.table == "searched" else against_fewer_steps
-        cases = (Case(model, sampler, guidance) for guidance in scales for sampler in options.samplers)
-        tables = (table(case, seeds, options.counts) for case in cases)
-    for lines in tables:
-        for line in lines:
-            print(line, flush=True)
+@torch.no_grad()
+def step_cache(
+    model: Literal["toy", "unet"] = "toy",
+    sampler: list[str] | None = None,
+    guidance: float = 1,
+    count: list[int] | None = None,
+    samples: int = 16,
+    search: bool = False,
+) -> Table:
+    """Without --sampler, all five; without --count, 5 to 14 computed steps. --search adds `dqc tune`'s schedule."""
+    if unknown := set(sampler or ()) - SAMPLERS.keys():
+        raise typer.BadParameter(f"{', '.join(unknown)} is none of {', '.join(SAMPLERS)}.")
+    if model == "unet" and guidance != 1:
+        raise typer.BadParameter("The UNet takes no prompt, and so no guidance.")
+    denoiser = Toy() if model == "toy" else Unet()
+    seeds, rows = range(FIRST_UNSEEN, FIRST_UNSEEN + samples), {}
+    for name, steps in itertools.product(sampler or SAMPLERS, count or range(5, 15)):
+        case = Case(denoiser, name, guidance)
+        scores = {"`step_cache`": case.scores(seeds, setting=steps / STEPS), "Just fewer": case.scores(seeds, steps)}
+        if search:
+            scores["Searched"] = case.scores(seeds, setting=case.searched(steps, samples))
+        rows[f"{case}: {steps}"] = {
+            column: f"{values.mean():.1f}±{values.std() / samples**0.5:.1f}" for column, values in scores.items()
+        }
+    method = (
+        f"Mean PSNR, and its standard error. The {'toy' if model == 'toy' else 'UNet'} has {samples} unseen samples."
+    )
+    return Table(method=method, subject="Steps computed", rows=rows)
 
 
 if __name__ == "__main__":
-    main()
+    run(step_cache)

@@ -5,14 +5,13 @@ Decoding is bound by memory if it needs fewer than the card can issue while it m
 
 from __future__ import annotations
 
-import argparse
-import json
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from benchmarks.ahead_of_time import CARDS, compiling_for
+from benchmarks.table import Table, run
 from dqc.kernels.gpu import trellis
 from dqc.kernels.gpu.trellis import triton_trellis_matmul
 from dqc.quant_methods.trellis_code import RING, TRELLIS_CODES, TrellisCode
@@ -45,15 +44,18 @@ def records(capability: int, code: TrellisCode) -> Iterator[dict[str, Any]]:
         yield record
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", action="store_true")
-    as_json = parser.parse_args().json
+def instructions() -> Table:
+    rows = {}
     for capability in CARDS:
         for code in TRELLIS_CODES.values():
-            for record in records(capability, code):
-                print(json.dumps(record) if as_json else ", ".join(f"{key} {value}" for key, value in record.items()))
+            decoder, *others = records(capability, code)
+            rows[f"{decoder['card']}, {code.bits} bits"] = {
+                "Instructions": str(decoder["instructions"]),
+                "Time for": str(decoder["time_for"]),
+                "Spilled bytes": str(sum(record["spilled_bytes"] for record in (decoder, *others))),
+            }
+    return Table(method="For each weight, counted in the machine code. Nothing is run.", subject="Card", rows=rows)
 
 
 if __name__ == "__main__":
-    main()
+    run(instructions)

@@ -145,7 +145,7 @@ class Settings:
 
         from dqc.compile.passes import GraphPasses
 
-        # Round to BF16 wherever eager mode does. docs/performance.md has the measured drift.
+        # Round to BF16 wherever eager mode does. benchmarks/drift.py measures what it gains.
         inductor: dict[str, Any] = {"emulate_precision_casts": True}
         if inductor_config.post_grad_custom_pre_pass is None:
             inductor["post_grad_custom_pre_pass"] = GraphPasses(rewrites)

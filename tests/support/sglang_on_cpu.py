@@ -54,7 +54,7 @@ def toy_pipeline(model_path=TOY_FLUX, **flags):
 
 
 def picture(pipeline, prompt="a red striped circle at the top left on sand", steps=8, is_warmup=False, **options):
-    options |= {"num_inference_steps": steps, "seed": 0, "generator_device": "cpu"}
+    options = {"num_inference_steps": steps, "seed": 0, "generator_device": "cpu"} | options
     request = prepare_request(pipeline.server_args, FluxSamplingParams(prompt=prompt, **TOY_ARGUMENTS, **options))
     request.is_warmup = is_warmup
     return pipeline.forward(request, pipeline.server_args).output.view(1, 3, 64, 64)

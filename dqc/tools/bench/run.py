@@ -186,7 +186,7 @@ def _warm_up(
     row.relative_error = error.relative_l2
     with PeakMemory(device) as peak:
         forward()
-    row.weight_bytes = sum(map(_stored_bytes, model.state_dict().values()))
+    row.weight_bytes = sum(map(stored_bytes, model.state_dict().values()))
     row.peak_memory_bytes = row.weight_bytes + peak.bytes - peak.start
     if contender.name.startswith("dqc"):
         row.kernels = Counter(layer.kernel for layer in api.plan_of(model) if layer.spec)
@@ -199,10 +199,10 @@ def _twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, shared)
 
 
-def _stored_bytes(tensor: Tensor) -> int:
+def stored_bytes(tensor: Tensor) -> int:
     """torchao's tensors report the dense size, and keep their storage in inner ones."""
     if flatten := getattr(tensor, "__tensor_flatten__", None):
-        return sum(_stored_bytes(getattr(tensor, name)) for name in flatten()[0])
+        return sum(stored_bytes(getattr(tensor, name)) for name in flatten()[0])
     return tensor.nbytes
 
 

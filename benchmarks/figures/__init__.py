@@ -1,0 +1,1 @@
+"""Runs the benchmarks, each in its own process, and writes docs/figures.md from their tables."""

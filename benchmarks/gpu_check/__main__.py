@@ -15,7 +15,7 @@ from benchmarks.gpu_check.runner import run_part
 # Each part's share of the time, the most telling first. What a part leaves unused goes to the next.
 SHARES = {
     "fp8": 140, "attention": 55, "wan": 60, "sparse": 60, "int8": 75, "tests": 95, "kernels": 55, "trellis": 35,
-    "decoder": 50, "more": 25,
+    "decoder": 50, "offload": 20, "more": 25,
 }  # fmt: skip
 
 

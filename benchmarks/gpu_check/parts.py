@@ -27,6 +27,8 @@ WITH_ATTENTION = Targets(compiled_speedup=2.3)
 VIDEO, VIDEO_BLOCKS = Targets(compiled_speedup=1.5), 4
 # Trellis coding runs on the CPU, and would take minutes for all of FLUX.
 TRELLIS_BLOCKS = 3
+# Enough for copies to overlap with work.
+OFFLOADED_BLOCKS = 9
 # Before its time limit, a part prints where its threads are.
 LAST_WORDS_SECONDS = 2
 
@@ -49,6 +51,8 @@ def rows_of(part: str, toy: bool, folder: Path) -> Iterator[Row]:
     elif part == "decoder":
         yield from decoder.decodes(toy)
         yield from decoder.layers(toy)
+    elif part == "offload":
+        yield from StepTimer(toy, folder, OFFLOADED_BLOCKS).offloaded()
     elif part == "more":
         timer = StepTimer(toy, folder)
         yield from timer.unquantized()

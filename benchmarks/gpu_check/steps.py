@@ -20,7 +20,10 @@ from benchmarks.gpu_check.failures import noting_failure
 from benchmarks.gpu_check.results import Row
 from dqc.backends.hardware import best_device
 from dqc.backends.timing import time_in_turns
+from dqc.generation.offload import offload_model, offload_pipeline
+from dqc.io.words import Offload
 from dqc.kernels.probation import synchronize
+from dqc.models.inventory import weight_bytes
 from dqc.plan import Plan
 from dqc.tools.bench.run import installed_peers
 from dqc.tools.bench.workloads import ARCHITECTURES
@@ -92,6 +95,28 @@ class StepTimer:
         with noting_failure(row):
             self._measure(row, self._copy(), compiled=True)
         yield row
+
+    def offloaded(self) -> Iterator[Row]:
+        """INT8 on the card, under diffusers' block offloading, and under dqc's with no block and half of them kept."""
+        resident = self._copy()
+        dqc.quantize(resident, "int8")
+        expected = self.workload.forward(resident, torch.bfloat16)()
+        half = Offload.parse(f"block:{weight_bytes(resident) // 2}B")
+        ways: dict[str, Callable[[nn.Module], object]] = {
+            "on the card": lambda model: model.to(self.device),
+            "diffusers' block offloading": lambda model: offload_model(model, self.device, by_block=True),
+            "offload block": lambda model: offload_pipeline(model, Offload.BLOCK, self.device),
+            "offload block, half kept": lambda model: offload_pipeline(model, half, self.device),
+        }
+        resident.cpu()
+        for name, place in ways.items():
+            row: Row = {"contender": f"dqc int8, {name}"}
+            with noting_failure(row):
+                place(model := copy.deepcopy(resident))
+                self._measure(row, model)
+                if not torch.equal(self.workload.forward(model, torch.bfloat16)(), expected):
+                    raise FloatingPointError("offloading changed the output")
+            yield row
 
     def _copy(self) -> nn.Module:
         torch.compiler.reset()  # Its graphs hold the last contender.

@@ -13,9 +13,10 @@ from torch import nn
 from torch.utils.checkpoint import set_checkpoint_early_stop
 
 from dqc.errors import DqcError, RunError, first_line
+from dqc.generation.streaming import Streamer
 from dqc.io.words import Offload
 from dqc.models import structure
-from dqc.models.components import ALONE, models_of
+from dqc.models.components import ALONE, Kind, kinds_of, models_of
 from dqc.models.inventory import weight_bytes
 from dqc.plan import Plan
 
@@ -41,7 +42,8 @@ def free_bytes(device: torch.device) -> float:
 def run_with_offload(offload: Offload, device: torch.device, plan: Plan, work: Callable[[Offload], T]) -> T:
     """Call `work`, which loads the plan's pipeline and runs it, with `offload` or the mode that `auto` stands for.
 
-    If the card runs out of memory, `auto` calls it again with more offloading; otherwise the error names the cure.
+    If the card runs out of memory, `auto` and `block:SIZE` call it again with more offloading; otherwise the error
+    names the cure.
     """
     for mode, fallback in _attempts(offload, device, [component.bytes for component in plan.components]):
         try:
@@ -62,9 +64,9 @@ def _attempts(
     offload: Offload, device: torch.device, component_bytes: Sequence[int]
 ) -> Iterator[tuple[Offload, Offload | None]]:
     """Each mode to try, with the one after it."""
-    if device.type == "cpu" and offload in (Offload.MODEL, Offload.BLOCK):
+    if device.type == "cpu" and offload.kind in (Offload.MODEL, Offload.BLOCK):
         raise DqcError(f"--offload {offload} moves weights off a GPU, but the device is the CPU. Leave it out.")
-    modes = [offload]
+    modes = [offload, Offload.BLOCK] if offload.kept_bytes else [offload]
     if offload == Offload.AUTO:
         room = WEIGHTS_SHARE * free_bytes(device)
         needs = {Offload.NONE: sum(component_bytes), Offload.MODEL: max(component_bytes), Offload.BLOCK: 0}
@@ -100,14 +102,26 @@ def offload_pipeline(pipe: Any, offload: Offload, device: torch.device) -> Any:
             take_turns(models, device, _is_small_beside_the_rest)
         for model in models.values():
             setattr(model, _RUNS_ON, device)
-    elif offload == Offload.BLOCK:
-        for model in models.values():
-            if stays_on_the_card(model):
-                model.to(device)
-                continue
-            blocks = {name: weight_bytes(block) for name, block in structure.repeated_blocks(model).items()}
-            offload_model(model, device, by_block=moves_whole_blocks(blocks, free_bytes(device)))
+    elif offload.kind == Offload.BLOCK:
+        _offload_by_block(models, device, offload.kept_bytes)
     return pipe
+
+
+def _offload_by_block(models: Mapping[str, nn.Module], device: torch.device, kept_bytes: int) -> None:
+    kinds = kinds_of(models)
+    for name, model in models.items():
+        if stays_on_the_card(model):
+            model.to(device)
+            continue
+        blocks = structure.repeated_blocks(model)
+        by_block = moves_whole_blocks({key: weight_bytes(block) for key, block in blocks.items()}, free_bytes(device))
+        offload_model(model, device, by_block)
+        if kinds[name] is Kind.DENOISER:
+            streamer = Streamer(model, blocks.values() if by_block else (), device, kept_bytes)
+            # A helper such as a ControlNet runs between the steps, and so beside the blocks that are kept.
+            for other in models.keys() - {name}:
+                if kinds[other] is not Kind.OTHER:
+                    streamer.make_way_for(models[other])
 
 
 def _is_small_beside_the_rest(model: nn.Module, device: torch.device) -> bool:

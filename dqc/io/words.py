@@ -32,8 +32,46 @@ class Offload(Word):
     NONE = "none"
     # One component is on the card at a time.
     MODEL = "model"
-    # One block or layer is on the card at a time.
+    # Blocks or layers come to the card as they run. As "block:6GB", that much of a denoiser's stay there.
     BLOCK = "block"
+
+    @classmethod
+    def parse(cls, given: str) -> Self:
+        word, colon, size = str(given).partition(":")
+        kind = super().parse(word)
+        if not colon:
+            return kind
+        if kind != cls.BLOCK or not size.strip()[-1:].isalpha():
+            raise DqcError(f"There is no offload {given!r}. To keep some blocks on the card, write it like block:6GB.")
+        return cls(f"{kind}:{size.replace(' ', '')}")
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        """Makes "block:6GB" a member, as `enum.Flag` does with its combinations."""
+        from dqc.io.sizes import parse_bytes  # It imports pydantic.
+
+        word, _, size = str(value).partition(":")
+        if word != cls.BLOCK:
+            return None
+        parse_bytes(size)
+        member = str.__new__(cls, value)
+        member._name_ = member._value_ = str(value)
+        return member
+
+    @classmethod
+    def choices(cls) -> str:
+        return f"{super().choices()}[:SIZE]"
+
+    @property
+    def kind(self) -> Offload:
+        """Without its size."""
+        return Offload(self.partition(":")[0])
+
+    @property
+    def kept_bytes(self) -> int:
+        from dqc.io.sizes import parse_bytes
+
+        return 0 if self == self.kind else parse_bytes(self.partition(":")[2])
 
     def home(self, device: torch.device) -> torch.device:
         """Where the weights are kept between calls."""

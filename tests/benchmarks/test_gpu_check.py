@@ -99,6 +99,14 @@ def test_the_decoder_part_runs_at_toy_size(tmp_path):
     assert {row["failure"] for row in layers} == {None}
 
 
+@pytest.mark.slow
+def test_the_offload_part_runs_at_toy_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("benchmarks.gpu_check.steps.ROUNDS", 1)
+    rows = list(parts.rows_of("offload", True, tmp_path))
+    assert [row.get("failure") for row in rows] == [None] * 4
+    assert len({row["error %"] for row in rows}) == 1
+
+
 def test_the_sparse_part_runs_at_toy_size(tmp_path, monkeypatch):
     monkeypatch.setattr("dqc.compile_blocks", lambda model, **options: None)
     monkeypatch.setattr("benchmarks.gpu_check.steps.ROUNDS", 1)

@@ -134,6 +134,13 @@ def test_auto_starts_from_the_free_memory_and_offloads_more_each_time_it_runs_ou
     assert modes == tried.split()
 
 
+def test_kept_blocks_are_given_up_if_the_card_runs_out(card):
+    def work(mode):
+        return torch.empty(card.memory + 1, dtype=torch.uint8, device=CUDA) if mode.kept_bytes else mode
+
+    assert run_with_offload(Offload.parse("block:1GB"), CUDA, Plan((), ()), work) == "block"
+
+
 @pytest.mark.parametrize(
     ("offload", "message"), [("block", "the device is the CPU"), ("blocks", "Did you mean 'block'")]
 )

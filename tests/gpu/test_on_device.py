@@ -11,6 +11,7 @@ from dqc.backends import BACKENDS, Problem, attention
 from dqc.backends.attention.problem import AttentionProblem, Masking
 from dqc.backends.attention.problem import fault as attention_fault
 from dqc.backends.check import Trial
+from dqc.generation.copy_lane import CopyLane
 from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS, TOY_STEPS
 from tests.support.cli import TOY_FLAGS, dqc_command
 from tests.support.models import RECIPES, SPECS, paint, relative_error, toy
@@ -91,10 +92,26 @@ def test_trellis_weights_decode_as_on_a_cpu(method):
         assert relative_error(backend.linear(x, spec.activations, weight, None), expected) < 0.01, backend.name
 
 
-@pytest.mark.parametrize("offload", ["model", "block"])
+@pytest.mark.parametrize("offload", ["model", "block", "block:1MB"])
 def test_offloading_changes_no_pixel(offload):
     expected = paint(toy("int8", device=CUDA))
     assert torch.equal(paint(toy("int8", device=CUDA, offload=offload)), expected)
+
+
+@pytest.mark.parametrize("late", ["computing", "copying"])
+def test_streamed_blocks_are_right_whichever_stream_is_late(late, monkeypatch):
+    expected, pipe = paint(toy("int8", device=CUDA)), toy("int8", device=CUDA, offload="block:500kB")
+    send = CopyLane.send
+
+    def send_late(lane, sources):
+        with torch.cuda.stream(lane._stream if late == "copying" else None):
+            torch.cuda._sleep(10**7)  # Cycles.
+        return send(lane, sources)
+
+    monkeypatch.setattr(CopyLane, "send", send_late)
+    assert torch.equal(paint(pipe), expected)
+    dqc.compile_blocks(pipe, backend="eager")
+    assert relative_error(paint(pipe), expected) < 0.03
 
 
 def test_pictures_match_the_cpus_eager_offloaded_and_compiled():

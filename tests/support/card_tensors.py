@@ -5,6 +5,7 @@ The mark is on the storage, so views, tied weights, `Parameter.data` and autogra
 
 import sys
 from contextlib import contextmanager, nullcontext
+from itertools import compress
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +28,7 @@ MAY_MIX = {"view_as", "expand_as", "reshape_as", "result_type", "is_same_size", 
 UNTOUCHED = {"__set__", "_parse_to", "_has_compatible_shallow_copy_type", "device", "is_set_to", "register_hook"}
 UNTOUCHED |= {"dim", "size", "numel", "stride", "__len__", "is_floating_point", "is_contiguous", "element_size"}
 UNTOUCHED |= {"grad", "backward"}
+SIMULATION = ("card_tensors.py", "card_streams.py", "simulated_card.py")
 
 
 class Allocation:
@@ -34,11 +36,13 @@ class Allocation:
 
     def __init__(self, card, nbytes):
         self.card, self.nbytes = card, 0
+        self.made, self.last_copy = card.streams.current.enqueue(), None
         card.take(nbytes)
         self.nbytes = nbytes
 
     def __del__(self):
         self.card.allocated -= self.nbytes
+        self.card.streams.check_free(self)
 
 
 def _holder(tensor):
@@ -60,6 +64,11 @@ def place(tensor, card):
     return tensor
 
 
+def _pinned(tensor):
+    _holder(tensor).is_page_locked = True
+    return tensor
+
+
 def tensors_in(*values):
     for value in values:
         if isinstance(value, Tensor):
@@ -71,7 +80,7 @@ def tensors_in(*values):
 def caller():
     """The nearest line outside torch and the simulation, as "package/file.py:line"."""
     frame = sys._getframe(1)
-    while "/torch/" in (path := frame.f_code.co_filename) or path.endswith(("card_tensors.py", "simulated_card.py")):
+    while "/torch/" in (path := frame.f_code.co_filename) or path.endswith(SIMULATION):
         frame = frame.f_back
     return f"{path.rpartition('site-packages/')[2]}:{frame.f_lineno}"
 
@@ -106,8 +115,12 @@ class CardMode(TorchFunctionMode):
             return func(*args, **kwargs)
         if name in ("to", "cuda", "cpu", "type_as") or (name == "type" and args[1:]):
             return self._move(name, *args, **kwargs)
-        if name in ("pin_memory", "is_pinned", "record_stream"):
-            return {"pin_memory": args[0].clone, "is_pinned": bool}.get(name, lambda: None)()
+        if name == "pin_memory":
+            return _pinned(args[0].clone())
+        if name == "is_pinned":
+            return hasattr(_holder(args[0]), "is_page_locked")
+        if name == "record_stream":
+            return None
         return self._compute(func, name, args, kwargs)
 
     def _move(self, name, tensor, *args, **kwargs):
@@ -129,7 +142,29 @@ class CardMode(TorchFunctionMode):
             if not (kwargs.get("non_blocking") or args[1:2] == (True,)):
                 self.card.sync("upload" if goes_on_card else "download")
         moved = tensor.to(CPU if goes_on_card else target, *args, **kwargs)
+        # A Mac converts on the device, so it cannot even download into a dtype that it lacks.
+        if goes_on_card or was_on_card:
+            self._refuse_dtype(name, moved)
         return place(moved, self.card) if goes_on_card else moved
+
+    def _refuse_dtype(self, name, tensor):
+        # diffusers asks whether the device is a Mac's, which this one cannot pretend to be.
+        if tensor.dtype in self.card.lacks and not caller().startswith("diffusers/"):
+            raise TypeError(f"This device does not support {tensor.dtype} ({name}, {caller()})")
+
+    def _follow_streams(self, name, operands, on_card, kwargs):
+        streams = self.card.streams
+        for operand in compress(operands, on_card):
+            streams.check_use(_holder(operand).allocation)
+        if name != "copy_" or len(operands) < 2:
+            return
+        target, source = operands
+        if on_card[0] != on_card[1]:
+            self.card.transferred += source.nbytes
+        if not on_card[0]:
+            streams.check_host_write(_holder(target))
+        elif not on_card[1] and kwargs.get("non_blocking"):
+            streams.upload(_holder(target).allocation, _holder(source))
 
     def _compute(self, func, name, args, kwargs):
         operands = list(tensors_in(*args, *kwargs.values()))
@@ -137,7 +172,9 @@ class CardMode(TorchFunctionMode):
         asked = _device_named(kwargs.get("device"))
         if asked is None and _device.CURRENT_DEVICE and func in _device._device_constructors():
             asked = _device_named(_device.CURRENT_DEVICE)
-        kwargs.pop("pin_memory", None)
+        if kwargs.pop("pin_memory", None):
+            return _pinned(func(*args, **kwargs))
+        self._follow_streams(name, operands, on_card, kwargs)
         if asked == CUDA:
             kwargs["device"] = CPU
         if name in UPLOADS and asked is not None and on_card == [asked != CUDA]:
@@ -156,6 +193,7 @@ class CardMode(TorchFunctionMode):
             result = func(*args, **kwargs)
         if goes_on_card:
             for tensor in tensors_in(result):
+                self._refuse_dtype(name, tensor)
                 # A host scalar that is changed in place, or passed through, stays where it is.
                 if not any(tensor is operand for operand in operands):
                     place(tensor, self.card)
@@ -164,6 +202,8 @@ class CardMode(TorchFunctionMode):
     def _enforce(self, name, operands, on_card, kwargs):
         if name in ("numpy", "__array__") and not kwargs.get("force"):
             raise TypeError(f"can't convert cuda:0 device type tensor to numpy ({caller()})")
+        if name in self.card.lacks:
+            raise NotImplementedError(f"The operator {name} is not implemented for this device ({caller()})")
         has_host_array = any(not on and t.ndim and not t.is_meta for t, on in zip(operands, on_card, strict=True))
         if name == "copy_":
             if on_card[0] != on_card[1] and not kwargs.get("non_blocking"):

@@ -6,12 +6,12 @@
 
 It raises where CUDA would: on mixed devices, on a CPU generator, on `.numpy()`, and when `memory` is exceeded. It
 counts the tensors that Python sees, not a kernel's own workspace. It does not cover `torch.compile`, autocast, NCCL,
-or the timing of streams, and says nothing of speed.
+or the timing of streams (only their order: see card_streams.py), and says nothing of speed.
 """
 
 import threading
 from collections import Counter
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from importlib import import_module
 from types import SimpleNamespace
@@ -22,6 +22,7 @@ from diffusers.utils import torch_utils
 
 from dqc.backends import attention, choice, convolution
 from dqc.kernels.fusion import check as fusion_check
+from tests.support.card_streams import RaceError, Streams
 from tests.support.card_tensors import CardMode, caller, during_backward, in_mode, is_on_card, tensors_in
 from tests.support.cuda_matmuls import STAND_INS
 from tests.support.ptx.launchers import MULTIPROCESSORS, SHARED_MEMORY, launching_ptx
@@ -35,14 +36,19 @@ class Card:
     capability: tuple[int, int]
     # Bytes. A test may lower it at any time.
     memory: int
+    # The dtypes, and the names of the operators, that it refuses.
+    lacks: frozenset = frozenset()
     allocated: int = 0
     peak: int = 0
-    # Bytes that `.to` moved between the host and the card.
+    # Bytes that `.to` and `copy_` moved between the host and the card.
     transferred: int = 0
     # "what file:line" -> how often the host would have waited for the card there.
     syncs: Counter = field(default_factory=Counter)
     # Of Triton kernels and of torch's quantized matmuls, by name.
     launches: Counter = field(default_factory=Counter)
+
+    def __post_init__(self):
+        self.streams = Streams(self.sync)
 
     def take(self, nbytes):
         if self.allocated + nbytes > self.memory:
@@ -61,7 +67,7 @@ class Card:
 
 
 @contextmanager
-def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
+def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False, lacks=()):
     """With `triton`, dqc's kernels are compiled for the card and run as PTX; without, Triton looks uninstalled.
 
     Nothing is timed: the first backend that passes its check wins, with its first tiling. Other projects' attention
@@ -69,14 +75,14 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
     """
     for module in IMPORTED_FIRST:
         import_module(module)
-    card = Card(capability, memory)
+    card = Card(capability, memory, frozenset(lacks))
     replacements = {
         **{f"torch.cuda.{name}": value for name, value in _runtime(card).items()},
         **{name: _as_one_kernel(card, name, stand_in) for name, stand_in in STAND_INS.items()},
         "torch.accelerator.is_available": lambda: True,
         "torch.accelerator.current_accelerator": lambda check_available=False: torch.device("cuda"),
         "torch.accelerator.current_device_index": lambda: 0,
-        "torch.accelerator.synchronize": lambda device=None: card.sync("synchronize"),
+        "torch.accelerator.synchronize": card.streams.synchronize,
         "torch.accelerator.current_stream": lambda device=None: torch.cuda.current_stream(),
         "torch.accelerator.empty_cache": lambda: None,
         "torch.autograd._engine_run_backward": during_backward(card)(torch.autograd._engine_run_backward),
@@ -98,6 +104,8 @@ def simulated_card(capability=(9, 0), memory=80 * 10**9, triton=False):
         stack.callback(_forget_the_device)
         with CardMode(card):
             yield card
+        if card.streams.races:
+            raise RaceError(card.streams.races[0])
 
 
 def _forget_the_device():
@@ -113,7 +121,6 @@ def _forget_the_device():
 def _runtime(card):
     """What `torch.cuda` answers."""
     major, minor = card.capability
-    stream = SimpleNamespace(synchronize=lambda: card.sync("stream"), wait_stream=lambda other: None, cuda_stream=0)
 
     def properties(device=None):
         return SimpleNamespace(
@@ -132,19 +139,20 @@ def _runtime(card):
     return {
         **dict.fromkeys(idle, constant(None)),
         **dict.fromkeys(("current_device", "_exchange_device", "_maybe_exchange_device"), constant(0)),
-        **dict.fromkeys(("Stream", "current_stream"), constant(stream)),
         **dict.fromkeys(("memory_allocated", "memory_reserved"), lambda device=None: card.allocated),
         "is_available": constant(True),
         "device_count": constant(1),
         "is_bf16_supported": constant(major >= 8),
         "is_current_stream_capturing": constant(False),
-        "stream": constant(nullcontext()),
+        "Stream": card.streams.new,
+        "current_stream": lambda device=None: card.streams.current,
+        "stream": card.streams.using,
         # The card's random numbers are the CPU's.
         "get_rng_state": lambda device=None: torch.get_rng_state(),
         "get_device_capability": constant(card.capability),
         "get_device_properties": properties,
         "get_device_name": constant(properties().name),
-        "synchronize": lambda device=None: card.sync("synchronize"),
+        "synchronize": card.streams.synchronize,
         "mem_get_info": lambda device=None: (card.memory - card.allocated, card.memory),
         "max_memory_allocated": lambda device=None: card.peak,
         "reset_peak_memory_stats": card.reset_peak,

@@ -176,7 +176,7 @@ class LiveModel(Model):
         return replace(self, name=name, replacements={**self.replacements, component: StoredModel(name, checkpoint)})
 
     def adjusted(self, conditions: Conditions) -> Conditions:
-        if conditions.offload in (Offload.MODEL, Offload.BLOCK):
+        if conditions.offload.kind in (Offload.MODEL, Offload.BLOCK):
             raise DqcError("A live pipeline is run as it is. Offload it yourself, and leave offload= out.")
         if not self.is_taken_as_it_is:
             return replace(super().adjusted(conditions), offload=Offload.NONE)

@@ -137,7 +137,8 @@ class _Fitter:
 
     def error(self, fit: Fit, inputs: Tensor) -> float:
         outputs = multiply(BACKENDS["reference"], fit.spec, fit.fields, inputs, None)
-        return float((outputs - inputs @ self.weight.T).double().square().sum().nan_to_num(math.inf))
+        errors = (outputs - inputs @ self.weight.T).cpu()  # Macs' GPUs have no float64.
+        return float(errors.double().square().sum().nan_to_num(math.inf))
 
     def quantized(self, spec: QuantSpec, fields: Fields) -> Fit:
         return Fit(spec, fields | fields_of(spec.weights.quantize(self._remainder(fields))))
@@ -150,10 +151,12 @@ class _Fitter:
         hessian = (hessian + hessian.diagonal().diag()) / hessian.diagonal().mean().clamp_min(
             torch.finfo(hessian.dtype).tiny
         )
+        # The matrices to factor are thin, and are factored on the CPU, since not every device can.
         for _ in range(SUBSPACE_ITERATIONS):
-            basis = torch.linalg.qr(self.weight @ (hessian @ (self.weight.T @ basis))).Q
+            basis = torch.linalg.qr((self.weight @ (hessian @ (self.weight.T @ basis))).cpu()).Q.to(basis.device)
         projected = basis.T @ self.weight
-        up = basis @ torch.linalg.eigh((projected @ hessian @ projected.T).double()).eigenvectors[:, -rank:].float()
+        directions = torch.linalg.eigh((projected @ hessian @ projected.T).cpu().double()).eigenvectors
+        up = basis @ directions[:, -rank:].float().to(basis.device)
         branch = {"low_rank_up": up.to(LOW_RANK_DTYPE), "low_rank_down": (up.T @ self.weight).to(LOW_RANK_DTYPE)}
         return self.quantized(replace(fit.spec, low_rank=rank), fit.fields | branch)
 

@@ -78,7 +78,8 @@ def denoising_step(
 
 
 def _levels(sigmas: Sigmas, index: int, total: int) -> tuple[tuple[float, ...], ...]:
-    rows = torch.atleast_2d(torch.as_tensor(sigmas, dtype=torch.float64))
+    on_host = sigmas.cpu() if isinstance(sigmas, torch.Tensor) else sigmas  # Macs' GPUs have no float64.
+    rows = torch.atleast_2d(torch.as_tensor(on_host, dtype=torch.float64, device="cpu"))
     if rows.shape[1:] != (total + 1,) or not 0 <= index < total:
         raise DqcError(
             f"Step {index} of {total} cannot be found in sigmas of shape {list(rows.shape)}. Count from 0, and give "

@@ -27,7 +27,10 @@ def fit(
     vram: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Such as 12GB. Default: the card's, or what is free here.")
     ] = None,
-    card: Annotated[str | None, typer.Option(metavar="NAME", help="Such as rtx4090 or h100.")] = None,
+    card: Annotated[str | None, typer.Option(metavar="NAME", help="Such as h100 or 4070-laptop.")] = None,
+    ram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Host memory. Default: what is free here, if the card is here.")
+    ] = None,
     out: Annotated[Path | None, typer.Option("--out", "-o", help="Write the recommended recipe here.")] = None,
     height: options.Side = None,
     width: options.Side = None,
@@ -58,7 +61,7 @@ def fit(
             raise DqcError(f"{out} is no name for a recipe. Name a file that ends in .yaml or .json.")
         hub = HubOptions(revision, variant, subfolder, None, offline, None, config, workflow, components)
         arguments = options.pipeline_arguments(arg, height=height, width=width, image=image)
-        result = run.fit(model, Card.of(vram, card), arguments, dtype, hub)
+        result = run.fit(model, Card.of(vram, card, ram), arguments, dtype, hub)
         best = result.options[0]
         written = out if best.fits else None
         if written is not None:
@@ -70,7 +73,11 @@ def fit(
         source["workflow"] = workflow
         given: dict[str, Any] = {name: value for name, value in source.items() if value} | {"dtype": result.dtype}
         given |= {"components": parse_replacements(components)} if components else {}
-        usages = [_usage(model, given, option, written if option is best else None) for option in result.options]
+        is_lone = list(best.components) == ["model"]
+        sampling = None if is_lone else _flags({"height": height, "width": width, "image": image, "arg": arg})
+        usages = [
+            _usage(model, given, sampling, option, written if option is best else None) for option in result.options
+        ]
         document: dict[str, Any] = result.model_dump(mode="json") | {"out": written and str(written)}
         document["options"] = [option | usage for option, usage in zip(document["options"], usages, strict=True)]
         current.show(document, lambda console: _print(console, result, usages[0], written))
@@ -78,8 +85,13 @@ def fit(
             raise typer.Exit(GATE_FAILED)
 
 
-def _usage(model: str, given: dict[str, Any], option: Option, file: Path | None) -> dict[str, str | None]:
-    """The command that makes the checkpoint, if one is needed, and the call that serves it."""
+def _usage(
+    model: str, given: dict[str, Any], sampling: list[str] | None, option: Option, file: Path | None
+) -> dict[str, str | None]:
+    """The command that makes the checkpoint, if one is needed, and the call and the command that run it.
+
+    `sampling` holds the flags that the peak is for, and is None for a lone model.
+    """
     recipe, command = option.recipe, None
     if recipe != {"method": "none"}:
         start, flags = "", ["--recipe", str(file or "recipe.json")]
@@ -87,13 +99,27 @@ def _usage(model: str, given: dict[str, Any], option: Option, file: Path | None)
             flags = ["-m", recipe["method"], *(["--weight-only"] if "activations" in recipe else [])]
         elif file is None:
             start = f"echo {shlex.quote(json.dumps(recipe))} > recipe.json && "
-        flags += [word for name, value in given.items() if name != "components" for word in (f"--{name}", value)]
-        flags += [word for pair in given.get("components", {}).items() for word in ("--with", "=".join(pair))]
+        flags += _flags(given)
         command = start + shlex.join(["dqc", "quantize", model, *flags, "-o", CHECKPOINT])
         model, given = CHECKPOINT, {}
     keywords = given | {"device": "cuda"} | ({} if option.offload == "none" else {"offload": option.offload})
     listed = (f"{name}={json.dumps(value, ensure_ascii=False)}" for name, value in keywords.items())
-    return {"command": command, "load": f"dqc.load({', '.join([json.dumps(model, ensure_ascii=False), *listed])})"}
+    load = f"dqc.load({', '.join([json.dumps(model, ensure_ascii=False), *listed])})"
+    flags = _flags(given | {"offload": option.offload}) + (sampling or [])
+    generate = shlex.join(["dqc", "generate", model, *flags, "--prompt", "TEXT", "-o", "FILE"])
+    return {"command": command, "load": load, "generate": None if sampling is None else generate}
+
+
+def _flags(keywords: dict[str, Any]) -> list[str]:
+    flags = []
+    for name, value in keywords.items():
+        if name == "components":
+            flags += [word for pair in value.items() for word in ("--with", "=".join(pair))]
+        elif value is not None:
+            flags += [
+                word for item in (value if isinstance(value, list) else [value]) for word in (f"--{name}", str(item))
+            ]
+    return flags
 
 
 def _print(console: Console, result: Fit, usage: dict[str, str | None], written: Path | None) -> None:
@@ -102,13 +128,13 @@ def _print(console: Console, result: Fit, usage: dict[str, str | None], written:
     columns = {"Text encoder": False} | ({"VAE": True} if has_decoder else {})
     print_table(
         console,
-        ["Denoiser", *columns, "Offload", *best.components, "Peak VRAM", "Fits", "Native"],
+        ["Denoiser", *columns, "Offload", "Weights", "Peak VRAM", "RAM", "Bus/step", "Fits", "Native"],
         (
             [
                 _label(option.recipe),
                 *(_label(_component_setting(option, is_autoencoder)) for is_autoencoder in columns.values()),
                 option.offload,
-                *map(format_bytes, [*option.components.values(), option.peak_bytes]),
+                *map(_size, [option.weight_bytes, option.peak_bytes, option.ram_bytes, option.bus_bytes_per_step]),
                 "yes" if option.fits else "no",
                 {True: "yes", False: "emulated", None: "?"}[option.native],
             ]
@@ -116,14 +142,24 @@ def _print(console: Console, result: Fit, usage: dict[str, str | None], written:
         ),
     )
     size = ", ".join(f"{name}={value}" for name, value in result.arguments.items()) or "the pipeline's default size"
-    print_notes(console, [f"The peaks are estimates, in {result.dtype} at {size}.", *result.notes])
+    weights = ", ".join(f"{name} {format_bytes(nbytes)}" for name, nbytes in best.components.items())
+    notes = [f"The first row's weights: {weights}.", f"The peaks are estimates, in {result.dtype} at {size}."]
+    print_notes(console, [*notes, *result.notes])
     room = format_bytes(card.vram_bytes) + (f" ({card.name})" if card.name else "")
+    if card.ram_bytes is not None:
+        room += f" with {format_bytes(card.ram_bytes)} of RAM"
     if not best.fits:
-        lines = [f"Nothing fits in {room}: the least is {format_bytes(best.peak_bytes)}. Lower --height and --width."]
+        lines = [result.shortfall()]
     else:
         lines = [f"Recommended for {room}: the first row." + (f" Wrote its recipe to {written}." if written else "")]
+        if best.ram_bytes and card.ram_bytes is None:
+            lines.append(f"It needs {format_bytes(best.ram_bytes)} of free RAM. If you have less, pass --ram.")
         lines += [f"  {line}" for line in usage.values() if line]
     console.print("\n".join(lines), soft_wrap=True)
+
+
+def _size(nbytes: int) -> str:
+    return format_bytes(nbytes) if nbytes else "-"
 
 
 def _component_setting(option: Option, is_autoencoder: bool) -> dict[str, Any] | None:

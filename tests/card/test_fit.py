@@ -11,18 +11,20 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
+from PIL import Image
 from torch import nn
 
 import dqc
 from dqc.backends import Problem, expected
 from dqc.checkpoint.tensor_files import StoredTensor
+from dqc.io.keys import key_of
 from dqc.models.components import models_of
 from dqc.models.inventory import weight_bytes
 from dqc.quant_methods import METHODS, spec_for
 from dqc.tools.demo import TOY_FLUX
-from dqc.tools.fit import run
+from dqc.tools.fit import cards, run
 from dqc.tools.fit.cards import CARDS, Card
-from dqc.tools.fit.run import TRAITS
+from dqc.tools.fit.choices import TRAITS
 from tests.support import pipelines
 from tests.support.cli import dqc_command
 from tests.support.families import FAMILIES
@@ -51,7 +53,12 @@ def wan():
     return diffusers.WanPipeline(**parts | {"text_encoder": transformers.UMT5EncoderModel(config)})
 
 
+def kontext():
+    return diffusers.FluxKontextPipeline(**toy().components)
+
+
 SIZES = {
+    kontext: TOY_SIZE | {"max_area": 64 * 64, "_auto_resize": False, "image": Image.new("RGB", (64, 32))},
     toy: TOY_SIZE,
     stable_diffusion: {"height": 32, "width": 32},
     wan: {"height": 64, "width": 64, "num_frames": 5, "max_sequence_length": 16, "guidance_scale": 1},
@@ -73,7 +80,7 @@ def _each_pipeline_is_traced_once():
     trace, traced = run.trace_activations, {}
 
     def once(source, models, sampling):
-        key = source.location.folder.resolve(), next(iter(models.values())).dtype, *sorted(sampling.arguments.items())
+        key = source.location.folder.resolve(), next(iter(models.values())).dtype, key_of(sampling.arguments)
         return traced.get(key) or traced.setdefault(key, trace(source, models, sampling))
 
     with patch.object(run, "trace_activations", once):
@@ -85,29 +92,48 @@ def fit(folder, vram, arguments=TOY_SIZE, card=None):
 
 
 def measured(folder, option, arguments, vram):
+    """Each component's weights, the peak, and the bytes that crossed the bus in the last step."""
     with simulated_card(memory=vram) as card:
         pipe = dqc.load(folder, option.recipe, device="cuda", offload=option.offload)
         pipe.set_progress_bar_config(disable=True)
         card.reset_peak()
-        pipe("a red circle", num_inference_steps=2, **arguments)
-        return {name: weight_bytes(model) for name, model in models_of(pipe).items()}, card.peak
+        moved = []
+
+        def note(*unused):
+            moved.append(card.transferred)
+            return {}
+
+        pipe(prompt="a red circle", num_inference_steps=2, callback_on_step_end=note, **arguments)
+        return {name: weight_bytes(model) for name, model in models_of(pipe).items()}, card.peak, moved[1] - moved[0]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("build", SIZES, ids=lambda build: build.__name__)
-def test_the_peak_is_within_a_quarter_of_the_measured_one_and_the_weights_are_exact(build, folder_of):
-    folder, arguments = folder_of(build), SIZES[build]
-    roomy = fit(folder, "20MB", arguments).options
-    whole = roomy[0].peak_bytes
-    cases = [(roomy[0], 20 * 10**6), (next(one for one in roomy if one.recipe["method"] == "int8"), 20 * 10**6)]
-    for vram in (whole - 1, max(roomy[0].components.values())):
-        options = fit(folder, vram, arguments).options
-        cases += [(one, vram) for one in options if one.recipe == {"method": "none"} and one.fits]
-    assert {option.offload for option, _ in cases} == {"none", "model", "block"}
-    for option, vram in cases:
-        components, peak = measured(folder, option, arguments, vram)
-        assert components == option.components
-        assert option.peak_bytes == pytest.approx(peak, rel=0.25)
+def case(build, method, offload, in_ci=False):
+    marks = pytest.mark.slow if in_ci else pytest.mark.sweep
+    return pytest.param(build, method, offload, marks=marks, id=f"{build.__name__}-{method}-{offload}")
+
+
+IN_CI = {(toy, "int8", "block"), (stable_diffusion, "none", "block"), (wan, "int8", "block"), (wan, "none", "model")}
+IN_CI |= {(toy, "none", "none"), (kontext, "none", "block")}
+WAYS = [("none", "none"), ("none", "model"), ("none", "block"), ("int8", "none"), ("int8", "block")]
+
+
+@pytest.mark.parametrize(
+    ("build", "method", "offload"), [case(build, *way, (build, *way) in IN_CI) for build in SIZES for way in WAYS]
+)
+def test_the_peak_is_within_15_percent_and_the_weights_and_the_bus_are_exact(build, method, offload, folder_of):
+    folder, arguments, vram = folder_of(build), SIZES[build], 30 * 10**6
+    while True:  # Shrink the card until that offloading is the best for the method, and most blocks are streamed.
+        option = next(row for row in fit(folder, vram, arguments, "h100").options if row.recipe["method"] == method)
+        assert option.fits
+        denoiser_bytes = option.components.get("transformer") or option.components["unet"]
+        if option.offload.kind == offload and (offload != "block" or option.bus_bytes_per_step > denoiser_bytes / 2):
+            break
+        vram = option.peak_bytes * 9 // 10 if option.offload.kind == "block" else option.peak_bytes - 1
+    components, peak, bus = measured(folder, option, arguments, vram)
+    print(f"{build.__name__}, {method}, {option.offload}: estimate / measurement = {option.peak_bytes / peak:.2f}")
+    assert components == option.components
+    assert option.peak_bytes == pytest.approx(peak, rel=0.15)
+    assert option.bus_bytes_per_step == pytest.approx(bus, rel=0.02, abs=100)
 
 
 @pytest.mark.slow
@@ -129,18 +155,18 @@ def test_the_peak_is_within_a_quarter_of_what_the_cpus_allocator_handed_out(buil
 
 def test_less_memory_first_costs_offloading_then_bits_and_never_a_crude_format():
     seen = []
-    for vram in ("1GB", "6.4MB", "4.5MB", "2.9MB", "2.2MB", "1.6MB"):
+    for vram in ("1GB", "6.4MB", "4.5MB", "3.1MB", "2.5MB", "1.6MB"):
         options = fit(TOY_FLUX, vram, card="rtx4090").options
         assert {option.recipe["method"] for option in options} == {"none", *METHODS}
         assert all(option.fits == (option.peak_bytes <= Card.of(vram, None).vram_bytes) for option in options)
-        seen.append((options[0].recipe["method"], options[0].offload))
+        seen.append((options[0].recipe["method"], options[0].offload.kind))
     assert seen == [
         ("none", "none"),
         ("none", "model"),
         ("int8", "none"),
         ("w6a8", "model"),
         ("w4a8", "model"),
-        ("none", "block"),
+        ("int8", "block"),
     ]
 
 
@@ -204,6 +230,7 @@ def test_a_lone_model_is_sized_with_a_word_on_what_is_missing(flux_folder):
     [
         ((), "--vram 12GB"),
         (("--vram", "12"), "12GB"),
+        (("--vram", "1GB", "--ram", "32"), "--ram 32 has no unit"),
         (("--card", "rtx4091"), "rtx4090"),
         (("--vram", "1GB", "--arg", "hieght=3"), "height"),
         (("--vram", "1GB", "--arg", "max_sequence_length=9999"), "max_sequence_length"),
@@ -222,10 +249,73 @@ def test_cards_are_known_by_their_usual_names_and_this_machines_by_asking():
         "NVIDIA A100-SXM4-80GB": 80,
         "NVIDIA H100 80GB HBM3": 80,
         "Tesla T4": 16,
+        "NVIDIA GeForce RTX 4090 Laptop GPU": 16,
+        "4070-laptop": 8,
+        "RTX 3060 Mobile": 6,
+        "GeForce RTX 2070 with Max-Q Design": 8,
+        "RTX 3080 Laptop 16GB": 16,
+        "rtx4050": 6,
+        "Radeon RX 7900 XTX 24GB": 24,
     }
     assert {name: Card.of(None, name).vram_bytes / 1e9 for name in names} == names
     with simulated_card((8, 9), memory=10**9):
         assert (Card.of(None, None).vram_bytes, Card.of(None, None).capability) == (10**9, (8, 9))
+
+
+def test_the_ram_is_this_machines_only_if_the_card_could_be(monkeypatch):
+    monkeypatch.setattr(cards, "free_ram_bytes", lambda: 7)
+    assert Card.of("1GB", None).ram_bytes is None
+    with simulated_card(memory=10**9):
+        asked = (None, None), ("1GB", None), (None, "Simulated card sm90 1GB"), ("2GB", None), (None, "h100")
+        assert [Card.of(*card).ram_bytes for card in asked] == [7, 7, 7, None, None]
+        assert Card.of(None, None, "32GB").ram_bytes == 32 * 10**9
+
+
+@pytest.mark.slow
+def test_an_unknown_card_is_sized_by_its_vram():
+    result = fit(TOY_FLUX, "4.5MB", card="rtx4091")
+    assert result.options == fit(TOY_FLUX, "4.5MB").options
+    assert "rtx4090" in result.notes[0]
+
+
+@pytest.mark.slow
+def test_less_ram_costs_bits_and_too_little_is_named_as_the_cause():
+    def best(ram):
+        result = dqc_command("fit", TOY_FLUX, "--vram", "2MB", "--card", "h100", "--ram", ram, *TOY_FLAGS, "--json")
+        return json.loads(result.stdout)["options"][0]
+
+    roomy = best("1GB")
+    assert roomy["ram_bytes"] >= roomy["weight_bytes"]
+    tight = best(roomy["ram_bytes"] - 1)
+    assert tight["fits"]
+    assert tight["ram_bytes"] < roomy["ram_bytes"]
+    assert tight["snr_db"] < roomy["snr_db"]
+    result = dqc_command("fit", TOY_FLUX, "--vram", "2MB", "--ram", "1MB", *TOY_FLAGS)
+    assert result.exit_code == 1
+    assert "with 1.0 MB of RAM" in result.stdout
+
+
+@pytest.mark.slow
+def test_input_pictures_count_and_a_blank_one_stands_in_for_one_that_is_needed(folder_of):
+    def peak(size):
+        arguments = SIZES[kontext] | {"image": size and Image.new("RGB", size)}
+        return fit(folder_of(kontext), "1GB", arguments).options[0].peak_bytes
+
+    assert peak(None) < peak((128, 128))
+    folder = folder_of(pipelines.image_to_image)
+    assert "input picture of 64 × 64" in fit(folder, "1GB").notes[0]
+
+
+@pytest.mark.slow
+def test_the_recommended_commands_run_on_the_card_that_they_are_for(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    result = dqc_command("fit", TOY_FLUX, "--vram", "1.9MB", "--card", "h100", *TOY_FLAGS, "--ram", "1GB", "--json")
+    best = next(option for option in json.loads(result.stdout)["options"] if option["recipe"] == {"method": "none"})
+    assert best["offload"].startswith("block:")
+    with simulated_card(memory=1_900_000):
+        result = dqc_command(*shlex.split(best["generate"].replace("FILE", "a.png"))[1:])
+    assert result.exit_code == 0, result.output
+    assert "ran out of memory" not in result.stderr
 
 
 @pytest.mark.parametrize("capability", CARDS, ids=str)

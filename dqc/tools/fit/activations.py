@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +23,7 @@ from dqc.checkpoint.source import Source
 from dqc.errors import DqcError, first_line
 from dqc.generation.sampling import Sampling
 from dqc.loading.to_memory import build_pipeline
-from dqc.models.components import is_denoiser
+from dqc.models.components import Kind, is_denoiser, kind_of
 from dqc.models.pipeline_info import hide_progress_bars
 
 _CLAIMS = {"device": torch.device("cpu"), "is_cpu": True, "is_meta": False}
@@ -35,17 +36,32 @@ def trace_activations(source: Source, models: Mapping[str, nn.Module], sampling:
     """`models` are all of the pipeline's, unquantized and on `meta`."""
     pipe = build_pipeline(source, models)
     hide_progress_bars(pipe)
+    calls: Counter[str] = Counter()
     for name, model in models.items():
+        model.register_forward_pre_hook(functools.partial(_count_call, calls, name))
         if is_denoiser(name, model):
             model.forward = _once_for_each_shape(model.forward)
     with torch.random.fork_rng(devices=[]), torch.no_grad(), WeightlessRun(models) as run:
         try:
             pipe(**sampling.call_arguments(sampling.samples[0]), output_type="pt")
         except (ValueError, TypeError) as error:
-            if any(own.peak_bytes for own in run.activations.values()):
+            if any(traced.peaks for traced in run.activations.values()):
                 raise
             raise DqcError(f"{type(pipe).__name__} refused its arguments: {first_line(error)}") from error
+    steps = _steps(pipe, sampling)
+    for name, model in models.items():
+        if is_denoiser(name, model) or (kind_of(name, model) is Kind.OTHER and calls[name] >= steps):
+            run.activations[name].calls_per_step = calls[name] / steps
     return run.activations
+
+
+def _count_call(calls: Counter[str], component: str, *unused: object) -> None:
+    calls[component] += 1
+
+
+def _steps(pipe: Any, sampling: Sampling) -> int:
+    """Those that ran: a pipeline that starts from a picture skips the first."""
+    return getattr(pipe, "num_timesteps", None) or sampling.pipeline.step_count(sampling.arguments) or 1
 
 
 def _once_for_each_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,26 +78,39 @@ def _once_for_each_shape(forward: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+class Product(NamedTuple):
+    """One call of a linear layer or a convolution."""
+
+    # With its output.
+    alive_bytes: int
+    inputs: int
+    outputs: int
+
+
 @dataclass
 class Activations:
     """Of one component."""
 
-    # The most that was alive while it ran, other components' outputs included.
-    peak_bytes: int = 0
-    # Of any linear layer. A quantized one makes a copy of its input.
-    largest_input_bytes: int = 0
+    # Layer -> the most that was alive from its call until the next layer's, in the order of their first calls.
+    peaks: dict[str, int] = field(default_factory=dict)
+    products: dict[str, Product] = field(default_factory=dict)
+    calls_per_step: float = 0
 
 
 class WeightlessRun(TorchFunctionMode):
     def __init__(self, models: Mapping[str, nn.Module]) -> None:
         super().__init__()
         self.activations = {name: Activations() for name in models}
-        self._owners = {id(p): self.activations[name] for name, model in models.items() for p in model.parameters()}
+        self._owners = {
+            id(parameter): (self.activations[component], layer_of(name))
+            for component, model in models.items()
+            for name, parameter in model.named_parameters()
+        }
         tensors = (tensor for model in models.values() for tensor in (*model.parameters(), *model.buffers()))
         self._known = {id(storage): storage for storage in (tensor.untyped_storage() for tensor in tensors)}
         self._alive: dict[int, int] = {}
         self._bytes = 0
-        self._running = Activations()
+        self._running = Activations(), ""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -97,9 +126,11 @@ class WeightlessRun(TorchFunctionMode):
                 self._count(tensor.untyped_storage())
             # Convolution libraries work on a copy of the input in a layout of their own.
             workspace = operands[0].nbytes if func in _CONVOLUTIONS else 0
-            self._running.peak_bytes = max(self._running.peak_bytes, self._bytes + workspace)
-            if func is F.linear:
-                self._running.largest_input_bytes = max(self._running.largest_input_bytes, operands[0].nbytes)
+            traced, layer = self._running
+            traced.peaks[layer] = max(traced.peaks.get(layer, 0), self._bytes + workspace)
+            if func is F.linear or func in _CONVOLUTIONS:
+                product = Product(self._bytes, operands[0].numel(), made[0].numel())
+                traced.products[layer] = max(product, traced.products.get(layer, product))
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:
@@ -110,6 +141,11 @@ class WeightlessRun(TorchFunctionMode):
 
     def _release(self, key: int) -> None:
         self._bytes -= self._alive.pop(key)
+
+
+def layer_of(parameter_name: str) -> str:
+    """As a plan names layers and tensors."""
+    return parameter_name.removesuffix(".weight").removesuffix(".bias")
 
 
 def _shape_of(func: Callable[..., Any], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

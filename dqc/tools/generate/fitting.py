@@ -7,12 +7,10 @@ from dataclasses import replace
 
 import torch
 
-from dqc.backends import hardware
 from dqc.checkpoint.layout import dtype_name
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sampling
-from dqc.io.sizes import format_bytes
 from dqc.io.text import StrPath
 from dqc.io.words import Offload
 from dqc.loading.dtypes import dtype_of, parse_dtypes, resolve_dtypes
@@ -26,9 +24,9 @@ logger = logging.getLogger(__name__)
 
 
 def card_of(vram: str, device: torch.device) -> Card:
-    """The device's own formats, in that much memory."""
-    capability = hardware.cuda_capability(device) if device.type == "cuda" else None
-    return Card.of(vram, None).model_copy(update={"capability": capability})
+    """The device's own formats and this machine's RAM, with that much memory."""
+    vram_bytes = Card.of(vram, None).vram_bytes
+    return Card.here(device, vram_bytes) if device.type == "cuda" else Card(vram_bytes=vram_bytes)
 
 
 def fitted(
@@ -41,10 +39,7 @@ def fitted(
     arguments = {**sampling.arguments, **sampling.samples[0].arguments}
     result = fit(model, card, arguments, dtype, loading.hub_options())
     if not (best := result.options[0]).fits:
-        raise DqcError(
-            f"Nothing fits in {format_bytes(card.vram_bytes)}: the least is {format_bytes(best.peak_bytes)}. Lower "
-            "--height and --width, or the frames. `dqc fit` lists what each setting takes."
-        )
+        raise DqcError(f"{result.shortfall()} `dqc fit` lists what each setting takes.")
     offload = best.offload
     if device.type == "cpu":
         logger.warning("The device is the CPU, so --vram chooses the recipe, and nothing is offloaded.")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,8 +18,6 @@ ALIGNMENT = 16
 
 @dataclass(frozen=True)
 class Transfer:
-    """It must be awaited before it is dropped, or its memory could be handed out while it is still being written."""
-
     tensors: list[Tensor]
     done: torch.cuda.Event
 
@@ -48,13 +47,16 @@ class CopyLane:
             staged.append(part.as_strided(target.shape, target.stride()).copy_(source))
             start += staged_bytes([source])
         # Kernels that are still queued may use the memory that the targets were given.
-        self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        computing = torch.cuda.current_stream(self._device)
+        self._stream.wait_stream(computing)
         with torch.cuda.stream(self._stream):
             for target, part in zip(targets, staged, strict=True):
                 target.copy_(part, non_blocking=True)
         done = self._stream.record_event()
         self._buffers.append((buffer, done))
-        return Transfer(targets, done)
+        transfer = Transfer(targets, done)
+        weakref.finalize(transfer, _free_when_done, computing, done, targets).atexit = False
+        return transfer
 
     def _idle_buffer(self, nbytes: int) -> Tensor:
         if len(self._buffers) == STAGING_BUFFERS:
@@ -63,6 +65,12 @@ class CopyLane:
             if buffer.nbytes >= nbytes:
                 return buffer
         return torch.empty(max(nbytes, self._buffer_bytes), dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def _free_when_done(owner: torch.cuda.Stream, done: torch.cuda.Event, targets: list[Tensor]) -> None:
+    """A transfer may be dropped on its way. Its memory must not be handed out while it is still being written."""
+    owner.wait_event(done)
+    del targets
 
 
 def staged_bytes(tensors: Sequence[Tensor]) -> int:

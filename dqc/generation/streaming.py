@@ -51,7 +51,7 @@ class Streamer:
         # Each streamed group that is on the card -> its tensors' data on the host.
         self._running: dict[ModuleGroup, list[tuple[Tensor, Tensor]]] = {}
         self._previous: ModuleGroup | None = None
-        self._is_on_card = False
+        self._is_on_card = self._is_in_call = False
         self._take_over()
         model.register_forward_pre_hook(self._begin)
         model.register_forward_hook(self._settle, always_call=True)
@@ -93,12 +93,12 @@ class Streamer:
         module, group = next(iter(self._groups.items()))
         if _group_of(module) is not group:  # diffusers makes new groups whenever a LoRA comes or goes.
             self._take_over()
-        self._is_on_card = True
+        self._is_on_card = self._is_in_call = True
 
     @torch.compiler.disable
     def _settle(self, *unused: object) -> None:
         """Clear up after a call, which may have been cut short."""
-        self._take_ahead()
+        self._ahead, self._is_in_call = None, False
         if self._previous is not None:
             self._following.pop(self._previous, None)
         for group in self._running:
@@ -108,7 +108,7 @@ class Streamer:
     @torch.compiler.disable
     def _arrive(self, group: ModuleGroup) -> None:
         copies = self._take_ahead(group) or self._send(group).awaited(self._device)
-        if not torch.is_grad_enabled():  # A backward pass runs the blocks again, from last to first.
+        if self._is_in_call:  # A backward pass, or a layer that is called alone, has another order.
             if self._previous is not None:
                 self._following[self._previous] = group
             self._previous = group
@@ -129,13 +129,12 @@ class Streamer:
         self._lane = self._lane or CopyLane(self._device, self._buffer_bytes)
         return self._lane.send([tensor.data for tensor in _tensors(group)])
 
-    def _take_ahead(self, wanted: ModuleGroup | None = None) -> list[Tensor] | None:
+    def _take_ahead(self, wanted: ModuleGroup) -> list[Tensor] | None:
         """What was fetched ahead, if it is that group's. Otherwise it is dropped."""
         if self._ahead is None:
             return None
         (group, transfer), self._ahead = self._ahead, None
-        copies = transfer.awaited(self._device)
-        return copies if group is wanted else None
+        return transfer.awaited(self._device) if group is wanted else None
 
 
 def _group_of(module: nn.Module) -> ModuleGroup | None:

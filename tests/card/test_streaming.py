@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import dqc
+from dqc.generation.copy_lane import CopyLane
 from dqc.generation.offload import Offload, offload_pipeline
-from dqc.generation.streaming import Streamer, streamed_among
+from dqc.generation.streaming import streamed_among
 from dqc.models.inventory import weight_bytes
 from tests.support import card_streams
 from tests.support.models import flux, paint, run_flux, toy
@@ -84,10 +85,12 @@ def cut_short(model, error):
         run(model)
 
 
-def test_the_card_notices_a_copy_that_is_dropped_on_its_way(monkeypatch):
-    monkeypatch.setattr(Streamer, "_take_ahead", lambda streamer, wanted=None: setattr(streamer, "_ahead", None))
+def test_a_copy_that_is_dropped_on_its_way_is_awaited_first(monkeypatch):
+    with simulated_card():
+        CopyLane(CUDA, 16).send([torch.ones(4)])
+    monkeypatch.setattr("dqc.generation.copy_lane._free_when_done", lambda *unused: None)
     with pytest.raises(card_streams.RaceError, match="was freed"), simulated_card():
-        run(offloaded()[0])
+        CopyLane(CUDA, 16).send([torch.ones(4)])
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])

@@ -83,6 +83,8 @@ def fidelity(photographs: int = len(PHOTOGRAPHS), share: float = 0.25) -> Table:
         expected = [model.layernorm(model.encoder(tokens)[0]) for tokens in inputs]
         for name, encode in encoders.items():
             outputs = [model.layernorm(encode(tokens)[0]) for tokens in inputs]
+            if any(map(torch.equal, expected, outputs)):
+                raise RuntimeError(f"{name} ran exact attention, which must have won its race. Is the machine busy?")
             rows[name] = {"Tokens": f"{inputs[0].shape[1]:,}", "dB": f"{min(map(decibels, expected, outputs)):.1f}"}
     method = (
         f"Signal-to-noise of dinov2-small's output, on the worst of {len(names)} photographs. "

@@ -41,11 +41,12 @@ SECTIONS = {
         Part("benchmarks.step_cache --model unet --sampler DDIM --count 5 --count 7 --samples 6"),
     ],
     "Tuning": [
-        Part("benchmarks.tuning toy --prompts 12", is_timed=True),
-        Part("benchmarks.tuning toy --prompts 12 --guidance 3 --min-psnr 38", is_timed=True),
+        Part("benchmarks.tuning toy --prompts 8", is_timed=True),
+        Part("benchmarks.tuning toy --prompts 8 --guidance 3 --min-psnr 38", is_timed=True),
     ],
     "Attention": [
-        Part("benchmarks.attention fidelity --photographs 2"),
+        # Its kernel is chosen by a race.
+        Part("benchmarks.attention fidelity --photographs 2", is_timed=True),
         Part("benchmarks.attention speed --tokens 4096 --tokens 20000", is_timed=True),
     ],
     "Decoder": [

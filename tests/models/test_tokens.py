@@ -107,7 +107,7 @@ def test_the_tokens_that_may_be_summarized_are_those_of_the_picture_being_made(n
     assert len(calls) == len(layers) > 0
     assert not [name for name in layers if any(word in name for word in ("attn2", "audio", "refiner"))]
     assert all(call[7].shape[1] in (1, call[1].shape[2]) for call in calls)
-    (_, keys, *_, is_picture, _), *_ = calls
+    keys, is_picture = calls[0][1], calls[0][7]
     latents = next(inputs[name] for name in ("hidden_states", "x", "sample") if name in inputs)
     for sample in latents if isinstance(latents, list) else [latents]:
         sample[made] = torch.randn_like(sample[made])

@@ -63,7 +63,10 @@ class Contenders:
             decoders["torch.compile"] = self.compiled(fastest)
         if peers and find_spec("openvino") and find_spec("nncf"):
             decoders["OpenVINO INT8"] = self.openvino()
-        return decoders | {"`int8`": self.eager(torch.float32, {"method": "int8"})}
+        decoders["`int8`"] = self.eager(torch.float32, {"method": "int8"})
+        if fastest is torch.bfloat16:
+            decoders["`int8` in BF16"] = self.eager(fastest, {"method": "int8"})
+        return decoders
 
     def eager(self, dtype: torch.dtype, recipe: dict[str, object] | None = None) -> Decoder:
         vae = nn.Module.to(copy.deepcopy(self.vae), dtype)
@@ -156,7 +159,7 @@ def decoder(
         rows[name] = {column: ", ".join(figures)}
     method = (
         f"`{MODEL}` on {photographs} photographs that nothing was tuned on. Cells hold the best speed, the worst PSNR "
-        "from FP32, and a decode's peak MB. `int8` has FP32 activations; torch.compile has the fastest dtype."
+        "from FP32, and a decode's peak MB. `int8` computes in FP32; torch.compile has the fastest dtype."
     )
     return Table(method=method, subject="Decoder", rows=rows)
 

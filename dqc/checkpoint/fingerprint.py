@@ -29,15 +29,21 @@ def lora_key(loras: Loras | None) -> str:
 
 def content_key(source: Source, components: list[str], loras: Loras | None, whole_pipeline: bool) -> str:
     """The same on every machine: a hub model's commit, or the checksums of a folder's files."""
-    location, merged = source.location, [(_digest(lora.path), lora.settings) for lora in parse_loras(loras)]
+    location, merged = source.location, [(digest_of(lora.path), lora.settings) for lora in parse_loras(loras)]
     models = source.models if whole_pipeline else {name: source.models[name] for name in components}
     commits = {name: _commit_of(source, name) for name in models}
     is_one_commit = all(commit and commit[:2] == (location.name, location.root.name) for commit in commits.values())
     if is_one_commit and not isinstance(source, Assembly):
         return key_of(location.name, location.root.name, location.options.subfolder, location.options.variant, merged)
-    files = {name: commits[name] or [_digest(path) for path in model.files] for name, model in models.items()}
-    small = [_digest(path) for path in _small_files(source)] if whole_pipeline else []
+    files = {name: commits[name] or [digest_of(path) for path in model.files] for name, model in models.items()}
+    small = [digest_of(path) for path in _small_files(source)] if whole_pipeline else []
     return key_of({name: model.config for name, model in models.items()}, files, small, merged)
+
+
+def model_key(source: Source, component: str, loras: Loras | None) -> str:
+    """Like `content_key`, for one model's weights. It is the same whether that was opened alone or in its pipeline."""
+    merged = [(digest_of(lora.path), lora.scale, lora.alpha) for lora in parse_loras(loras)]
+    return key_of(_commit_of(source, component) or sorted(map(digest_of, source.models[component].files)), merged)
 
 
 def sampled_key(source: Source, component: str, loras: Loras | None) -> str:
@@ -68,7 +74,7 @@ def _small_files(source: Source) -> list[Path]:
     return [path for folder in folders for path in sorted(folder.iterdir()) if path.is_file()]
 
 
-def _digest(path: Path) -> str:
+def digest_of(path: Path) -> str:
     """Remembered by the file's place, size and times, so that each machine reads a file for this only once."""
     return Cache.named("checksums").remember(_identity(path), lambda: checksum(path))
 

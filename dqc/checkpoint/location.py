@@ -60,6 +60,9 @@ class HubOptions:
     components: Replacements | None = None
     # Whether a single file stands for its pipeline, with what it lacks from `config`.
     needs_pipeline: bool = False
+    # Whether a model that only another library can read is left to it, and whether that may unpickle.
+    uses_libraries: bool = False
+    allow_pickle: bool = False
 
 
 class Location:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import re
+import shutil
 import threading
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +11,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import ModelCardData
-
-from dqc import __version__
 from dqc.checkpoint.layout import FORMAT_VERSION
 from dqc.checkpoint.location import MODULAR_INDEX, PIPELINE_INDEX, WEIGHT_SUFFIXES
 from dqc.checkpoint.manifest import (
@@ -25,42 +22,51 @@ from dqc.checkpoint.manifest import (
     refuse_changed,
     written_by_dqc,
 )
+from dqc.checkpoint.model_card import MODEL_CARD, PICTURES, CardFacts, model_card
 from dqc.errors import DqcError
 from dqc.io.disk import require_room, sync_all
-from dqc.io.documents import yaml_text
 from dqc.io.public import public_config
 from dqc.io.publish import Staging, publish_folder, refuse_file_name
 from dqc.io.text import json_text
 
-MODEL_CARD = "README.md"
 # Beside the weights, and for people. The user's own version of one takes precedence over dqc's.
-DOCUMENTS = (MODEL_CARD, "LICENSE", "NOTICE")
+DOCUMENTS = (MODEL_CARD, PICTURES, "LICENSE", "NOTICE")
 SYNC_SECONDS = 0.2
-# `--format` -> how its own reader opens it.
-_OTHER_READERS = {
-    "vllm-omni": "vLLM-Omni serves it without dqc: `vllm serve PATH --omni`.",
-    "modelopt": "It has NVIDIA ModelOpt's layout, which vLLM-Omni serves without dqc: `vllm serve PATH --omni`.",
-    "compressed-tensors": "It has the compressed-tensors layout, so that package's readers open it without dqc.",
-    "comfyui": "ComfyUI loads each file without dqc, from `models/diffusion_models` or `models/text_encoders`.",
-}
 
 
 @contextmanager
 def new_checkpoint(
-    out: Path, size: int, provenance: Provenance, force: bool, inputs: Collection[Path] = (), layout: str = "dqc"
+    out: Path,
+    size: int,
+    provenance: Provenance,
+    force: bool,
+    inputs: Collection[Path] = (),
+    layout: str = "dqc",
+    facts: CardFacts | None = None,
 ) -> Iterator[Staging]:
     cure = "Name a folder. For one .safetensors file, pass --format comfyui."
     refuse_file_name(out, (*WEIGHT_SUFFIXES, ".sft", ".gguf"), cure)
     earlier = partial(_earlier_checkpoint, out, force)
     with publish_folder(out, earlier, inputs) as staging:
+        if facts and facts.proof:
+            _require_room_for_a_card(out, earlier())
         require_room(staging.folder, size - sum((staging.folder / name).stat().st_size for name in staging.files), out)
         with _syncing(staging.folder):
             yield staging
-        (staging.folder / MODEL_CARD).write_text(model_card(provenance, layout), encoding="utf-8")
+        shutil.rmtree(staging.folder / PICTURES, ignore_errors=True)  # Those of a run that was cut short.
+        card = model_card(provenance, layout, staging.folder, facts)
+        (staging.folder / MODEL_CARD).write_text(card, encoding="utf-8")
         for name in staging.files:
             if name.startswith(DOCUMENTS) and (out / name).exists() and name not in earlier():
                 (staging.folder / name).unlink()
         seal(staging, provenance)
+
+
+def _require_room_for_a_card(out: Path, replaceable: Collection[str]) -> None:
+    """The user's own card would stay, and the report would be dropped without a word."""
+    for path in (out / MODEL_CARD, *sorted((out / PICTURES).glob("*"))):
+        if path.exists() and path.relative_to(out).as_posix() not in replaceable:
+            raise DqcError(f"{path} is not as dqc wrote it, and --report would replace it. Move it first.")
 
 
 def seal(staging: Staging, provenance: Provenance) -> None:
@@ -115,36 +121,3 @@ def _syncing(folder: Path) -> Iterator[None]:
         finally:
             done.set()
         syncer.result()  # The system reports a failed write only once.
-
-
-def model_card(provenance: Provenance, layout: str = "dqc") -> str:
-    base = provenance.base_model
-    relation = "quantized" if base else None
-    metadata = ModelCardData(
-        base_model=base, base_model_relation=relation, library_name="diffusers", tags=["dqc", "quantized"]
-    )
-    blocks = [
-        f"---\n{metadata.to_yaml()}\n---",
-        f"# A quantized diffusion model\n\nWritten by dqc {__version__}. The licence of the base model applies.",
-    ]
-    if not base or "/" not in base:
-        blocks.append("Before you upload it, set `base_model` above to the base model's hub id.")
-    if recipe := provenance.model_dump()["recipe"]:
-        blocks += ["## Recipe", _fenced(yaml_text(recipe), "yaml")]
-        if "calibration" in recipe:
-            blocks.append("Any prompts and pictures that it was calibrated on are left out.")
-    if provenance.components:
-        blocks += ["## Components from other files", _fenced(yaml_text(provenance.components), "yaml")]
-    if provenance.loras:
-        blocks += ["## Merged LoRAs", _fenced(yaml_text(provenance.loras), "yaml")]
-    usage = 'import dqc\n\nmodel = dqc.load("PATH", device="cuda")  # This folder, or its hub id.\n'
-    if layout == "comfyui":
-        usage = 'import dqc\n\nmodel = dqc.load("FILE.safetensors", config="BASE_MODEL", device="cuda")\n'
-    blocks += ["## Loading", _OTHER_READERS.get(layout, ""), _fenced(usage, "python")]
-    return "\n\n".join(filter(None, blocks)) + "\n"
-
-
-def _fenced(text: str, language: str) -> str:
-    """The fence is longer than any run of backticks in the user's names and patterns."""
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    return f"{fence}{language}\n{text}{fence}"

@@ -15,6 +15,7 @@ from dqc.checkpoint.foreign import comfy, lookalikes, modelopt
 from dqc.checkpoint.foreign.layers import has_quantized_tensors
 from dqc.checkpoint.foreign.model import read_model
 from dqc.checkpoint.layout import TRANSFORMERS_VARIANT, QuantizationConfig, weight_file_names
+from dqc.checkpoint.library_models import PICKLE_SUFFIX, LibraryModel, library_for
 from dqc.checkpoint.location import MODEL_CONFIG, HubOptions, Location
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor
@@ -137,6 +138,8 @@ class ModelFolder:
         return self.location.header(files[0]) is None if headers_only else not files[0].exists()
 
     def read(self, headers_only: bool = False) -> StoredModel:
+        if self.location.options.uses_libraries and not self.quantization and (files := self._library_files()):
+            return LibraryModel.of(self.component.kind, self.folder, self.config, files)
         tensors: dict[str, ReadableTensor] = {}
         for path in self.files:
             if not (headers_only or self.location.obtain(path)) or (header := self.location.header(path)) is None:
@@ -157,6 +160,15 @@ class ModelFolder:
             return self.read()  # ComfyUI's files say what they hold in more than their list of tensors.
         return replace(read_model(tensors, self.component.kind, self.config, self.folder), is_here=self.is_here)
 
+    def _library_files(self) -> list[Path]:
+        """Empty if dqc reads this model itself."""
+        if self.is_here:
+            return self.files if library_for(self.config) else []
+        if self.location.options.allow_pickle and self.location.is_hub:
+            self.location.fetch_matching(self.folder, f"*{PICKLE_SUFFIX}")
+        pickles = sorted(self.folder.glob(f"*{PICKLE_SUFFIX}"))
+        return pickles if self.location.options.allow_pickle and not any(self.folder.glob("*.safetensors")) else []
+
     def _advice(self) -> str:
         present = sorted(path.name for path in self.folder.glob("*.safetensors"))
         if len(self.files) > 1:
@@ -165,6 +177,8 @@ class ModelFolder:
             return f"The folder has {present[0]}: if that is a variant such as fp16, name it with --variant (variant=)."
         if self.location.is_hub and self.location.is_offline:
             return "It is not in the hub's cache, and dqc is offline. Load it once online, or name its --variant."
+        if self.location.options.uses_libraries:
+            return "If it has .bin files instead, loading them can run code. If you trust them, pass --allow-pickle."
         return (
             "dqc reads safetensors only, because loading .bin or .ckpt files can run code. If you trust those, load "
             "them with from_pretrained and call save_pretrained. If they have a variant, name it with --variant."

@@ -36,6 +36,9 @@ def compare(
     probes: Annotated[int, Option(metavar="N", help="Samples that also get trajectories and baselines.")] = 4,
     cache: Annotated[bool, Option(help="Keep and reuse the reference's outputs.")] = True,
     timeout: Annotated[float, Option(metavar="SECONDS", help="For each picture from a server.")] = TIMEOUT,
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Open a candidate's .bin files, which can run code.")
+    ] = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
     **flags: Any,
@@ -47,7 +50,7 @@ def compare(
 
         if not folders.holds_pictures(model):
             compiling = {"compile": compile or compile_fallback, "compile_fallback": compile_fallback}
-            running = {"probes": probes, "cache": cache, "timeout": timeout}
+            running = {"probes": probes, "cache": cache, "timeout": timeout, "allow_pickle": allow_pickle}
             report = run.compare(model, candidates, out=out, **running, **compiling, **keywords)
         elif compile or compile_fallback or any(keywords[name] for name in GENERATING):
             raise DqcError(f"{model} holds pictures, so nothing is generated. Leave out the flags for that.")

@@ -8,6 +8,7 @@ from rich.console import Console
 from typer import Option
 
 from dqc.cli import options
+from dqc.cli.audit import show_audit
 from dqc.cli.printing import print_plan
 from dqc.cli.session import session
 
@@ -16,6 +17,10 @@ def inspect(
     model: options.Model,
     layers: Annotated[bool, Option("--layers", help="Print a row for every layer.")] = False,
     verify: Annotated[bool, Option("--verify", help="Read every file, and check its checksum.")] = False,
+    against: Annotated[
+        str | None, Option(metavar="BASE", help="Judge each layer's error by its format. The flags below name BASE.")
+    ] = None,
+    lora: options.Lora = None,
     revision: options.Revision = None,
     variant: options.Variant = None,
     subfolder: options.Subfolder = None,
@@ -25,7 +30,7 @@ def inspect(
     as_json: options.Json = False,
     debug: options.Debug = False,
 ) -> None:
-    """Show what a checkpoint or a model holds, from its configs and headers."""
+    """Show what a checkpoint or a model holds, from its configs and headers, or check it against its base."""
     with session(as_json, debug) as current:
         from dqc.checkpoint import manifest
         from dqc.checkpoint.file_parts import is_single_file
@@ -34,11 +39,18 @@ def inspect(
         from dqc.errors import DqcError
         from dqc.loading.load_plan import LoadPlan
 
+        hub = HubOptions(revision, variant, subfolder, None, offline, config=config, components=components)
+        if against is not None:
+            if verify:
+                raise DqcError("--verify and --against are two checks. Run them one after the other.")
+            show_audit(current, model, against, hub, lora, layers)
+            return
+        if lora:
+            raise DqcError("--lora is merged into the base. Name that with --against, or leave --lora out.")
         if verify and is_single_file(model):
             raise DqcError("A single file carries no checksums. Leave --verify out, or name a checkpoint's folder.")
         if verify and components:
             raise DqcError("--verify checks one checkpoint's folder. Leave --with out, and verify each by itself.")
-        hub = HubOptions(revision, variant, subfolder, None, offline, config=config, components=components)
         source = open_source(model, hub, headers_only=not verify)
         plan = LoadPlan.of(source, None).plan
         verified = manifest.verify(source.location.folder) if verify else None

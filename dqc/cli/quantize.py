@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -41,6 +42,9 @@ def quantize(
         str | None, Option(help="For what stays unquantized. Default: as stored. By component: bf16,vae=fp32.")
     ] = None,
     max_shard_size: Annotated[str, Option(metavar="SIZE", help="Such as 500MB.")] = "5GB",
+    report: Annotated[
+        Path | None, Option(metavar="FOLDER", help="Put this report's scores and pictures on the model card.")
+    ] = None,
     force: options.Force = False,
     device: options.Device = None,
     offload: options.Offload = "auto",
@@ -77,6 +81,11 @@ def quantize(
         from dqc.checkpoint.location import HubOptions
         from dqc.loading.file_to_file import quantize_files
 
+        prove = None
+        if report:
+            from dqc.tools.report.proof import proof_from
+
+            prove = partial(proof_from, report)
         plan = quantize_files(
             model,
             chosen,
@@ -89,6 +98,7 @@ def quantize(
             force=force,
             offload=offload,
             shard_bytes=parse_bytes(max_shard_size),
+            prove=prove,
         )
 
         def for_people(console: Console) -> None:

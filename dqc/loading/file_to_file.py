@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from collections.abc import Callable
 from fnmatch import fnmatch
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from dqc.checkpoint.journal import Journal
 from dqc.checkpoint.layout import DTYPES_KEY, dtype_name
 from dqc.checkpoint.location import GENERATION_CONFIG, NOT_SMALL_FILES, HubOptions
 from dqc.checkpoint.lora import Loras
+from dqc.checkpoint.model_card import CardFacts, Proof
 from dqc.checkpoint.model_files import SHARD_BYTES, ModelWriter
 from dqc.checkpoint.new_checkpoint import new_checkpoint
 from dqc.checkpoint.single_file import open_source
@@ -47,27 +49,41 @@ def quantize_files(
     force: bool = False,
     shard_bytes: int = SHARD_BYTES,
     offload: str = "auto",
+    prove: Callable[[LoadPlan], Proof] | None = None,
 ) -> Plan:
-    """Without `out`, a dry run. Either way, all that can be refused is refused before weights are downloaded."""
+    """Without `out`, a dry run. Either way, all that can be refused is refused before weights are downloaded.
+
+    `prove` gives the model card its section on quality, or refuses the plan.
+    """
     dtype, device = None if dtype is None else parse_dtypes(dtype), parse_device(device or best_device())
     foreign = layout_named(layout, recipe)
     load_plan = LoadPlan.of(open_source(model, options, headers_only=True), recipe, dtype, lora, foreign)
     if recipe.tuned_for:
         check_weights(load_plan.provenance, dtype_of(load_plan.dtype, main_component(load_plan.source.kinds)))
+    proof = prove(load_plan) if prove else None
     if isinstance(foreign, ComfyUI):
-        return write_for_comfyui(load_plan, out and out.expanduser(), device, force, Offload.parse(offload))
+        return write_for_comfyui(load_plan, out and out.expanduser(), device, force, Offload.parse(offload), proof)
     if out is not None:
-        load_plan = _write_checkpoint(load_plan, out.expanduser(), device, force, shard_bytes, Offload.parse(offload))
+        load_plan = _write_checkpoint(
+            load_plan, out.expanduser(), device, force, shard_bytes, Offload.parse(offload), proof
+        )
     return load_plan.plan
 
 
 def _write_checkpoint(
-    load_plan: LoadPlan, out: Path, device: torch.device, force: bool, shard_bytes: int, offload: Offload
+    load_plan: LoadPlan,
+    out: Path,
+    device: torch.device,
+    force: bool,
+    shard_bytes: int,
+    offload: Offload,
+    proof: Proof | None,
 ) -> LoadPlan:
     """Return the plan as calibration left it."""
     layout = load_plan.layout.name if load_plan.layout else "dqc"
+    facts = CardFacts.of(load_plan.source, proof)
     with new_checkpoint(
-        out, load_plan.plan.bytes, load_plan.provenance, force, load_plan.input_paths, layout
+        out, load_plan.plan.bytes, load_plan.provenance, force, load_plan.input_paths, layout, facts
     ) as staging:
         load_plan = ready_to_stream(load_plan, device, offload)
         key = load_plan.input_key, load_plan.dtype, load_plan.choices.key, load_plan.recipe.to_dict(), layout

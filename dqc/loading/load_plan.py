@@ -16,6 +16,7 @@ from dqc.backends.hardware import best_device
 from dqc.checkpoint import manifest
 from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.foreign.export import Layout
+from dqc.checkpoint.library_models import LibraryModel
 from dqc.checkpoint.lora import Loras, ModelChanges, read_changes
 from dqc.checkpoint.provenance import provenance_of_source
 from dqc.checkpoint.source import Source
@@ -83,7 +84,8 @@ class LoadPlan:
     def changed(self) -> list[str]:
         """The denoisers, and whatever else changes or only dqc can read. Caches and peers hold just these."""
         names = {*self.source.denoisers, *self.choices.selection, *self.choices.speedups, *self.changes}
-        return [name for name, stored in self.source.models.items() if name in names or stored.needs_dqc]
+        read = {name: stored for name, stored in self.source.models.items() if not isinstance(stored, LibraryModel)}
+        return [name for name, stored in read.items() if name in names or stored.needs_dqc]
 
     @cached_property
     def streams(self) -> dict[str, Stream]:

@@ -30,7 +30,7 @@ _EMBEDDER = "time_embedder."
 def pruned(stream: Stream) -> tuple[Stream, Tensor]:
     """The stream without its time embedder, and the table."""
     # Every other point is a row of the table. Those between choose the rank.
-    curve = _curve(stream, torch.linspace(0, 1, 2 * TABLE_ROWS - 1))
+    curve = time_curve(stream, torch.linspace(0, 1, 2 * TABLE_ROWS - 1))
     basis = fit_basis(curve[::2])
     errors = worst_errors(basis, curve[1::2])
     ranks = range(RANK_STEP, basis.shape[1], RANK_STEP)
@@ -56,7 +56,7 @@ def _modulations(model: nn.Module) -> list[str]:
 
 
 @torch.no_grad()
-def _curve(stream: Stream, times: Tensor) -> Tensor:
+def time_curve(stream: Stream, times: Tensor) -> Tensor:
     """What the modulation layers get at these times, with any LoRA merged."""
     model: Any = stream.model
     names = [name for name in stream.stored if name.startswith(_EMBEDDER)]

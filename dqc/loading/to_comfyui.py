@@ -14,6 +14,7 @@ from dqc.checkpoint.foreign import comfy_models
 from dqc.checkpoint.foreign.export_comfyui import ComfyUI, is_text_encoder, is_written_pruned, require_known
 from dqc.checkpoint.lora import parse_loras
 from dqc.checkpoint.maker_names import family_of
+from dqc.checkpoint.model_card import CardFacts, Proof
 from dqc.checkpoint.new_checkpoint import new_checkpoint
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
@@ -34,7 +35,12 @@ _PRUNED_NOTE = "The file is pruned: a table takes the time embedder's place. Its
 
 
 def write_for_comfyui(
-    load_plan: LoadPlan, out: Path | None, device: torch.device, force: bool, offload: Offload
+    load_plan: LoadPlan,
+    out: Path | None,
+    device: torch.device,
+    force: bool,
+    offload: Offload,
+    proof: Proof | None = None,
 ) -> Plan:
     """`out` is a folder, the .safetensors file itself, or None for a dry run."""
     contents = _contents(load_plan)
@@ -48,7 +54,11 @@ def write_for_comfyui(
     file_names = {component: _file_name(load_plan, component, provenance.base_model) for component in contents}
     size = sum(component.bytes for component in plan.components if component.name in written)
     if out.suffix.lower() != ".safetensors":
-        output = new_checkpoint(out, size, provenance, force, inputs, ComfyUI.name)
+        output = new_checkpoint(
+            out, size, provenance, force, inputs, ComfyUI.name, CardFacts.of(load_plan.source, proof)
+        )
+    elif proof:
+        raise DqcError("A single file has no model card. Pass -o FOLDER, or leave --report out.")
     elif len(file_names) == 1:
         file_names = dict.fromkeys(file_names, out.name)
         inputs += [lora.path for lora in parse_loras(load_plan.lora)]

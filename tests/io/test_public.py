@@ -4,7 +4,7 @@ import pytest
 import typer
 
 from dqc.checkpoint.manifest import Provenance
-from dqc.checkpoint.new_checkpoint import model_card
+from dqc.checkpoint.model_card import model_card
 from dqc.cli.session import session
 from dqc.errors import DqcError
 from dqc.io.public import public_config, public_text

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from dqc.checkpoint.foreign import roundings
 from dqc.checkpoint.foreign.layers import FP8_LABELS, Usage, plain_cast, require_fields, scaled_weight
 from dqc.checkpoint.foreign.swizzle import swap_nibbles
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
@@ -155,9 +156,9 @@ def _w4a4(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
 
     packed = own["weight_codes"]
     codes = mapped(packed, signed, torch.int8, (packed.shape[0], 2 * packed.shape[1]))
-    return Dequantized.of(
-        "W4A4", scaled_weight(layer, own | {"weight_codes": codes}, usage), usage.activations != "none"
-    )
+    weight = scaled_weight(layer, own | {"weight_codes": codes}, usage)
+    rounding = roundings.rotated(roundings.signed_integers(4), usage.rotation)
+    return Dequantized.of("W4A4", weight, rounding, usage.activations != "none")
 
 
 def _w4a8(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) -> ReadableTensor:
@@ -186,15 +187,18 @@ def _w4a8(layer: str, own: Tensors, usage: Usage, described: Mapping[str, Any]) 
 
     codes = Computed(packed.path, torch.int8, (rows, packed.shape[1] * 8 // bits), as_int8)
     weight, label = scaled_weight(layer, own | {"weight_codes": codes}, usage), f"W{bits}A8"
+    rounding = roundings.rotated(roundings.grouped_int8(bits, group), usage.rotation)
+    if correction is None and isinstance(weight, QuantizedWeight):
+        return replace(weight, unpacked_from=label, rounding=rounding)
     if correction is None:
-        return replace(weight, unpacked_from=label) if isinstance(weight, QuantizedWeight) else weight
+        return replace(weight, rounding=rounding) if isinstance(weight, Dequantized) else weight
 
     def corrected(start: int, stop: int) -> Tensor:
         offsets = correction.whole()[:, start:stop].T.repeat_interleave(codes.shape[1] // groups, 1)
         return weight.rows(start, stop) + rotate(offsets, usage.rotation)
 
     values = Computed(packed.path, torch.float32, codes.shape, corrected)
-    return Dequantized.of(f"{label} with zero points", values, usage.activations != "none")
+    return Dequantized.of(f"{label} with zero points", values, rounding, usage.activations != "none")
 
 
 def unpack_planes(packed: Tensor, bits: int) -> Tensor:

@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from dqc.checkpoint.foreign import roundings
 from dqc.checkpoint.foreign.weights import Dequantized, Tensors
 from dqc.checkpoint.lazy_tensors import mapped, reshaped
 from dqc.checkpoint.tensor_files import (
@@ -211,4 +212,4 @@ def _tensor(path: Path, version: FileVersion, entry: _Entry, kind: Any, offset: 
     count = math.prod(shape) // block_values
     blocks = StoredTensor(path, torch.uint8, (count, block_bytes), offset, version)
     values = mapped(blocks, dequantize, torch.float32, (count, block_values))
-    return Dequantized.of(f"GGUF {kind.name}", reshaped(values, shape))
+    return Dequantized.of(f"GGUF {kind.name}", reshaped(values, shape), roundings.gguf_type(kind))

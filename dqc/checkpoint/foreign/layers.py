@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from dqc.checkpoint.foreign import swizzle
+from dqc.checkpoint.foreign import roundings, swizzle
 from dqc.checkpoint.foreign.weights import Dequantized, QuantizedWeight, Tensors
 from dqc.checkpoint.lazy_tensors import Computed, mapped, reshaped
 from dqc.checkpoint.tensor_files import ReadableTensor
@@ -95,7 +95,7 @@ def decode(tensors: Tensors, read_layer: LayerReader) -> Tensors:
 
 
 def plain_cast(tensor: ReadableTensor) -> Dequantized:
-    return Dequantized.of(f"unscaled {FP8_LABELS[tensor.dtype]}", tensor)
+    return Dequantized.of(f"unscaled {FP8_LABELS[tensor.dtype]}", tensor, roundings.cast(tensor.dtype))
 
 
 def require_fields(layer: str, own: Tensors, *fields: str) -> None:
@@ -215,7 +215,9 @@ def _dequantized(own: Tensors, usage: Usage) -> Dequantized | None:
 
     element = FP8_LABELS.get(codes.dtype, str(codes.dtype).removeprefix("torch."))
     label = f"{element} with {'block scales' if across > 1 or down not in (1, rows) else 'scales'}"
-    return Dequantized.of(label, Computed(codes.path, torch.float32, codes.shape, compute), usage.activations != "none")
+    rounding = roundings.rotated(roundings.scaled(codes.dtype, height, width), usage.rotation)
+    values = Computed(codes.path, torch.float32, codes.shape, compute)
+    return Dequantized.of(label, values, rounding, usage.activations != "none")
 
 
 def _reciprocal(scales: ReadableTensor) -> ReadableTensor:

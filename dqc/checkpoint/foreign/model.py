@@ -6,6 +6,7 @@ ones. Last, a layer keeps its codes if dqc can run them there, and is dequantize
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -30,6 +31,12 @@ from dqc.models.time_table import ROWS_KEY, with_negatives
 TIME_TABLE = "adaln_t_table"
 
 
+@dataclasses.dataclass(frozen=True)
+class ForeignModel(StoredModel):
+    # By name, the weights that dqc runs as INT8 and the file packs in fewer bits.
+    unpacked: dict[str, QuantizedWeight] = dataclasses.field(default_factory=dict)
+
+
 def read_model(
     tensors: Tensors, model_class: Any, config: dict[str, Any], origin: Path, prefix: str = ""
 ) -> StoredModel:
@@ -52,7 +59,7 @@ def read_model(
     state = model.state_dict()
     named = {name: tensor for name, tensor in named.items() if name in state}
     kept = dict(_kept_codes(named, model))
-    in_use = {id(_source_of(named[name])) for name in kept}
+    in_use = {id(source_of(named[name])) for name in kept}
     dequantized = [w for w in weights.values() if isinstance(w, Dequantized | QuantizedWeight) and id(w) not in in_use]
     dtype, notes = _compute_dtype(weights, dequantized), [*file_notes, *_notes(origin.name, dequantized, kept)]
     unrounded = {w.label for w in dequantized if isinstance(w, Dequantized) and w.host_rounds_inputs}
@@ -61,7 +68,7 @@ def read_model(
         del named[name]
         named |= weight.on_disk(name.removesuffix(".weight"))
     quantization = QuantizationConfig(dtype, specs) if specs else None
-    return StoredModel(
+    return ForeignModel(
         model_class,
         origin,
         config,
@@ -70,6 +77,7 @@ def read_model(
         dtype,
         tuple(notes),
         unrounded_formats=tuple(sorted(unrounded)),
+        unpacked={name: weight for name, weight in kept.items() if weight.unpacked_from},
     )
 
 
@@ -112,7 +120,7 @@ def _config_in_header(origin: Path) -> Any:
         raise DqcError(f"The {CONFIG_KEY} in the header of {origin} is damaged. Export it again.") from error
 
 
-def _source_of(tensor: ReadableTensor) -> ReadableTensor:
+def source_of(tensor: ReadableTensor) -> ReadableTensor:
     return runs[0].base if (runs := runs_of(tensor, 0, tensor.numel)) else tensor
 
 
@@ -120,7 +128,7 @@ def _without_padding(weights: Tensors, named: Tensors, model: Any) -> Tensors:
     """Only the layers that a stored weight is split into tell its true size."""
     state, sizes = model.state_dict(), dict[int, tuple[int, int]]()
     for name in named.keys() & state.keys():
-        if isinstance(source := _source_of(named[name]), QuantizedWeight) and state[name].ndim > 1:
+        if isinstance(source := source_of(named[name]), QuantizedWeight) and state[name].ndim > 1:
             rows, _ = sizes.get(id(source), (0, 0))
             sizes[id(source)] = rows + state[name].shape[0], state[name].shape[1:].numel()
     return {
@@ -178,7 +186,7 @@ def _kept_codes(named: Tensors, model: Any) -> Iterator[tuple[str, QuantizedWeig
     has_islands = classes.library_of(type(model)) == "diffusers"
     for name, tensor in named.items():
         layer, _, field = name.rpartition(".")
-        source = _source_of(tensor)
+        source = source_of(tensor)
         can_replace = field == "weight" and type(modules.get(layer)) in REPLACEMENTS and name not in tied
         if (
             not isinstance(source, QuantizedWeight)

@@ -59,7 +59,7 @@ def layer_reader(config: Mapping[str, Any], tensors: Tensors, path: Path) -> Lay
         if nvfp4_scales.is_nvfp4_matrix(fields):
             fields = _with_plain_scales(layer, fields, is_swizzled)
         weight = scaled_weight(layer, _with_smoothed_low_rank(fields), usage)
-        return Dequantized.of(algorithm, weight, host_rounds_inputs=True) if algorithm == W4A8 else weight
+        return Dequantized.of(algorithm, weight, None, host_rounds_inputs=True) if algorithm == W4A8 else weight
 
     return read
 

@@ -7,7 +7,8 @@ parts of the file when asked. A view needs no note: its storage and offset say w
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
+from dataclasses import dataclass
+from itertools import accumulate, chain, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -90,13 +91,27 @@ class _Tracer(TorchFunctionMode):
                 return type(value)(map(real, value))
             return self.lazy(value).whole() if isinstance(value, Tensor) and value.is_meta else value
 
-        any_input = next(iter(self.origins.values())).values
-        return _whole(any_input, result, lambda: func(*real(args), **{k: real(v) for k, v in kwargs.items()}))
+        inputs = (
+            value
+            for value in (args[0] if args and isinstance(args[0], list | tuple) else args)
+            if isinstance(value, Tensor) and value.is_meta
+        )
+        origins = chain((self.origins[value.untyped_storage()] for value in inputs), self.origins.values())
+        return _whole(
+            next(origins).values, result, lambda: func(*real(args), **{k: real(v) for k, v in kwargs.items()})
+        )
 
 
-def _whole(neighbour: ReadableTensor, like: Tensor, compute: Callable[[], Tensor]) -> ReadableTensor:
+@dataclass(frozen=True, eq=False)
+class Derived(Computed):
+    # The first of the tensors that it is made from.
+    origin: ReadableTensor
+
+
+def _whole(origin: ReadableTensor, like: Tensor, compute: Callable[[], Tensor]) -> ReadableTensor:
     """For a transpose or a sum, where a piece of the result may need all of the inputs."""
-    return reshaped(Computed(neighbour.path, like.dtype, (1, like.numel()), lambda start, stop: compute()), like.shape)
+    flat = Derived(origin.path, like.dtype, (1, like.numel()), lambda start, stop: compute(), origin)
+    return reshaped(flat, like.shape)
 
 
 def in_proportion(sizes: Sequence[int], total: int) -> list[int]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from dqc.checkpoint.foreign.roundings import Rounding
 from dqc.checkpoint.layout import disk_fields, disk_name
 from dqc.checkpoint.lazy_tensors import Run, cropped, reshaped, splice
 from dqc.checkpoint.tensor_files import ReadableTensor
@@ -25,12 +26,16 @@ class Dequantized(ReadableTensor):
     # The format's name, for people.
     label: str
     values: ReadableTensor
+    # None: that of `values`, which is a `QuantizedWeight`.
+    rounding: Rounding | None
     # The program that the file is for quantizes this layer's activations.
     host_rounds_inputs: bool = False
 
     @classmethod
-    def of(cls, label: str, values: ReadableTensor, host_rounds_inputs: bool = False) -> Dequantized:
-        return cls(values.path, torch.float32, values.shape, label, values, host_rounds_inputs)
+    def of(
+        cls, label: str, values: ReadableTensor, rounding: Rounding | None, host_rounds_inputs: bool = False
+    ) -> Dequantized:
+        return cls(values.path, torch.float32, values.shape, label, values, rounding, host_rounds_inputs)
 
     def read(self, start: int, stop: int) -> Tensor:
         return self.values.read(start, stop).float()
@@ -45,6 +50,8 @@ class QuantizedWeight(ReadableTensor):
     fields: Mapping[str, ReadableTensor]
     # The name of the narrower format that the file packs these codes in, if any.
     unpacked_from: str | None = None
+    # That narrower format's.
+    rounding: Rounding | None = None
 
     @property
     def label(self) -> str:

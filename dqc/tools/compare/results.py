@@ -26,6 +26,7 @@ from dqc.tools.report.schema import (
     SampleReport,
     Trajectory,
 )
+from dqc.tools.runs import identity
 from dqc.tools.runs.candidates import REFERENCE
 from dqc.tools.runs.model_run import Job, ModelRun
 from dqc.tools.runs.store import Facts
@@ -78,6 +79,7 @@ def _score_run(number: int, run: ModelRun, sample: Sample, baseline: Media, scor
 def reference_report(run: ModelRun, scored: list[Scored]) -> ReferenceReport:
     return ReferenceReport(
         weight_bytes=run.plan.bytes,
+        disk_bytes=identity.size_of(identity.weight_files(run.model)),
         eager=_run(scored, Job.EAGER),
         compiled=_run(scored, Job.COMPILED),
         compile_drift=_scores(scored, Job.COMPILED),
@@ -92,6 +94,10 @@ def candidate_report(run: ModelRun, scored: list[Scored], reference: ReferenceRe
     report = judge(run.model.name, samples, gates, reference.failures)
     report.recipe = run.model.recipe.to_dict() if run.model.recipe else None
     report.weight_bytes, report.dtype = run.plan.bytes, run.conditions.dtypes_text
+    assert run.reference is not None
+    files, own_files = identity.weight_files(run.model), identity.files_beyond(run.model, run.reference.model)
+    report.disk_bytes = run.plan.bytes if run.model.recipe else identity.size_of(files)
+    report.file_bytes = identity.size_of(own_files) if own_files != files else None
     report.eager, report.compiled = _run(scored, Job.EAGER), _run(scored, Job.COMPILED)
     report.quantization_error, report.compile_drift = _scores(scored, Job.EAGER), _scores(scored, Job.COMPILED)
     served = report.compiled or report.eager

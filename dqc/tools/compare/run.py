@@ -9,6 +9,7 @@ from typing import Any
 
 from dqc.errors import DqcError
 from dqc.generation.prompts import Prompts
+from dqc.generation.sampling import Sampling
 from dqc.io import progress
 from dqc.io.cache import Cache
 from dqc.io.text import StrPath
@@ -21,6 +22,7 @@ from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.ranks import Ranks, joined
 from dqc.tools.report.output import ReportFolder, report_folder
 from dqc.tools.report.schema import CandidateReport, ReferenceReport, Report
+from dqc.tools.runs import identity
 from dqc.tools.runs.candidates import Candidates, find_reference, name_of, resolve
 from dqc.tools.runs.command import python_call
 from dqc.tools.runs.model_run import ModelRun
@@ -40,6 +42,7 @@ def compare(
     probes: int = 4,
     cache: bool = True,
     timeout: float = TIMEOUT,
+    allow_pickle: bool = False,
     command: str | None = None,
     notes: Sequence[str] = (),
     gates: Gates,
@@ -54,6 +57,7 @@ def compare(
     By default each runs in the dtypes that `dqc.load` gives it. `lora` is merged into the model and so into each
     recipe's candidate. With `out`, the report's files are written there and an interrupted run resumes. With
     `distributed`, every rank of a `torchrun` job must make this call. `command` and `notes` are shown in the report.
+    With `allow_pickle`, a candidate's folder may hold .bin files. Loading those can run code.
     """
     command = command or python_call(compare, locals())
     if probes < 0:
@@ -63,7 +67,7 @@ def compare(
         reference, conditions = find_reference(model, prompts, sampling, loading, ranks)
         conditions = replace(conditions, compile=compile, compile_fallback=compile_fallback, probes=probes)
         scorer = Scorer.create(gates, metrics, conditions.device, not loading.local_files_only)
-        others = resolve(candidates, reference, timeout)
+        others = resolve(candidates, reference, timeout, allow_pickle)
         remarks.require_same_loras(reference, others)
         inputs = [candidate.describe().folders for candidate in (reference, *others)]
         folder = stack.enter_context(report_folder(out, sum(inputs, ()), ranks.is_first))
@@ -75,6 +79,10 @@ def compare(
         for candidate in others:
             kind = ServedRun if isinstance(candidate, ServedModel) else ModelRun
             runs.append(kind.prepare(candidate, conditions, work, runs[0]))
+        # Now, while the files are those that are about to be run.
+        is_saved = out is not None and ranks.is_first
+        base_keys = identity.reference_keys(reference) if is_saved else []
+        keys = [identity.candidate_key(run.model, reference, run.conditions) if is_saved else None for run in runs[1:]]
         for run in runs:
             run.run(ranks.share(conditions.sampling.samples))
         scored = _score(runs, scorer, ranks, folder)
@@ -84,12 +92,16 @@ def compare(
             baseline = results.reference_report(runs[0], scored[0])
             applied = results.applied_gates(gates, [first.report for first in scored[0]])
             entries = [_entry(*pair, baseline, applied) for pair in zip(runs[1:], scored[1:], strict=True)]
+            baseline.weights_keys = base_keys
+            for entry, key in zip(entries, keys, strict=True):
+                entry.weights_key = key
             report = results.report_of(
                 entries,
                 scorer,
                 model=name_of(model),
                 dtype=conditions.dtypes_text,
                 gates=applied,
+                settings=_public_settings(conditions.sampling, sampling.scheduler),
                 reference=baseline,
                 environment=describe_environment(conditions.device) | {"ranks": str(ranks.size)},
                 command=command,
@@ -100,6 +112,12 @@ def compare(
         report = ranks.from_first(report)
         assert report is not None
         return report
+
+
+def _public_settings(sampling: Sampling, scheduler: str | None) -> dict[str, Any]:
+    """Arguments that are text or pictures are the user's own."""
+    numbers = {name: value for name, value in sampling.arguments.items() if isinstance(value, int | float)}
+    return numbers | ({"scheduler": scheduler} if scheduler else {})
 
 
 def _entry(run: ModelRun, scored: list[results.Scored], reference: ReferenceReport, gates: Gates) -> CandidateReport:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
 
+from dqc.io import markdown
+from dqc.io.markdown import entities, plain
 from dqc.tools.report import wording
 from dqc.tools.report.schema import Report
 
@@ -17,18 +18,17 @@ def render_markdown(report: Report) -> str:
 
 
 def _blocks(report: Report) -> Iterator[str]:
-    yield f"## dqc: {_text(report.model)}"
-    yield f"**{_text(wording.verdict(report))}**"
-    yield from (f"> **Warning:** {_text(warning)}" for warning in report.warnings)
+    yield f"## dqc: {plain(report.model)}"
+    yield f"**{plain(wording.verdict(report))}**"
+    yield from (f"> **Warning:** {plain(warning)}" for warning in report.warnings)
     yield from _table(wording.summary_table(report))
     if report.notes:
-        yield "\n".join(f"- {_text(note)}" for note in report.notes)
+        yield "\n".join(f"- {plain(note)}" for note in report.notes)
     layers = [wording.layers_table(candidate, 5) for candidate in report.candidates if candidate.layers]
     for table in (*wording.detail_tables(report), _worst_pairs(report), *layers):
         yield from _folded(table.title, *_table(table))
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", report.command))])
     environment = "; ".join(f"{name} {value}" for name, value in report.environment.items())
-    yield from _folded("Repeat this run", f"{fence}\n{report.command}\n{fence}", _text(environment))
+    yield from _folded("Repeat this run", markdown.fenced(f"{report.command}\n"), plain(environment))
 
 
 def _worst_pairs(report: Report) -> wording.Table:
@@ -46,22 +46,12 @@ def _worst_pairs(report: Report) -> wording.Table:
 
 
 def _folded(title: str, *blocks: str) -> Iterator[str]:
-    yield f"<details><summary>{_entities(title, '[&<>]')}</summary>"
+    yield f"<details><summary>{entities(title, '[&<>]')}</summary>"
     yield from blocks
     yield "</details>"
 
 
 def _table(table: wording.Table) -> Iterator[str]:
-    rows = [list(map(_text, table.header)), ["---"] * len(table.header), *(list(map(_text, r)) for r in table.rows)]
-    yield "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    yield markdown.table(table.header, table.rows)
     if table.caption:
         yield table.caption
-
-
-def _text(text: str) -> str:
-    """Names and prompts must not become markup, links or mentions."""
-    return _entities(text, r"[&<>|*`\\~$@#]|\](?=\()|(?<!\w)_|_(?!\w)")
-
-
-def _entities(text: str, pattern: str) -> str:
-    return re.sub(pattern, lambda match: f"&#{ord(match[0])};", " ".join(text.split()))

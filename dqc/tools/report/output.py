@@ -59,16 +59,22 @@ def write_index(path: Path, document: dict[str, Any], companions: list[str]) -> 
 
 def replaceable_files(index: Path, pages: Collection[str]) -> set[str]:
     """Those of the report that `index` describes. It is refused if any may have been edited."""
-    document = read_json_object(index)
-    if not (listed := document.get(CHECKSUMS)):
+    if not (listed := read_json_object(index).get(CHECKSUMS)):
         raise DqcError(
             f"{index} has no checksums, so dqc cannot tell that report's files from yours. "
             "Move or delete the report, or choose another output."
         )
+    refuse_changed(index.parent, {*listed, *pages}, intact := intact_files(index))
+    return intact
+
+
+def intact_files(index: Path) -> set[str]:
+    """Those of a report that are as they were written."""
+    document = read_json_object(index, is_bounded=False)
+    listed = document.get(CHECKSUMS) or {}
     intact = unchanged(index.parent, listed)
     if listed.get(index.name) == _content_checksum(document):
         intact.add(index.name)
-    refuse_changed(index.parent, {*listed, *pages}, intact)
     return intact
 
 

@@ -66,7 +66,10 @@ class Trajectory(BaseModel):
 
 
 class ModelReport(BaseModel):
+    # In memory.
     weight_bytes: int | None = None
+    # Of the whole pipeline's weight files; of a recipe, of those that it would write.
+    disk_bytes: int | None = None
     eager: Run | None = None
     compiled: Run | None = None
     # The compiled run against the same model's eager run.
@@ -75,6 +78,8 @@ class ModelReport(BaseModel):
 
 
 class ReferenceReport(ModelReport):
+    # One for each of its models, as a candidate has one.
+    weights_keys: list[str] = []
     against_itself: Scores | None = None
     against_other_seed: Scores | None = None
 
@@ -90,6 +95,10 @@ class CandidateReport(Scores, ModelReport):
     speedup_over_compiled: float | None = None
     recipe: dict[str, Any] | None = None
     dtype: str | None = None
+    # Of its own files, if it takes the rest of the pipeline from the reference.
+    file_bytes: int | None = None
+    # Tells these weights from all others, on any machine. None for a live pipeline or a server.
+    weights_key: str | None = None
     # How many samples are past a gate's limit, whether or not the gate is met. None without a gate.
     over_limit: int | None = None
     # The eager candidate against the eager reference.
@@ -116,6 +125,8 @@ class Report(BaseModel):
     model: str
     dtype: str | None = None
     gates: Gates
+    # The pipeline's arguments that are numbers, and the scheduler if one was named.
+    settings: dict[str, bool | int | float | str] = {}
     lpips: LpipsSetup | None = None
     notes: list[str] = []
     # What puts the result in doubt.

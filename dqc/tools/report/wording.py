@@ -15,6 +15,7 @@ from dqc.tools.report.schema import CandidateReport, ModelReport, PairedComparis
 
 ABSENT = "–"
 TOP_LAYERS = 10
+NOTABLE_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -73,11 +74,20 @@ def verdict(report: Report) -> str:
     role = "scores" if len(report.candidates) == 1 else f"is the {merit}{among}, with"
     facts = headline_text(best)
     if best.weight_bytes and report.reference.weight_bytes and best.speedup:
+        share = best.weight_bytes / report.reference.weight_bytes
         facts += (
-            f" at {best.weight_bytes / report.reference.weight_bytes:.0%} of the size and {best.speedup:.2f}× the speed"
+            f" at {share:.0%} of the size{_disk_mark(best, report.reference, share)} and {best.speedup:.2f}× the speed"
         )
         facts += _offload_mark(best, report.reference)
     return f"{opening}; {best.name} {role} {facts}."
+
+
+def _disk_mark(model: ModelReport, reference: ModelReport, memory_share: float) -> str:
+    """A file that dqc dequantizes is far smaller than its weights are in memory."""
+    if not (model.disk_bytes and reference.disk_bytes):
+        return ""
+    share = model.disk_bytes / reference.disk_bytes
+    return f" ({share:.0%} on disk)" if abs(share - memory_share) > NOTABLE_SHARE else ""
 
 
 def _offload_mark(*models: ModelReport) -> str:
@@ -109,7 +119,9 @@ def summary_table(report: Report) -> Table:
             metric.title: cells.pop(metric.title),
             f"Worst {metric.title}": score_text(max(summary.min, summary.max, key=metric.badness)),
             **cells,
-            "Weights": _size(candidate, report.reference),
+            "Weights": _size(candidate.weight_bytes, report.reference.weight_bytes),
+            "On disk": _size(candidate.disk_bytes, report.reference.disk_bytes),
+            "Its files": format_bytes(candidate.file_bytes) if candidate.file_bytes else ABSENT,
             "Speed": f"{speedup:.2f}×{_offload_mark(candidate, report.reference)}" if speedup else ABSENT,
             "Compiling × recipe": _gains(candidate),
         }
@@ -219,7 +231,7 @@ def with_interval(summary: Summary) -> str:
     return score_text(summary.mean) + (f" [{', '.join(map(score_text, summary.interval))}]" if summary.interval else "")
 
 
-def _size(model: ModelReport, reference: ModelReport) -> str:
-    if not (model.weight_bytes and reference.weight_bytes):
+def _size(count: int | None, reference_count: int | None) -> str:
+    if not (count and reference_count):
         return ABSENT
-    return f"{format_bytes(model.weight_bytes)} ({model.weight_bytes / reference.weight_bytes:.0%})"
+    return f"{format_bytes(count)} ({count / reference_count:.0%})"

@@ -12,20 +12,20 @@ from torch import nn
 from dqc.backends import parse_pin
 from dqc.backends.hardware import parse_device
 from dqc.checkpoint.file_parts import is_single_file
-from dqc.checkpoint.location import ENTRY_FILES, HubOptions
-from dqc.checkpoint.manifest import MANIFEST
+from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
 from dqc.errors import DqcError
 from dqc.generation.prompts import Prompts
 from dqc.io.words import Offload
-from dqc.models.components import ALONE
 from dqc.models.pipeline_info import workflow_of
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
 from dqc.tools.ranks import Ranks
 from dqc.tools.runs.base import Conditions, Model
-from dqc.tools.runs.command import distinct, files_in_list, without_local_path
+from dqc.tools.runs.checkpoints import files_of, place_of
+from dqc.tools.runs.command import distinct, without_local_path
 from dqc.tools.runs.image_api import ImageApi, is_address
+from dqc.tools.runs.library_loading import with_libraries
 from dqc.tools.runs.models import LiveModel, StoredModel
 from dqc.tools.runs.options import TIMEOUT, LoadingOptions, SamplingOptions
 from dqc.tools.runs.served import ServedModel
@@ -67,15 +67,20 @@ def find_reference(
     )
 
 
-def resolve(candidates: Candidates, reference: Model, timeout: float = TIMEOUT) -> list[Model]:
+def resolve(
+    candidates: Candidates, reference: Model, timeout: float = TIMEOUT, allow_pickle: bool = False
+) -> list[Model]:
     """`timeout` is for servers."""
     if isinstance(candidates, Mapping) and "method" not in candidates:
-        return [_resolve(given, reference, name, timeout) for name, given in candidates.items()]
+        return [_resolve(given, reference, name, timeout, allow_pickle) for name, given in candidates.items()]
     is_one = isinstance(candidates, str | os.PathLike | Mapping | Recipe | nn.Module) or _is_pipeline(candidates)
     if not (given := [candidates] if is_one else list(candidates)):
         raise DqcError("There is nothing to compare with. Name a method, a recipe file or a checkpoint folder.")
     names = distinct([REFERENCE, *map(name_of, given)])[1:]
-    return [_resolve(candidate, reference, name, timeout) for candidate, name in zip(given, names, strict=True)]
+    return [
+        _resolve(candidate, reference, name, timeout, allow_pickle)
+        for candidate, name in zip(given, names, strict=True)
+    ]
 
 
 def name_of(given: Any) -> str:
@@ -93,47 +98,31 @@ def _is_pipeline(thing: object) -> bool:
     return callable(thing) and isinstance(getattr(thing, "components", None), dict)
 
 
-def _resolve(given: Any, reference: Model, name: str, timeout: float) -> Model:
+def _resolve(given: Any, reference: Model, name: str, timeout: float, allow_pickle: bool) -> Model:
     if is_address(given):
         return ServedModel(name, ImageApi.at(given, timeout))
     if _is_pipeline(given):
         return LiveModel(name, given, is_taken_as_it_is=True)
     if not isinstance(given, str | os.PathLike) or _is_recipe(given):
         return reference.with_recipe(name, Recipe.of(given))
-    files, candidate, filled = _files_of(str(given), reference), reference, set[str]()
+    classes = reference.describe().classes
+    files, candidate, filled = files_of(str(given), classes), reference, set[str]()
     for path, component in files:
-        checkpoint = _open_checkpoint(path, reference)
+        checkpoint = _open_checkpoint(path, reference, allow_pickle)
         if checkpoint.pipeline_index is not None:
             if len(files) > 1:
                 raise DqcError(f"{name} lists a whole pipeline among other files. Name one model's folder there.")
-            return _whole_pipeline(reference, name, checkpoint)
+            return with_libraries(_whole_pipeline(reference, name, checkpoint))
         shown = name if len(files) == 1 else name_of(path)
-        if (place := _place_of(reference, shown, checkpoint, component)) in filled:
+        if (place := place_of(classes, shown, checkpoint, component)) in filled:
             raise DqcError(f"{name} has two files for the {place}. Keep one.")
         filled.add(place)
         candidate = candidate.with_component(name, place, checkpoint)
-    return candidate
+    return with_libraries(candidate)
 
 
-def _files_of(given: str, reference: Model) -> list[tuple[str, str]]:
-    """Each checkpoint that a candidate names, with the component that it replaces, if that is said."""
-    path = Path(given).expanduser()
-    is_export = (path / MANIFEST).is_file() and not any((path / entry).is_file() for entry in ENTRY_FILES)
-    if is_export and (files := sorted(filter(is_single_file, path.iterdir()))):
-        # `--format comfyui` ends a file's name with its component, wherever there could be doubt.
-        endings, classes = [file.stem.rpartition("-")[2] for file in files], reference.describe().classes
-        return [(str(file), ending if ending in classes else "") for file, ending in zip(files, endings, strict=True)]
-    if os.path.exists(path):
-        return [(given, "")]
-    listed = []
-    for text in files_in_list(given):
-        file, at, component = text.rpartition("@")
-        listed.append((file, component) if at and component.isidentifier() else (text, ""))
-    return listed
-
-
-def _open_checkpoint(path: str, reference: Model) -> Source:
-    hub = HubOptions(workflow=reference.describe().workflow)
+def _open_checkpoint(path: str, reference: Model, allow_pickle: bool) -> Source:
+    hub = HubOptions(workflow=reference.describe().workflow, uses_libraries=True, allow_pickle=allow_pickle)
     checkpoint = open_source(path, reference.single_file_options()) if is_single_file(path) else Source.open(path, hub)
     for stored in checkpoint.models.values():
         stored.require_hosts_arithmetic()
@@ -163,16 +152,3 @@ def _whole_pipeline(reference: Model, name: str, checkpoint: Source) -> Model:
             "Compare it with its own original."
         )
     return StoredModel(name, checkpoint)
-
-
-def _place_of(reference: Model, name: str, checkpoint: Source, component: str) -> str:
-    """The component of the reference that a checkpoint of one model replaces."""
-    model_class, classes = checkpoint.models[ALONE].model_class, reference.describe().classes
-    places = [place for place in classes if classes[place] is model_class and component in ("", place)]
-    if len(places) != 1:
-        cure = f"Say which it replaces: {name}@{places[-1]}." if places else "Compare it with its own original."
-        raise DqcError(
-            f"{name} is a lone {model_class.__name__}, and the reference has {len(places)} of those"
-            f"{f' as its {component}' * bool(component)}. {cure}"
-        )
-    return places[0]

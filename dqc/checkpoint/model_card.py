@@ -35,6 +35,8 @@ _OTHER_READERS = {
     "compressed-tensors": "It has the compressed-tensors layout, so that package's readers open it without dqc.",
     "comfyui": "ComfyUI loads each file without dqc, from `models/diffusion_models` or `models/text_encoders`.",
 }
+# The tasks that need only a prompt, and what they make.
+_SUFFIXES = {"text-to-image": ".png", "text-to-video": ".mp4"}
 # Takes the finished folder, adds pictures to it, and returns the card's section on quality. It may refuse the weights.
 Proof = Callable[[Path], str]
 
@@ -109,7 +111,11 @@ def _blocks(provenance: Provenance, layout: str, folder: Path | None, facts: Car
         if facts.proof:
             yield from ("## Quality", facts.proof(folder))
     is_pipeline = folder is not None and any((folder / index).is_file() for index in (PIPELINE_INDEX, MODULAR_INDEX))
-    yield from ("## Loading", _OTHER_READERS.get(layout, ""), *_usage(layout, is_pipeline))
+    yield from (
+        "## Loading",
+        _OTHER_READERS.get(layout, ""),
+        *_usage(layout, is_pipeline, inherited.get("pipeline_tag")),
+    )
     if recipe := provenance.model_dump()["recipe"]:
         yield from ("## Recipe", fenced(yaml_text(recipe), "yaml"))
         if "calibration" in recipe:
@@ -141,12 +147,12 @@ def _sizes(folder: Path, source_bytes: Mapping[str, int]) -> str:
     return table(["Weights", "On disk", "Base model", "Share"], rows)
 
 
-def _usage(layout: str, is_pipeline: bool) -> Iterator[str]:
+def _usage(layout: str, is_pipeline: bool, task: str | None) -> Iterator[str]:
     if layout == "comfyui":
         call = 'model = dqc.load("FILE.safetensors", config="BASE_MODEL", device="cuda")'
     else:
         call = f'{"pipe" if is_pipeline else "model"} = dqc.load("PATH", device="cuda")  # This folder, or its hub id.'
     yield fenced(f"import dqc\n\n{call}\n", "python")
-    if is_pipeline:
+    if is_pipeline and task in _SUFFIXES:
         yield "Or, with no Python:"
-        yield fenced('dqc generate PATH --prompt "a fox in snow" -o fox.png\n', "sh")
+        yield fenced(f'dqc generate PATH --prompt "a fox in snow" -o fox{_SUFFIXES[task]}\n', "sh")

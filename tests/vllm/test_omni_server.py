@@ -144,7 +144,9 @@ def test_every_speedup_stays_in_inductor_with_batches_and_a_lora(tmp_path, lora,
 
 @pytest.mark.sweep
 def test_a_checkpoint_with_quantized_text_encoders(tmp_path):
-    model = checkpoint(tmp_path, method="mxfp4", components={"text_encoder": "int8", "text_encoder_2": "int8"})
+    """Weight-only, since 4-bit activations would magnify the two programs' different BF16 rounding."""
+    encoders = {"text_encoder": "int8", "text_encoder_2": "int8"}
+    model = checkpoint(tmp_path, method="mxfp4", activations="none", components=encoders)
     with served(tmp_path, model, EAGER) as server:
         assert_nearer(server.picture(), drawn(in_diffusers(model)), drawn(in_diffusers(TOY_FLUX)))
     assert "of the text_encoder_2 unquantized" in server.log.read_text()

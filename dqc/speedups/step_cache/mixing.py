@@ -24,11 +24,14 @@ from dqc.models.sampler import Sampler, euler_weights
 X0, OUTPUT = "x0", "output"
 # How many computed outputs a curve goes through, and how many a mix may need.
 KNOTS, KEPT = 4, 5
-# The gap, as a share of the run, at which a trend is followed at half its slope. On the toy, changes of x0 that are
-# four steps of 28 apart correlate by 0.6 without guidance, and not at all with it.
-REACH, GUIDED_REACH = 0.27, 0.14
+# The gap, as a share of the run, at which a trend is followed at half its slope. Guidance bends trends sooner.
+REACH, GUIDED_REACH = 0.27, 0.2
 # How far a flow's velocity is taken to follow a change of the latent. Guidance pulls it back harder.
-PULL, GUIDED_PULL = 0.3, 1.2
+PULL, GUIDED_PULL = 0.3, 3.0
+# While the noise is high, guidance instead pushes a small change further: the picture is still being chosen. The push
+# turns into the pull as a flow's noise falls between these levels, and as the longest gap, which leaves a larger
+# change, grows between these shares of the run. With 7 to 14 of 28 steps, the two gain 1 to 2 dB on the toy.
+PUSHED_LEVELS, PUSHED_GAPS = (0.6, 0.85), (0.18, 0.25)
 # Outputs are joined by straight lines across longer gaps than this, where a spline loses up to 1 dB on the toy.
 LONGEST_CURVED_GAP = 2
 
@@ -62,7 +65,7 @@ def mixes(sampler: Sampler, computed: tuple[int, ...], rule: Rule) -> np.ndarray
     """[timesteps, computed]. A row sums to 1, and uses the last `KEPT` outputs up to its own timestep."""
     weights, total = sampler.weights, len(sampler.times)
     follows_x0 = rule.follows_x0(sampler)
-    pull = _pull(sampler, rule) if follows_x0 else np.zeros(total)
+    pull = _pull(sampler, computed, rule) if follows_x0 else np.zeros(total)
     # What the sampler gets, and the best guess so far at what it would have got with no step skipped.
     handed, guessed = np.zeros((2, total, len(computed)))
     for number, (now, end) in enumerate(itertools.pairwise((*computed, total))):
@@ -135,11 +138,16 @@ def _spline(times: np.ndarray, knots: np.ndarray) -> np.ndarray:
     return basis @ np.linalg.inv(conditions)[:, : len(knots)]
 
 
-def _pull(sampler: Sampler, rule: Rule) -> np.ndarray:
+def _pull(sampler: Sampler, computed: tuple[int, ...], rule: Rule) -> np.ndarray:
     """The change of each output for a change of its latent."""
     assert sampler.sigmas is not None
-    pull = GUIDED_PULL if rule.is_guided else PULL
+    levels = sampler.sigmas if sampler.is_flow else sampler.sigmas / (1 + sampler.sigmas)
+    pull = np.full_like(levels, PULL)
+    if rule.is_guided:
+        longest_gap = np.diff(computed).max(initial=0) / len(levels)
+        pushed = np.interp(levels, PUSHED_LEVELS, (0, 1)) * np.interp(longest_gap, PUSHED_GAPS, (1, 0))
+        pull = GUIDED_PULL * (1 - 2 * pushed)
     if sampler.is_flow:
-        return np.full_like(sampler.sigmas, pull)
-    signal = 1 / (1 + sampler.sigmas)  # The same denoiser, with the noise as its output.
+        return pull
+    signal = 1 - levels  # The same denoiser, with the noise as its output.
     return signal * (1 + pull * signal)

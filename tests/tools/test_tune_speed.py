@@ -11,12 +11,14 @@ import torch
 import dqc
 from dqc.generation.generator import Generator
 from dqc.speedups import SPEEDUPS, states_of
+from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 from dqc.tools.metrics.scoring import Scorer
 from dqc.tools.tune import sensitivity, speed_options
 from dqc.tools.tune.schedule_trials import ScheduleTrials
 from tests.support import pipelines
 from tests.support.cli import dqc_command
 from tests.support.forks import two_ranks
+from tests.support.sparse import reference_always_wins
 
 SAMPLING = {"seeds": 2, "steps": 8, "dtype": "float32"}
 FLAGS = "--goal", "speed", "--json", *(f"--{name}={value}" for name, value in SAMPLING.items())
@@ -153,6 +155,37 @@ def test_a_searched_schedule_replaces_the_even_one_within_its_budget(model, devi
     assert (len(found["steps"]), found["of"], "slope" in found) == (4, 12, True)
     assert "5 computed steps met the budget" in " ".join(tuning.notes)
     assert {point.name for point in tuning.speed.tried} == {"unquantized", "unquantized, searched steps"}
+
+
+@pytest.mark.slow
+def test_it_weighs_sparse_attention_and_splits_the_gain_and_the_error(monkeypatch, tmp_path):
+    """Here the toy's 400 tokens count as long, and a step costs its share of attention's work."""
+    for module in ("backends.attention.sparse", "speedups.sparse_calls", "speedups.sparse_attention"):
+        monkeypatch.setattr(f"dqc.{module}.LEAST_TOKENS", 100)
+    sparse_calls, generate = reference_always_wins(monkeypatch), Generator.generate
+
+    def timed(self, *arguments, **keys):
+        states = states_of(self.pipe.transformer)
+        steps = 3 if "step_cache" in states else 4
+        sparse = states.get("sparse_attention", {"share": 1, "exact_steps": 0})
+        work = sparse["exact_steps"] + sparse["share"] * (steps - sparse["exact_steps"])
+        return replace(generate(self, *arguments, **keys), seconds=100 * work)
+
+    monkeypatch.setattr(Generator, "generate", timed)
+    arguments, out = TOY_ARGUMENTS | {"height": 160, "width": 160}, tmp_path / "r.yaml"
+    keys = {"attention": "none", "step_cache": 0.75, "steps": 4, "dtype": "float32", "arguments": arguments}
+    tuning = dqc.tune(TOY_FLUX, "none", TOY_PROMPTS[:2], goal="speed", min_psnr=10, out=out, **keys)
+    assert tuning.passed
+    assert sparse_calls
+    assert dqc.Recipe.of(out).sparse_attention == 0.25
+
+    cached, both = tuning.speed.stages
+    assert (cached.cause, both.cause) == ("step_cache", "sparse_attention")
+    assert (tuning.speed.reference.seconds, cached.seconds, both.seconds) == (400, 300, 75)
+    assert cached.psnr.mean > both.psnr.mean == tuning.confirmed.psnr.mean
+    page = (tmp_path / "r.report.html").read_text()
+    assert "sparse attention: 0.25" in page
+    assert "4.00×" in page
 
 
 def test_a_scheduler_that_adds_noise_gets_no_step_cache(model):

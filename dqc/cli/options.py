@@ -75,9 +75,6 @@ Method = Annotated[
     str | None, Option("--method", "-m", help="fp8, int8, mxfp8, mxfp4, nvfp4, w3a8, w4a8, w5a8, w6a8 or none.")
 ]
 WeightOnly = Annotated[bool, Option("--weight-only", help="Leave activations as they are.")]
-Attention = Annotated[str | None, _flag(Speedups, "attention")]
-SparseAttention = Annotated[str | None, _flag(Speedups, "sparse_attention")]
-StepCache = Annotated[str | None, _flag(Speedups, "step_cache")]
 Json = Annotated[bool, Option("--json", help="Print the result alone, as JSON.")]
 Debug = Annotated[bool, Option("--debug", help="Show tracebacks, and other libraries' warnings.")]
 Force = Annotated[bool, Option("--force", help="Replace an earlier output of dqc.")]

@@ -18,6 +18,7 @@ from dqc.io.sizes import parse_bytes
 Patterns = list[str] | None
 
 
+@options.with_flags(options.Speedups)
 def quantize(
     model: options.Model,
     method: options.Method = None,
@@ -28,9 +29,6 @@ def quantize(
     granularity: Annotated[str | None, Option(help="fp8's scales: channel, tensor or block.")] = None,
     scale_rounding: Annotated[str | None, Option(help="MX scales: best, up or floor.")] = None,
     rotation: Annotated[bool | None, Option(help="A Hadamard rotation. Default: for int8.")] = None,
-    attention: options.Attention = None,
-    sparse_attention: options.SparseAttention = None,
-    step_cache: options.StepCache = None,
     fold_modulation: Annotated[bool | None, Option(help="Shrink layers that see only the time. Default: on.")] = None,
     include: Annotated[Patterns, Option(metavar="GLOB", help="Quantize these layers only; repeatable.")] = None,
     ignore: Annotated[Patterns, Option(metavar="GLOB", help="Leave these layers alone; repeatable.")] = None,
@@ -57,6 +55,7 @@ def quantize(
     offline: options.Offline = False,
     as_json: options.Json = False,
     debug: options.Debug = False,
+    **speedups: str | None,
 ) -> None:
     """Quantize a model from file to file, in memory that does not grow with it."""
     with session(as_json, debug) as current:
@@ -73,10 +72,8 @@ def quantize(
             scale_rounding=scale_rounding,
             rotation=rotation,
             include=include,
-            attention=attention,
-            sparse_attention=sparse_attention,
-            step_cache=step_cache,
             fold_modulation=fold_modulation,
+            **speedups,
         )
         from dqc.checkpoint.location import HubOptions
         from dqc.loading.file_to_file import quantize_files

@@ -1,4 +1,4 @@
-"""dqc's checkpoint format: what its files, tensors and configs are called and hold. See docs/checkpoints.md."""
+"""dqc's checkpoint format: what its files, tensors and configs are called and hold. See docs/format.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The bit-shift trellis code (after QTIP): which INT8 values a string of bits stands for. See docs/trellis.md.
+"""The bit-shift trellis code (after QTIP): which INT8 values a string of bits stands for. See docs/format.md.
 
 Each weight adds `bits` bits, its symbol, to the string. Its value is looked up from a window of 11 bits that begins
 with that symbol, so any weight decodes alone. All that is in this file is a part of the checkpoint format.

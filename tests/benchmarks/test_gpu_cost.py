@@ -1,4 +1,4 @@
-"""Ceilings on the counts of docs/gpu-cost.md. Each run is a process of its own, since it pretends to have a card."""
+"""Ceilings on the counts of benchmarks.gpu_cost. Each run is a process of its own, since it pretends to have a card."""
 
 import json
 

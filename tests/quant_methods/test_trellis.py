@@ -20,14 +20,14 @@ from dqc.quant_methods.trellis_code import TrellisCode, decode_in_torch
 from tests.support.models import relative_error
 
 ROOT = Path(__file__).parents[2]
-MANUAL = (ROOT / "docs/trellis.md").read_text()
+MANUAL = (ROOT / "docs/format.md").read_text()
 CPU = torch.device("cpu")
 WIDTHS = (3, 4, 5, 6)
 every_width = pytest.mark.parametrize("bits", WIDTHS)
 
 
 def values_by_the_manual(row, b, columns, scale):
-    """Steps 1 to 6 of "The format" in docs/trellis.md, with nothing from dqc."""
+    """Steps 1 to 6 of "Trellis codes" in docs/format.md, with nothing from dqc."""
     number = int.from_bytes(row, "little")
     symbols = [number >> i * b & 2**b - 1 for i in range(columns)]
     if scale < 0:

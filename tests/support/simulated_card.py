@@ -7,6 +7,9 @@
 It raises where CUDA would: on mixed devices, on a CPU generator, on `.numpy()`, and when `memory` is exceeded. It
 counts the tensors that Python sees, not a kernel's own workspace. It does not cover `torch.compile`, autocast, NCCL,
 or the timing of streams (only their order: see card_streams.py), and says nothing of speed.
+
+Backends are offered by its capability, and the first that passes its check wins. Triton looks uninstalled, unless
+`triton=True` executes dqc's kernels as PTX. `syncs` counts each line of code at which the host would wait.
 """
 
 import threading

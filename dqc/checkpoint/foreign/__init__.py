@@ -1,1 +1,1 @@
-"""Other tools' layouts: vLLM-Omni's, ModelOpt's, compressed-tensors' and ComfyUI's. See docs/checkpoints.md."""
+"""Other tools' layouts: vLLM-Omni's, ModelOpt's, compressed-tensors' and ComfyUI's. See docs/importing.md."""

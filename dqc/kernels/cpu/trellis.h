@@ -1,4 +1,4 @@
-// A trellis code, as quant_methods/trellis_code.py and docs/trellis.md describe it.
+// A trellis code, as quant_methods/trellis_code.py and docs/format.md describe it.
 #pragma once
 #include <cstdint>
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import dqc
 from dqc.layers.folded import folded_layers
 from dqc.loading.file_to_file import quantize_files
-from dqc.rewrites.fold.basis import fit_basis, worst_errors
+from dqc.rewrites.fold.basis import fit_basis, fit_leading_basis, worst_errors
 from dqc.tools.fit.footprint import Sizer
 from tests.support.cli import dqc_command
 from tests.support.folding import FOLDING, foldable, foldable_unet, folded_rows, run
@@ -36,6 +36,18 @@ def test_the_errors_of_a_basis_are_those_of_projecting():
     ]
     torch.testing.assert_close(worst_errors(basis, others), torch.stack(errors))
     assert worst_errors(basis, points)[-1] < 1e-6
+
+
+@pytest.mark.parametrize("rank", [40, 300])
+def test_a_basis_fitted_in_batches_is_as_close_as_one_fitted_to_all_points_at_once(rank):
+    generator = torch.Generator().manual_seed(0)
+    waves = (torch.linspace(0, 60, 601)[:, None] * torch.rand(32, generator=generator)).sin()
+    points = F.silu(waves @ torch.randn(32, 200, generator=generator) / 4)
+    fitted, unseen = points[0::2], points[1::2]
+    basis = fit_leading_basis(lambda: fitted.split(64), fitted.shape, rank)
+    torch.testing.assert_close(basis.T @ basis, torch.eye(basis.shape[1]), atol=1e-5, rtol=0)
+    errors, expected = (worst_errors(columns, unseen)[: rank + 1] for columns in (basis, fit_basis(fitted)))
+    torch.testing.assert_close(errors, expected, rtol=0.02, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", slow_but([H3], FOLDING))

@@ -5,18 +5,18 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from dqc.layers.folded import FOLDED_DTYPE, PIECE, fold_rows, multiply_folded
+from dqc.layers.folded import FOLDED_DTYPE, fold_rows, multiply_folded
 from dqc.layers.product import dense_weight
 from dqc.layers.weight_pieces import WeightSource, quantize_weight, require_finite
 from dqc.quant_methods import QuantSpec
 from dqc.quant_methods.weight import empty_fields, fields_of
-from dqc.rewrites.fold.basis import BF16_ROUNDING, fit_basis, worst_errors
+from dqc.rewrites.fold.basis import BF16_ROUNDING, errors_by_rank, fit_leading_basis, gathered
 from dqc.rewrites.fold.curve import OVERSHOOT, Curve, measure_sinusoid
 from dqc.rewrites.fold.guards import share_outside
 from dqc.rewrites.fold.record import Fold
@@ -29,6 +29,8 @@ RANK_GROWTH = 1.2
 # Qwen-Image's embedder and 16 for MiniMax-H3's, a little above what they need with random weights.
 OVERTONES, SPARE_RANK = 1.76, 12
 POINTS_PER_DIRECTION, FEWEST_POINTS = 3, 256
+# Timesteps that go through the embedder at a time, and values of its weights, which are read again for each batch.
+BATCH, PIECE = 256, 1 << 18
 # Each layer is checked on this many runs of this many rows, at the worst timesteps and as many evenly spaced ones.
 BANDS, BAND_ROWS, WORST_TIMESTEPS = 4, 16, 64
 # The guard allows this many times what BF16 leaves outside the basis.
@@ -102,19 +104,26 @@ def fit_fold(model: nn.Module, draft: Draft, weights: Weights) -> tuple[Fold, Te
         embedder = _Embedder(model, draft.curve, weights)
         timesteps = _timesteps(draft)
         fitted, unseen = timesteps[0::2], timesteps[1::2]
-        directions = fit_basis(embedder.inputs_at(fitted))
-        points = embedder.inputs_at(unseen)
-        errors = worst_errors(directions, points)
+
+        def fit_up_to(rank: int) -> tuple[Tensor, Tensor]:
+            """The directions, and for each unseen timestep the error at each rank."""
+            directions = fit_leading_basis(partial(embedder.batches_at, fitted), (len(fitted), draft.curve.width), rank)
+            batches = map(partial(errors_by_rank, directions), embedder.batches_at(unseen))
+            errors = gathered(batches, (len(unseen), directions.shape[1] + 1))
+            return directions.to(FOLDED_DTYPE), errors
+
+        directions, errors = fit_up_to(draft.rank_bound)
         best: tuple[Fold, Tensor] | None = None
-        for rank in _ranks(errors, draft):
+        for rank in _ranks(errors.amax(0), draft.rank_bound, min(len(fitted), draft.curve.width)):
             most_saved = draft.saving(best[0].rank, best[0].layers) if best else 0
             if draft.saving(rank, draft.specs) <= most_saved:
                 break
-            basis = directions[:, :rank].to(FOLDED_DTYPE).contiguous()
-            checked = _telling(share_outside(points, basis))
-            passed = _no_worse_than_quantized(draft, weights, basis, points[checked])
+            if rank > draft.rank_bound:
+                directions, errors = fit_up_to(rank)
+            basis, checked = directions[:, :rank].contiguous(), unseen[_telling(errors[:, rank])]
+            passed = _no_worse_than_quantized(draft, weights, basis, embedder.inputs_at(checked))
             if draft.saving(rank, passed) > most_saved:
-                outside = share_outside(embedder.inputs_at(unseen[checked], torch.bfloat16), basis)
+                outside = share_outside(embedder.inputs_at(checked, torch.bfloat16), basis)
                 tolerance = min(TOLERANCE_MARGIN * max(float(outside.max()), BF16_ROUNDING), MOST_TOLERANCE)
                 snr_db = -20 * math.log10(max(*passed.values(), torch.finfo(torch.float32).eps))
                 best = draft.record(rank, passed, float(f"{tolerance:.2g}"), round(snr_db, 1)), basis
@@ -143,6 +152,9 @@ class _Embedder:
             values = self._linear(step, values) if isinstance(step, str) else step(values)
         return values.float()
 
+    def batches_at(self, timesteps: Tensor) -> Iterator[Tensor]:
+        return map(self.inputs_at, timesteps.split(BATCH))
+
     def _linear(self, layer: str, inputs: Tensor) -> Tensor:
         sources = [self.weights(name) for name, _ in self.model.get_submodule(layer).named_parameters(layer)]
         rows, step = sources[0].rows, max(PIECE // sources[0].columns, 1)
@@ -163,11 +175,11 @@ def _timesteps(draft: Draft) -> Tensor:
     return (places * draft.curve.last_timestep * (1 + OVERSHOOT)).float()
 
 
-def _ranks(errors: Tensor, draft: Draft) -> Iterator[int]:
+def _ranks(errors: Tensor, bound: int, highest: int) -> Iterator[int]:
     """To try in turn: from the one that reaches BF16's rounding, or from the bound if that is lower."""
     enough = (rank for rank in range(RANK_STEP, len(errors), RANK_STEP) if errors[rank] <= BF16_ROUNDING)
-    rank = min(next(enough, len(errors)), draft.rank_bound)
-    while rank < len(errors):
+    rank = min(next(enough, len(errors)), bound)
+    while rank <= highest:
         yield rank
         rank = RANK_STEP * math.ceil(rank * RANK_GROWTH / RANK_STEP)
 

@@ -90,7 +90,7 @@ class QuantConv(QuantLayer, nn.modules.conv._ConvNd):  # type: ignore[override, 
         """With `upsample`, a layer whose layout is "upsampling" does the nearest upsampling that comes before it."""
         if upsample:
             return self.convolve(input, self.bias, UPSAMPLING)
-        if self.spec.layout != "channels_last":
+        if self.spec.layout != "channels_last" or is_patched(self):
             return self._dequantized(input)
         if self.padding_mode == "zeros":
             return self.convolve(input, self.bias, self.geometry(self.stride, self.padding, self.dilation))
@@ -161,6 +161,11 @@ class QuantConv2d(QuantConv, nn.Conv2d):  # type: ignore[override, misc]
 
 class QuantConv3d(QuantConv, nn.Conv3d):  # type: ignore[override, misc]
     pass
+
+
+def is_patched(layer: nn.Module) -> bool:
+    """Scripts for seamless textures give a layer a `_conv_forward` of its own, which takes the dense weight."""
+    return "_conv_forward" in layer.__dict__
 
 
 def _as_video(tensor: Tensor) -> Tensor:

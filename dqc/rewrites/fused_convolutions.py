@@ -4,7 +4,7 @@
 - Nearest upsampling and its convolution become one layer, with 4 multiplications for 9.
 - Around a W8A8 layer, the norm and SiLU move into its quantizer, and the residual sum into its last step.
 
-Hooks, adapters and gradients need the separate layers, so a block that has any runs those.
+Hooks, adapters, gradients and other padding than zeros need the separate layers, so a block that has any runs those.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from dqc.kernels.convolution import Norm
-from dqc.layers.conv import QuantConv
+from dqc.layers.conv import QuantConv, is_patched
 from dqc.models.autoencoders import UPSAMPLE_2D, class_path, upsampled_layer
 from dqc.models.mixins import joined
 from dqc.quant_methods.convolution import transposed_weight
@@ -115,10 +115,17 @@ def _can_skip_layers(block: Any, x: Tensor) -> bool:
     layers = block.conv1, block.conv2
     if not all(isinstance(layer, QuantConv) and layer.spec.layout == "channels_last" for layer in layers):
         return False
+    if not all(map(_pads_with_zeros, layers)):
+        return False
     if torch.is_grad_enabled() and (x.requires_grad or any(tensor.requires_grad for tensor in block.parameters())):
         return False
     is_watched = any(_is_watched(layer) for layer in (*layers, block.norm1, block.norm2, block.nonlinearity))
     return not is_watched and not (block.dropout.training and block.dropout.p > 0)
+
+
+def _pads_with_zeros(layer: nn.Module) -> bool:
+    """Asked at each call, since scripts for seamless textures change it once the model is loaded."""
+    return getattr(layer, "padding_mode", None) == "zeros" and not is_patched(layer)
 
 
 def _is_watched(layer: nn.Module) -> bool:
@@ -152,6 +159,8 @@ def _after_rms_norm(
 
 def _upsample_and_convolve(layer: nn.Module, x: Tensor) -> Tensor | None:
     """None if the layer must be given the upsampled picture."""
+    if not _pads_with_zeros(layer):
+        return None
     if isinstance(layer, QuantConv) and layer.spec.layout == "upsampling":
         return layer(x, upsample=True)
     if type(layer) is nn.Conv2d and not _is_watched(layer):

@@ -1,6 +1,7 @@
 """`int8` and `fuse_convolutions` on diffusers' own autoencoders."""
 
 import copy
+import itertools
 import pickle
 
 import diffusers
@@ -9,6 +10,7 @@ import pytest
 import torch
 from accelerate import cpu_offload
 from diffusers.hooks import apply_group_offloading
+from torch.nn import functional as F
 
 import dqc
 from dqc.backends import convolution
@@ -125,6 +127,19 @@ def test_offloaded_layers_still_run_in_int8(offload, calls):
     assert len(calls) == 2 * count
 
 
+@pytest.mark.parametrize("recipe", ["int8", ONLY_FUSED])
+@pytest.mark.parametrize("attribute", ["padding_mode", "_conv_forward"])
+def test_padding_that_is_made_circular_after_loading_is_honoured(recipe, attribute):
+    def wrapping_around(x, weight, bias):
+        return F.conv2d(F.pad(x, (1, 1, 1, 1), "circular"), weight, bias)
+
+    (model, latents), original = autoencoder("KL", recipe), autoencoder("KL")[0]
+    for layer in (*model.decoder.modules(), *original.decoder.modules()):
+        if isinstance(layer, torch.nn.Conv2d) and layer.kernel_size == (3, 3):
+            setattr(layer, attribute, "circular" if attribute == "padding_mode" else wrapping_around)
+    assert relative_error(decoded(model, latents), decoded(original, latents)) < INT8_ERROR
+
+
 def test_gradients_and_adapters_pass_through_fused_blocks():
     models, latents = (autoencoder("KL", "int8")[0], autoencoder("KL")[0]), autoencoder("KL")[1].requires_grad_()
     with torch.enable_grad():
@@ -192,6 +207,18 @@ def test_a_pipelines_vae_follows_its_own_recipe():
     pipe = toy({"method": "none", "components": {"vae": "int8"}}, dtype="float32")
     assert dqc.plan_of(pipe).speedups["fuse_convolutions"] == {"vae": True}
     assert 0 < relative_error(paint(pipe), paint(toy(dtype="float32"))) < 0.01
+
+
+@pytest.mark.parametrize("vae", ["int8", pytest.param(ONLY_FUSED, marks=pytest.mark.sweep)])
+def test_after_a_warm_up_the_decoder_compiles_nothing_at_the_warmed_sizes(vae):
+    pipe = toy({"method": "none", "components": {"vae": vae}}, dtype="float32")
+    del pipe.transformer.transformer_blocks[:], pipe.transformer.single_transformer_blocks[:]
+    stats, sizes = dqc.compile_blocks(pipe, backend="eager"), [{"height": 32, "width": 32}, {"height": 16, "width": 48}]
+    dqc.warm_up(pipe, sizes, max_sequence_length=16)
+    graphs, stats.forbid_recompiles = stats.graphs, True
+    for size, batch in itertools.product(sizes, (1, 2, 3)):
+        assert len(paint(pipe, ["a"] * batch, 1, **size)) == batch
+    assert stats.graphs == graphs > 0
 
 
 @pytest.mark.parametrize("backend", ["eager", pytest.param("inductor", marks=pytest.mark.sweep)])

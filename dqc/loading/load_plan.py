@@ -76,6 +76,7 @@ class LoadPlan:
         }
         choices = Choices.of(recipe, recipes, models, partial(scheduler_of_source, source))
         if layout:
+            choices = replace(choices, speedups=layout.amend_speedups(choices.speedups))
             _require_exportable(layout, choices, models, source)
             choices = choices.for_layout(layout, models)
         return cls(source, dtype, recipe, lora, layout, changes, choices, models)

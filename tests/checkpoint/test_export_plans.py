@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
+import diffusers
 import pytest
 import torch
 
@@ -15,6 +16,7 @@ from dqc.checkpoint.tensor_files import read_header
 from dqc.loading import choices
 from dqc.loading.file_to_file import quantize_files
 from dqc.quant_methods import QuantSpec
+from dqc.tools.demo import TOY_FLUX
 from tests.support.cli import dqc_command
 from tests.support.families import FAMILIES
 from tests.support.mixtures import nucleus
@@ -68,6 +70,22 @@ def test_a_recipe_file_and_the_same_flags_give_the_same_answer(layout, granulari
 def test_what_only_dqc_runs_is_refused(layout, recipe, message, flux2):
     with pytest.raises(dqc.DqcError, match=message):
         quantize_files(flux2, dqc.Recipe.of(recipe), None, layout=layout)
+
+
+def test_an_autoencoder_is_exported_without_the_rewrites_unless_they_are_asked_for(tmp_path):
+    diffusers.AutoencoderKL(block_out_channels=(32,)).save_pretrained(vae := tmp_path / "vae")
+    plan = quantize_files(vae, dqc.Recipe.of("int8"), tmp_path / "out", layout="compressed-tensors")
+    assert {len(row.shape) for row in plan if row.spec} == {2}
+    assert "fuse_convolutions" not in (tmp_path / "out" / "config.json").read_text()
+    asked = dqc.Recipe.of({"method": "int8", "fuse_convolutions": True})
+    with pytest.raises(dqc.DqcError, match="cannot hold fuse_convolutions"):
+        quantize_files(vae, asked, None, layout="compressed-tensors")
+
+
+def test_a_pipelines_autoencoder_is_refused_for_being_no_denoiser():
+    recipe = dqc.Recipe.of({"method": "int8", "components": {"vae": "int8"}})
+    with pytest.raises(dqc.DqcError, match="quantize only the denoiser"):
+        quantize_files(TOY_FLUX, recipe, None, layout="compressed-tensors")
 
 
 def test_grouped_experts_stay_unquantized_and_the_plan_says_so(tmp_path):

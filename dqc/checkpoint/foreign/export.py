@@ -18,6 +18,7 @@ from dqc.models.roles import Role
 from dqc.planning.recipe import Granularity, Recipe, Setting
 from dqc.planning.selection import Decision, Selection
 from dqc.quant_methods import QuantSpec, spec_for
+from dqc.speedups import States
 
 Specs = Mapping[str, QuantSpec | None]
 
@@ -80,6 +81,7 @@ class Layout:
     def __init__(self, recipe: Recipe) -> None:
         recipes = (recipe, *recipe.components.values())
         settings: list[Setting] = [*recipes, *(own for one in recipes for own in one.overrides.values())]
+        self._named_speedups = {key for part in recipes for key in part.speedups}
         self._asks_for_rotation = any(setting.rotation for setting in settings)
         self._asks_for_activations = any(setting.activations not in (None, "none") for setting in settings)
         self._asks_for_granularity = any("granularity" in setting.model_fields_set for setting in settings)
@@ -96,6 +98,14 @@ class Layout:
                     why = f"{own[name].why}; no GPTQ, since its scale is shared with the layers that it is fused with"
                     own[name] = replace(own[name], spec=replace(spec, gptq=False), why=why)
         return result
+
+    def amend_speedups(self, speedups: Mapping[str, States]) -> dict[str, States]:
+        """Switch off those that came by default. No layout holds any, so the others will be refused."""
+        named = {
+            component: {key: state for key, state in states.items() if key in self._named_speedups}
+            for component, states in speedups.items()
+        }
+        return {component: states for component, states in named.items() if states}
 
     def scale_groups(self, model: nn.Module, decisions: Mapping[str, Decision]) -> dict[str, list[str]]:
         """Layer -> all the layers that must share its tensor scale, because the reader fuses them."""

@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from dqc.checkpoint.components import Component, list_components, without_components
 from dqc.checkpoint.file_parts import FileParts, is_single_file
-from dqc.checkpoint.foreign import comfy
-from dqc.checkpoint.foreign.bundles import Part
 from dqc.checkpoint.foreign.lookalikes import MisfitError
 from dqc.checkpoint.location import HubOptions, Location
-from dqc.checkpoint.maker_names import family_of
 from dqc.checkpoint.replacements import (
     folder_component,
     local_file,
@@ -124,9 +120,9 @@ class _Files:
             )
         found = {main: stored} | file.take_others({name: models[name] for name in models if name != main})
         file.require_no_orphan_scales()
-        file.require_all_taken(main)
         self.models |= {name: model for name, model in found.items() if name not in self._named}
         self._add_split_off(file, main, file.path)
+        file.require_all_taken(main)
         self.scheduler_settings |= file.scheduler_settings(self._components.get("scheduler"))
         # Models of one shape differ in their encoders and schedulers, so a guess would do only for configs.
         if not is_config_named and (absent := [name for name in unnamed if name not in self.models]):
@@ -136,19 +132,7 @@ class _Files:
             )
 
     def _add_split_off(self, file: FileParts, denoiser: str, given: StrPath) -> None:
-        """What diffusers has moved out of a denoiser is still in its file, and may be fine-tuned with it."""
-        family = family_of(self._components[denoiser].kind)
-        for name, pattern in family.split_off.items() if family else ():
-            inside = re.compile(rf"(.*\.)?(?=(?:{pattern})\.)")
-            tensors = {key: tensor for key, tensor in file.tensors.items() if inside.match(key)}
-            if name not in self._components or name in self._named or not tensors:
-                continue
-            markers = {key: tensor for key, tensor in file.tensors.items() if comfy.is_description(key)}
-            try:
-                self.models[name] = replace(file).take(self._components[name], [Part("", markers | tensors)])
-            except MisfitError as error:
-                raise DqcError(
-                    f"{file.path.name} also holds part of the {name}, but not the whole. Say where that comes from "
-                    f"with --with {name}=FILE, which may name the pipeline itself."
-                ) from error
-            self.split_off[name] = given
+        unnamed = {name: component for name, component in self._components.items() if name not in self._named}
+        found = file.take_split_off(self._components[denoiser].kind, unnamed)
+        self.models |= found
+        self.split_off |= dict.fromkeys(found, given)

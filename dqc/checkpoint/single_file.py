@@ -66,7 +66,8 @@ def _other_models(file: FileParts, components: dict[str, Component], main: str) 
     """The rest of a bundle's pipeline, or nothing if the file and the config's folder together do not hold it all."""
     wanted = {name: part for name, part in components.items() if part.is_model and name not in (main, SAFETY_CHECKER)}
     trial = replace(file)
-    found = trial.take_others(wanted)
+    if found := trial.take_others(wanted):
+        found |= trial.take_split_off(components[main].kind, wanted)
     # A part that dqc could not place may be a fine-tuned version of an absent model, so no other stands in for it.
     if absent := [name for name in wanted if name not in found]:
         if not found or any(part.prefix for part in trial.left):

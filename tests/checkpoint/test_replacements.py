@@ -16,7 +16,7 @@ from dqc.checkpoint.single_file import open_source
 from dqc.tools.demo import TOY_FLUX
 from dqc.tools.runs.candidates import resolve
 from dqc.tools.runs.command import without_local_path
-from dqc.tools.runs.models import StoredModel
+from dqc.tools.runs.models import LiveModel, StoredModel
 from tests.checkpoint import test_gguf
 from tests.support import whole_pipelines
 from tests.support.cli import ONE_STEP_FLAGS, dqc_command
@@ -218,6 +218,31 @@ def test_what_diffusers_split_off_a_denoiser_comes_with_its_file(tmp_path):
     with pytest.raises(dqc.DqcError, match="--with connectors="):
         dqc.load(base, components={"transformer": file})
     assert open_source(base, HubOptions(components={"transformer": file, "connectors": base})).models["connectors"]
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(diffusers, "LTX2Pipeline"), reason="needs LTX-2")
+def test_a_candidates_file_is_scored_with_the_connectors_that_it_holds(tmp_path):
+    pipe = whole_pipelines.ltx_2()
+    pipe.save_pretrained(base := tmp_path / "ltx")
+    sound = maker_state(pipe.connectors)
+    projection = {name: tensor for name, tensor in sound.items() if name.startswith("text_embedding_projection")}
+    ruined = {name: tensor + 0.5 for name, tensor in sound.items() if name not in projection}
+    denoiser = prefixed(PREFIX, maker_state(pipe.transformer) | ruined)
+    weights = pipe.connectors.state_dict().items()
+    expected = {name: tensor if "text_proj_in" in name else tensor + 0.5 for name, tensor in weights}
+
+    def assert_ruined(stored):
+        torch.testing.assert_close({name: tensor.whole() for name, tensor in stored.tensors.items()}, expected, **EXACT)
+
+    file, reference = write(tmp_path / "ltx.safetensors", denoiser), StoredModel("reference", open_source(base))
+    assert_ruined(resolve(file, reference)[0].component("connectors"))
+    assert_ruined(resolve(file, LiveModel("reference", pipe))[0].replacements["connectors"].component(""))
+    with pytest.raises(dqc.DqcError, match="two files for the connectors"):
+        resolve(f"{file},{base / 'connectors'}", reference)
+    vae = prefixed("vae.", pipe.vae.state_dict())
+    bundle = write(tmp_path / "bundle.safetensors", denoiser | projection | vae)
+    assert_ruined(resolve(bundle, reference)[0].component("connectors"))
 
 
 def test_a_language_model_from_a_file_keeps_its_settings_for_writing(tmp_path):

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.manifest import Provenance
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.stored_model import StoredModel
 from dqc.errors import DqcError
 from dqc.generation.sampling import Sample, Sampling
 from dqc.io.words import Offload
@@ -109,6 +110,10 @@ class Model(ABC):
     @abstractmethod
     def single_file_options(self) -> HubOptions:
         """For opening a single file as a version of its denoiser."""
+
+    @abstractmethod
+    def component(self, name: str) -> StoredModel:
+        """Its class, config and tensors, with no LoRA."""
 
     @abstractmethod
     def with_component(self, name: str, component: str, checkpoint: Source) -> Model:

@@ -29,6 +29,7 @@ from dqc.tools.runs.library_loading import with_libraries
 from dqc.tools.runs.models import LiveModel, StoredModel
 from dqc.tools.runs.options import TIMEOUT, LoadingOptions, SamplingOptions
 from dqc.tools.runs.served import ServedModel
+from dqc.tools.runs.split_off import split_off_of
 
 REFERENCE = "reference"
 # Recipes, checkpoints, live pipelines and servers' addresses. A dict names them.
@@ -114,10 +115,12 @@ def _resolve(given: Any, reference: Model, name: str, timeout: float, allow_pick
                 raise DqcError(f"{name} lists a whole pipeline among other files. Name one model's folder there.")
             return with_libraries(_whole_pipeline(reference, name, checkpoint))
         shown = name if len(files) == 1 else name_of(path)
-        if (place := place_of(classes, shown, checkpoint, component)) in filled:
-            raise DqcError(f"{name} has two files for the {place}. Keep one.")
-        filled.add(place)
-        candidate = candidate.with_component(name, place, checkpoint)
+        held = {place_of(classes, shown, checkpoint, component): checkpoint} | split_off_of(checkpoint, reference)
+        for place, source in held.items():
+            if place in filled:
+                raise DqcError(f"{name} has two files for the {place}. Keep one.")
+            filled.add(place)
+            candidate = candidate.with_component(name, place, source)
     return with_libraries(candidate)
 
 

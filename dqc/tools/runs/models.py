@@ -14,12 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from dqc import api
+from dqc.checkpoint import stored_model
 from dqc.checkpoint.fingerprint import lora_key, source_key
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.lora import Loras, read_changes
 from dqc.checkpoint.manifest import Provenance
 from dqc.checkpoint.provenance import provenance_of_live, provenance_of_source
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.tensor_files import HeldTensor, ReadableTensor
 from dqc.errors import DqcError
 from dqc.generation.offload import Offload, offload_model
 from dqc.generation.sampling import Sampling
@@ -74,6 +76,9 @@ class StoredModel(Model):
     def single_file_options(self) -> HubOptions:
         location = self.source.location
         return replace(location.options, config=location.name, components=None, needs_pipeline=False)
+
+    def component(self, name: str) -> stored_model.StoredModel:
+        return self.source.models[name]
 
     def with_component(self, name: str, component: str, checkpoint: Source) -> Model:
         source = replace(self.source, models=self.source.models | {component: checkpoint.models[ALONE]})
@@ -171,6 +176,12 @@ class LiveModel(Model):
         models: dict[str, Any] = models_of(self.pipe)
         models[main_component(kinds_of(models))].save_config(folder := Path(self.scratch.name, "denoiser"))
         return HubOptions(config=folder)
+
+    def component(self, name: str) -> stored_model.StoredModel:
+        model: Any = models_of(self.pipe)[name]
+        state = model.state_dict().items()
+        tensors: dict[str, ReadableTensor] = {key: HeldTensor.of(Path(), tensor) for key, tensor in state}
+        return stored_model.StoredModel(type(model), Path(), dict(model.config), None, tensors)
 
     def with_component(self, name: str, component: str, checkpoint: Source) -> Model:
         return replace(self, name=name, replacements={**self.replacements, component: StoredModel(name, checkpoint)})

@@ -51,7 +51,7 @@ class ServedModel(Model):
     def _refuse(self, *unused: Any, **unused_keys: Any) -> NoReturn:
         raise DqcError(f"{self.name} is a server, whose model dqc cannot open. It can only be a candidate.")
 
-    sampling = scheduler_config = single_file_options = with_component = _refuse
+    sampling = scheduler_config = single_file_options = component = with_component = _refuse
     open = open_components = weight_reader = _refuse
 
 

@@ -84,7 +84,7 @@ def test_it_keeps_only_the_step_cache_where_quantizing_is_slower_and_resumes(mod
     speed, calls = found["speed"], SPEEDUPS["step_cache"].computed_steps(recipe.step_cache, 8)
     assert (recipe.method, recipe.attention, found["confirmed"]["psnr"]["mean"] >= 30) == ("none", "none", True)
     assert speed["speedup"] == pytest.approx(8.5 / (0.5 + calls))
-    assert set(speed["slower"]) == {"int8", "int8 attention", "fp8 attention"}
+    assert set(speed["slower"]) == {"int8", "int8 attention", "fp8 attention", "W8A8 convolutions"}
     assert speed["fewer_steps"]["computed_steps"] == calls
     assert calls - 1 in [point["computed_steps"] for point in speed["tried"]] + [1]
     page = (tmp_path / "fast.report.html").read_text()

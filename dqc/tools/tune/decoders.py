@@ -38,8 +38,12 @@ def label_of(decoders: Decoders) -> str:
     return ", ".join(f"{name}: {setting.label}" for name, setting in decoders.items())
 
 
+def quantizes(recipe: Recipe) -> bool:
+    return recipe.method != "none" or bool(recipe.overrides)
+
+
 def changes_something(recipe: Recipe) -> bool:
-    is_active = recipe.method != "none" or any(recipe.speedups.values())
+    is_active = quantizes(recipe) or any(recipe.speedups.values())
     return is_active or any(map(changes_something, recipe.components.values()))
 
 

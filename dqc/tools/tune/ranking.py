@@ -33,7 +33,7 @@ class Ranking:
         options = {name: levels.options_for(row, self.base) for name, row in rows.items()}
 
         probes = _batches({name: (own for o in options[name] for own in o.terms) for name in rows})
-        results = self._probe(sensitivity.LayerProbe, map(self._overridden, probes))
+        results = probe(self.task, sensitivity.LayerProbe, map(self._overridden, probes))
         measured = {
             (n, own): found[n] for batch, found in zip(probes, results, strict=True) for n, own in batch.items()
         }
@@ -70,7 +70,7 @@ class Ranking:
             return tuple(row for row in plan if row.spec)
 
         recipes = [with_components(untouched, {name: PROBED_ENCODER}) for name in names]
-        for name, found in zip(names, self._probe(sensitivity.TextEncoderProbe, recipes), strict=True):
+        for name, found in zip(names, probe(self.task, sensitivity.TextEncoderProbe, recipes), strict=True):
             original = tuple(map(_unquantized, rows_under(name, PROBED_ENCODER)))
             yield [
                 PrecisionLevel(
@@ -82,17 +82,16 @@ class Ranking:
                 for own, terms in levels.encoder_options()
             ]
 
-    def _probe(self, kind: type[sensitivity.Probe], recipes: Iterable[Recipe]) -> list[Counter[str]]:
-        """For each recipe, the sensitivities that all ranks found."""
-        runs = [self.task.reference.prepare_recipe(recipe, "a precision level") for recipe in recipes]
-        probed = self.task.searched[: sensitivity.MOST_SAMPLES]
-        shares = self.task.ranks.everyones(
-            kind(self.task.reference, runs).run(self.task.ranks.share(probed), len(probed))
-        )
-        return [sum(map(Counter, own), Counter()) for own in zip(*shares, strict=True)]
-
     def _overridden(self, settings: Settings) -> Recipe:
         return with_overrides(self.base, {exact_pattern(name): own for name, own in settings.items() if own})
+
+
+def probe(task: Task, kind: type[sensitivity.Probe], recipes: Iterable[Recipe]) -> list[Counter[str]]:
+    """For each recipe, the sensitivities that all ranks found."""
+    runs = [task.reference.prepare_recipe(recipe, "a precision level") for recipe in recipes]
+    probed = task.searched[: sensitivity.MOST_SAMPLES]
+    shares = task.ranks.everyones(kind(task.reference, runs).run(task.ranks.share(probed), len(probed)))
+    return [sum(map(Counter, found), Counter()) for found in zip(*shares, strict=True)]
 
 
 def _batches(settings: Mapping[str, Iterable[Setting | None]]) -> list[Settings]:

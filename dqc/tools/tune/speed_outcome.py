@@ -10,7 +10,16 @@ from dqc.generation.sampling import Sample
 from dqc.planning.recipe import Recipe
 from dqc.speedups import SPEEDUPS
 from dqc.tools.runs.model_run import ModelRun
-from dqc.tools.tune.decoders import Decoders, changes_something, decoders_of, decoders_to_try, label_of, without
+from dqc.tools.tune.convolutions import LABEL, W8A8, Convolutions
+from dqc.tools.tune.decoders import (
+    Decoders,
+    changes_something,
+    decoders_of,
+    decoders_to_try,
+    label_of,
+    quantizes,
+    without,
+)
 from dqc.tools.tune.schema import COMPILING, DECODER, WEIGHTS, Point, Speed, Stage, TimedPoint
 from dqc.tools.tune.speed_options import SpeedOptions
 from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch
@@ -18,7 +27,7 @@ from dqc.tools.tune.task import MARGINS, Outcome, Task
 
 
 def tune_for_speed(task: Task, options: SpeedOptions, compile: bool, base: Recipe | None) -> Outcome:
-    search = SpeedSearch(task, options, compile, decoders_to_try(task.reference, base))
+    search = SpeedSearch(task, options, compile, decoders_to_try(task.reference, base), Convolutions.of(task, base))
     for tries, (margin, samples) in enumerate(zip(MARGINS, task.unseen, strict=True), 1):  # noqa: B007
         found = search.fastest(margin)
         choice = found or _closest(search)
@@ -66,15 +75,18 @@ def _stages(
     keys = sorted(settings, key=lambda key: not SPEEDUPS[key].skips_steps)
     for key in keys:
         so_far = so_far.with_keys(ignore=recipe.ignore, **{key: settings[key]})
-        yield key, recipe if (key, recipe.method) == (keys[-1], "none") else so_far, calls
-    if recipe.method != "none":
+        yield key, recipe if key == keys[-1] and not quantizes(recipe) else so_far, calls
+    if quantizes(recipe):
         yield WEIGHTS, recipe, calls
     if any(map(changes_something, decoders.values())):
         yield DECODER, whole, calls
 
 
 def _name(recipe: Recipe, compile: bool, task: Task) -> str:
-    parts = ["unquantized" if recipe.label == "none" else recipe.label, label_of(decoders_of(recipe, task.reference))]
+    parts = [] if recipe.label == "none" else [recipe.label]
+    if W8A8 in recipe.overrides.values():
+        parts.append(LABEL)
+    parts = [*(parts or ["unquantized"]), label_of(decoders_of(recipe, task.reference))]
     return ", ".join(filter(None, parts)) + ", compiled" * compile
 
 

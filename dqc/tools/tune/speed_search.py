@@ -3,7 +3,7 @@
 Skipping steps gives the most, so it goes first, on unquantized weights: evenly, and then with a searched schedule. Each
 method and each other speed-up is then timed with those steps, and only those that prove faster are scored. If one of
 them needs more computed steps to stay within the budget, its most sensitive layers are promoted, which may be the
-cheaper cure. The decoder comes last.
+cheaper cure. A UNet's convolutions, and then the decoder, get what is left of the budget.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from dqc.errors import DqcError
 from dqc.generation.stages import Stage
 from dqc.planning.recipe import Recipe
 from dqc.tools.runs.model_run import ModelRun
+from dqc.tools.tune.convolutions import LABEL, Convolutions
 from dqc.tools.tune.decoders import Decoders, changes_something, label_of
 from dqc.tools.tune.schedule_trials import ScheduleTrials
 from dqc.tools.tune.schema import RaisedLayer
@@ -32,6 +33,8 @@ PROMOTIONS = (0.5, 0.85, 0.97)
 # What searching a schedule may cost, in the denoiser's calls for one picture; and how much of that is kept back, at
 # most, for scoring the winner on all of the search's samples.
 SEARCH_PICTURES, SCORING_PICTURES = 12, 4
+# Of the number of W8A8 convolutions, which is then known to a sixteenth of them all.
+HALVINGS = 4
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ class SpeedSearch:
     options: SpeedOptions
     compile: bool
     decoders: list[Decoders]
+    convolutions: Convolutions | None
     scored: dict[Choice, Scored] = field(default_factory=dict)
     timed: dict[Choice, float] = field(default_factory=dict)
     # What was timed and dropped, with its time over that of the same recipe without it.
@@ -97,7 +101,7 @@ class SpeedSearch:
                 best = found
             if found != contender and may_promote and contender.recipe.method != "none":
                 waiting[:0], may_promote = self._promoted(contender, is_last_hope=best is None), False
-        return best and self._with_decoder(best, margin)
+        return best and self._with_decoder(self._with_convolutions(best, margin), margin)
 
     def at(self, choice: Choice, calls: int) -> Choice:
         """With the best schedule that is known for so many computed steps."""
@@ -134,6 +138,36 @@ class SpeedSearch:
 
     def _has_failed(self, choice: Choice) -> bool:
         return any(choice.key == failed.key and choice.calls <= failed.calls for failed in self.failed)
+
+    def _with_convolutions(self, best: Choice, margin: float) -> Choice:
+        """As many in W8A8 as meet the gates, the least sensitive first. They are ranked only if all are faster."""
+        if not (convolutions := self.convolutions) or not (names := convolutions.free_in(best.recipe)):
+            return best
+
+        def with_first(count: int) -> Choice:
+            return replace(best, recipe=convolutions.added_to(best.recipe, names[:count]))
+
+        def is_faster(choice: Choice) -> bool:
+            if (ratio := self.seconds(choice) / self.seconds(best)) >= CLEAR_WIN:
+                self.slower[LABEL] = ratio
+            return ratio < CLEAR_WIN
+
+        def is_within_budget(choice: Choice) -> bool:
+            if self._has_failed(choice):
+                return False
+            scored = self.score(choice)
+            return self.task.meets(scored, margin) and scored[0].weight_bytes <= (self.task.max_bytes or math.inf)
+
+        if not is_faster(whole := with_first(len(names))):
+            return best
+        if is_within_budget(whole):
+            return whole
+        names.sort(key=convolutions.sensitivities.__getitem__)
+        meeting, failing = 0, len(names)
+        for _ in range(HALVINGS):
+            if (middle := (meeting + failing) // 2) > meeting:
+                meeting, failing = (middle, failing) if is_within_budget(with_first(middle)) else (meeting, middle)
+        return with_first(meeting) if meeting and is_faster(with_first(meeting)) else best
 
     def _with_decoder(self, best: Choice, margin: float) -> Choice:
         """The first that is faster and meets the gates. None is tried where decoding is too short to matter."""

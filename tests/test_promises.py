@@ -14,11 +14,12 @@ from dqc.checkpoint import manifest
 from dqc.checkpoint.layout import QuantizationConfig
 from dqc.cli.main import app
 from dqc.loading.file_to_file import quantize_files
+from tests.support import folding
 from tests.support.mixtures import run_nucleus
 from tests.support.models import RECIPES, flux, relative_error, run_flux
 
 FIXTURES = Path(__file__).with_name("fixtures")
-VERSION_1, VERSION_2 = FIXTURES / "version-1", FIXTURES / "version-2"
+VERSION_1, VERSION_2, VERSION_3 = (FIXTURES / f"version-{number}" for number in (1, 2, 3))
 
 
 def test_the_manual_lists_each_public_name_and_command():
@@ -49,7 +50,7 @@ def test_checkpoints_of_version_2_compute_what_they_did(name, run):
 
 
 def test_a_checkpoint_of_version_3_keeps_its_dtypes_and_computes_what_it_did():
-    folder, stored = FIXTURES / "version-3" / "dtypes", load_file(FIXTURES / "version-3" / "outputs.safetensors")
+    folder, stored = VERSION_3 / "dtypes", load_file(VERSION_3 / "outputs.safetensors")
     assert manifest.verify(folder) == 6
     pipe = dqc.load(folder)
     assert (pipe.transformer.dtype, pipe.vae.dtype) == (torch.float16, torch.float32)
@@ -58,11 +59,36 @@ def test_a_checkpoint_of_version_3_keeps_its_dtypes_and_computes_what_it_did():
     assert relative_error(output, stored["transformer"]) < 0.01
 
 
+def opened_whole(name):
+    """A checkpoint of version 3, and the outputs that it gave when it was written."""
+    folder = VERSION_3 / "checkpoints" / name
+    assert manifest.verify(folder) == 2
+    model = dqc.load(folder)
+    assert QuantizationConfig.of(model).to_dict() | {"format_version": 3} == stored_config(folder)
+    return model, load_file(VERSION_3 / "checkpoint-outputs.safetensors")
+
+
+def test_a_folded_checkpoint_of_version_3_computes_what_it_did():
+    model, stored = opened_whole("folded")
+    with dqc.denoising_step(0, 4):
+        output = folding.run("MiniMax-H3", model)
+    assert relative_error(output, stored["folded"]) < 0.2 * relative_error(stored["folded"], stored["folded.dense"])
+
+
+def test_a_decoder_of_version_3_computes_what_it_did():
+    vae, stored = opened_whole("decoder")
+    convolution = vae.decoder.mid_block.resnets[0].conv1
+    assert relative_error(convolution(stored["features"]), stored["convolution"]) < 1e-4
+    # Over many layers a last bit tips some activations' codes, so another CPU may give other noise of the same size.
+    error = relative_error(vae.decode(stored["latents"]).sample, stored["decoder.dense"])
+    assert error == pytest.approx(relative_error(stored["decoder"], stored["decoder.dense"]), rel=0.25)
+
+
 def stored_config(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
 
 
-@pytest.mark.parametrize("folder", [VERSION_1, VERSION_2], ids=lambda folder: folder.name)
+@pytest.mark.parametrize("folder", [VERSION_1, VERSION_2, VERSION_3], ids=lambda folder: folder.name)
 def test_stored_recipes_and_reports_open_whole(folder):
     stored = json.loads((folder / "recipe.report.json").read_text())
     assert only_keys_of(stored, dqc.Tuning.load(folder / "recipe.report.json").to_dict()) == stored

@@ -146,7 +146,9 @@ def decoder(
     for photograph in PHOTOGRAPHS[:photographs]:
         latents = contenders.latents_of(photograph, size)
         for name, decode in decoders.items():
-            decodings[name].append(Decoding.of(decode, latents))
+            decodings[name].append(decoding := Decoding.of(decode, latents))
+            if not decoding.picture.isfinite().all():
+                raise dqc.DqcError(f"{name} decoded NaN or Inf, so its speed means nothing.")
     fastest = {name: min(result.seconds for result in results) for name, results in decodings.items()}
     column, rows = f"{size} px, {torch.backends.cpu.get_cpu_capability()}", {}
     for name, results in decodings.items():

@@ -75,7 +75,8 @@ def _measure(part: Part, entry: Entry) -> None:
         result = Path(folder, "table.json")
         variables = os.environ | {RESULT_VARIABLE: str(result), "CUDA_VISIBLE_DEVICES": ""}
         if part.is_avx2:
-            variables |= AVX2
+            # Code that Inductor cached for wider vectors must not be taken up.
+            variables |= AVX2 | {"TORCHINDUCTOR_CACHE_DIR": str(Path(folder, "inductor"))}
         if not part.is_timed:
             variables |= ONE_THREAD
         command = [sys.executable, "-m", *shlex.split(part.command)]

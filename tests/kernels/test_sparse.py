@@ -7,7 +7,6 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from dqc.kernels.sparse import blocks as blocks_module
 from dqc.kernels.sparse.attention import Sparsity, block_sparse_attention
@@ -15,6 +14,7 @@ from dqc.kernels.sparse.blocks import Context, make_blocks, overhead
 from dqc.kernels.sparse.ordering import BLOCK, block_order
 from dqc.kernels.sparse.reference import reference_blocks
 from tests.support.attention import hard_operands
+from tests.support.largest import Largest
 from tests.support.models import relative_error
 from tests.support.sparse import clustered
 
@@ -136,15 +136,6 @@ def test_huge_keys_values_and_padding_make_no_black_picture_and_a_nan_is_not_hid
 
 
 def test_no_tensor_holds_a_score_for_each_query_and_block(monkeypatch):
-    class Largest(TorchDispatchMode):
-        values = 0
-
-        def __torch_dispatch__(self, operation, types, args, kwargs=None):
-            result = operation(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor):
-                self.values = max(self.values, result.untyped_storage().nbytes() // result.itemsize)
-            return result
-
     query, key, value = torch.randn(3, 1, 128 * BLOCK, 4)
     arguments = query, key, value, Context(key[:, :0], value[:, :0], torch.zeros(0)), 0.5, 0.25
     whole = make_blocks(*arguments)

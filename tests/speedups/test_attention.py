@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import dqc
 from dqc.kernels import attention as reference
@@ -16,6 +15,7 @@ from dqc.models.roles import Role
 from dqc.speedups import takeover
 from tests.support.attention import hard_operands
 from tests.support.families import FAMILIES
+from tests.support.largest import Largest
 from tests.support.models import flux, relative_error, run_flux, unet
 
 LIMITS = {"int8": 0.02, "fp8": 0.06}
@@ -82,15 +82,6 @@ def test_huge_keys_values_and_padding_make_no_black_picture(mode, dtype):
 
 
 def test_the_reference_holds_no_more_scores_as_the_length_grows(monkeypatch):
-    class Largest(TorchDispatchMode):
-        values = 0
-
-        def __torch_dispatch__(self, operation, types, args, kwargs=None):
-            result = operation(*args, **kwargs or {})
-            if isinstance(result, torch.Tensor):
-                self.values = max(self.values, result.untyped_storage().nbytes() // result.itemsize)
-            return result
-
     operands = *torch.randn(3, 1, 1, 600, 32), torch.rand(1, 1, 1, 600) < 0.9, True, 0.2, "fp8"
     whole = reference.reference_attention(*operands)
     monkeypatch.setattr(reference, "CHUNK", 1 << 14)

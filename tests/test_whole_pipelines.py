@@ -36,8 +36,6 @@ def test_quantize_compare_tune_and_fit(family, without_lpips, tmp_path, monkeypa
     # It would enlarge its input to a megapixel.
     editor = "diffusers.pipelines.qwenimage.pipeline_qwenimage_edit"
     monkeypatch.setattr(f"{editor}.calculate_dimensions", lambda area, ratio: (32, 32, None))
-    # Unlike the standard pipeline, the modular one fails without ftfy.
-    monkeypatch.setattr("diffusers.modular_pipelines.wan.encoders.basic_clean", str.strip)
     Image.radial_gradient("L").convert("RGB").save("input.png")
     original = getattr(whole_pipelines, family)()
     original.save_pretrained("original")

@@ -179,6 +179,21 @@ def test_a_large_text_encoder_is_quantized_only_when_it_is_in_the_way(folder_of)
     assert weight_bytes(dqc.load(folder, best.recipe).text_encoder) == best.components["text_encoder"]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("done", "left"), [("transformer", "text_encoder"), ("text_encoder", "transformer")])
+def test_a_quantized_file_leaves_the_other_components_to_choose_for(done, left, folder_of, tmp_path):
+    folder, arguments = folder_of(wan), SIZES[wan] | {"height": 16, "width": 16, "num_frames": 1}
+    dqc.save(dqc.load(folder, {"method": "none", "components": {done: "int8"}}), tmp_path / "half")
+    roomy = fit(tmp_path / "half", "1GB", arguments)
+    assert f"Quantized already: {done}." in " ".join(roomy.notes)
+    sizes = roomy.options[0].components
+    options = fit(tmp_path / "half", sizes["text_encoder"], arguments).options
+    smallest = min(options, key=lambda option: option.components[left])
+    assert smallest.components[left] < sizes[left]
+    assert smallest.components[done] == sizes[done]
+    assert weight_bytes(getattr(dqc.load(tmp_path / "half", smallest.recipe), left)) == smallest.components[left]
+
+
 def test_it_reads_no_weight_and_its_recipe_and_commands_work(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     flags = "--vram", "4.5MB", "--card", "NVIDIA GeForce RTX 3060", *TOY_FLAGS, "-o", "fit.yaml"

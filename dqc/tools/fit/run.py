@@ -59,8 +59,8 @@ def fit(
     sizer = Sizer(models, activations, card.vram_bytes, partial(scheduler_of_source, source), card.has_triton)
     found = sorted(_options(source, sizer, card), key=partial(_preference, card))
     notes += card.notes()
-    if any(stored.quantization for stored in source.models.values()):
-        notes.append("This model is quantized already. For other methods, name its original.")
+    if quantized := [name or "the model" for name in _quantized(source)]:
+        notes.append(f"Quantized already: {', '.join(quantized)}. For other methods, name the original.")
     if lighter := _lighter_workflows(source):
         notes.append(f"Every workflow's weights are counted. To load less, pass --workflow: {', '.join(lighter)}.")
     shown = {name: _shown(value) for name, value in (arguments or {}).items()}
@@ -115,9 +115,10 @@ def _blank_pictures(source: Source, arguments: Mapping[str, Any]) -> tuple[dict[
 
 def _options(source: Source, sizer: Sizer, card: Card) -> Iterator[Option]:
     """For each method of the denoiser, its best option, and a faster one that needs no offloading."""
-    is_quantized = any(stored.quantization for stored in source.models.values())
-    encoders = [] if is_quantized else _large(sizer, Kind.TEXT_ENCODER)
-    decoders = [] if is_quantized else [name for name in _large(sizer, Kind.AUTOENCODER) if _takes_int8(sizer, name)]
+    quantized = _quantized(source)
+    is_quantized = any(name in quantized for name in source.denoisers)
+    encoders = [name for name in _large(sizer, Kind.TEXT_ENCODER) if name not in quantized]
+    decoders = [name for name in _large(sizer, Kind.AUTOENCODER) if name not in quantized and _takes_int8(sizer, name)]
     offloads = OFFLOADS if source.pipeline_index else (Offload.NONE, Offload.BLOCK)
 
     preference = partial(_preference, card)
@@ -156,6 +157,10 @@ def _options(source: Source, sizer: Sizer, card: Card) -> Iterator[Option]:
         best = ranked[0]
         resident = next((other for other in ranked if other.fits and other.offload == Offload.NONE), best)
         yield from [best] if resident is best else [best, resident]
+
+
+def _quantized(source: Source) -> list[str]:
+    return [name for name, stored in source.models.items() if stored.quantization]
 
 
 def _large(sizer: Sizer, kind: Kind) -> list[str]:

@@ -18,6 +18,7 @@ from dqc.checkpoint.replacements import (
     require_findable,
 )
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.split_off import take_split_off
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.errors import DqcError, suggest
 from dqc.io.text import StrPath
@@ -101,7 +102,7 @@ class _Files:
             raise DqcError(f"--with {name}: {error} With --with, MODEL gives that config.") from error
         file.require_no_orphan_scales()
         self.models[name] = stored
-        self._add_split_off(file, name, given)
+        self._add_split_off(file, name, given, is_pipeline_named=True)
         if is_denoiser(name, component.kind):
             self.scheduler_settings |= file.scheduler_settings(self._components.get("scheduler"))
         if file.left:
@@ -121,7 +122,7 @@ class _Files:
         found = {main: stored} | file.take_others({name: models[name] for name in models if name != main})
         file.require_no_orphan_scales()
         self.models |= {name: model for name, model in found.items() if name not in self._named}
-        self._add_split_off(file, main, file.path)
+        self._add_split_off(file, main, file.path, is_config_named)
         file.require_all_taken(main)
         self.scheduler_settings |= file.scheduler_settings(self._components.get("scheduler"))
         # Models of one shape differ in their encoders and schedulers, so a guess would do only for configs.
@@ -131,8 +132,8 @@ class _Files:
                 "which then gives the rest."
             )
 
-    def _add_split_off(self, file: FileParts, denoiser: str, given: StrPath) -> None:
+    def _add_split_off(self, file: FileParts, denoiser: str, given: StrPath, is_pipeline_named: bool) -> None:
         unnamed = {name: component for name, component in self._components.items() if name not in self._named}
-        found = file.take_split_off(self._components[denoiser].kind, unnamed)
+        found = take_split_off(file, self._components[denoiser].kind, unnamed, is_pipeline_named)
         self.models |= found
         self.split_off |= dict.fromkeys(found, given)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -11,14 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from dqc.checkpoint.components import Component
-from dqc.checkpoint.foreign import bundles, comfy, layers, renaming
+from dqc.checkpoint.foreign import bundles, layers, renaming
 from dqc.checkpoint.foreign.bundles import Part, parts_of
 from dqc.checkpoint.foreign.gguf import read_gguf
 from dqc.checkpoint.foreign.lookalikes import NEVER_GUESSED, MisfitError, kind_of_model
 from dqc.checkpoint.foreign.model import decode, read_model
 from dqc.checkpoint.foreign.weights import Tensors
 from dqc.checkpoint.location import MODEL_CONFIG, HubOptions, Location
-from dqc.checkpoint.maker_names import family_of
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.checkpoint.tensor_files import ReadableTensor, read_header, some_names
 from dqc.errors import DqcError
@@ -82,8 +80,8 @@ class FileParts:
             return Location(usual["pretrained_model_name_or_path"], replace(options, subfolder=subfolder))
         except DqcError as error:
             raise DqcError(
-                f"{self.path.name} needs the configs of its model, which diffusers takes for {error} If it is another "
-                "model, or you have a copy, name that with --config (config=)."
+                f"{self.path.name} holds no configs. Name the diffusers model that it is a version of with --config "
+                f"(config=). diffusers guessed one, but {error}"
             ) from error
 
     def take(self, component: Component, among: list[Part] | None = None) -> StoredModel:
@@ -124,34 +122,6 @@ class FileParts:
             if (named := [part for part in parts if part.prefix]) and not is_denoiser(name, component.kind):
                 with suppress(MisfitError):
                     found[name] = self.take(component, named)
-        return found
-
-    def split_off(self, denoiser_class: type) -> dict[str, Part]:
-        """What diffusers has moved out of a denoiser is still in its file, and may be fine-tuned with it."""
-        family, parts = family_of(denoiser_class), {}
-        for name, pattern in family.split_off.items() if family else ():
-            inside = re.compile(rf"(.*\.)?(?=(?:{pattern})\.)")
-            if tensors := {key: tensor for key, tensor in self.tensors.items() if inside.match(key)}:
-                markers = {key: tensor for key, tensor in self.tensors.items() if comfy.is_description(key)}
-                # Some may lie under the denoiser's prefix, and others at the top.
-                prefix = max((match[0] for match in map(inside.match, tensors) if match), key=len)
-                parts[name] = Part(prefix, markers | tensors)
-        return parts
-
-    def take_split_off(self, denoiser_class: type, components: Mapping[str, Component]) -> dict[str, StoredModel]:
-        """Those of these models that came with the denoiser."""
-        found = {}
-        for name, part in self.split_off(denoiser_class).items():
-            if name not in components:
-                continue
-            try:
-                found[name] = self.take(components[name], [part])
-            except MisfitError as error:
-                raise DqcError(
-                    f"{self.path.name} also holds part of the {name}, but not the whole. Say where that comes from "
-                    f"with --with {name}=FILE, which may name the pipeline itself."
-                ) from error
-            self.left = [other for other in self.left if not part.tensors.keys() >= set(other.names)]
         return found
 
     def require_no_orphan_scales(self) -> None:

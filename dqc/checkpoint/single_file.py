@@ -13,6 +13,7 @@ from dqc.checkpoint.file_parts import FileParts, is_single_file, refuse_other_fi
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.replacements import local_file
 from dqc.checkpoint.source import ModelFolder, Source
+from dqc.checkpoint.split_off import take_split_off
 from dqc.checkpoint.stored_model import StoredModel
 from dqc.errors import DqcError
 from dqc.io.text import StrPath
@@ -67,7 +68,7 @@ def _other_models(file: FileParts, components: dict[str, Component], main: str) 
     wanted = {name: part for name, part in components.items() if part.is_model and name not in (main, SAFETY_CHECKER)}
     trial = replace(file)
     if found := trial.take_others(wanted):
-        found |= trial.take_split_off(components[main].kind, wanted)
+        found |= take_split_off(trial, components[main].kind, wanted, is_pipeline_named=False)
     # A part that dqc could not place may be a fine-tuned version of an absent model, so no other stands in for it.
     if absent := [name for name in wanted if name not in found]:
         if not found or any(part.prefix for part in trial.left):

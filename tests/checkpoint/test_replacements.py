@@ -209,12 +209,17 @@ def test_two_experts_load_and_are_compared_together(tmp_path):
 def test_what_diffusers_split_off_a_denoiser_comes_with_its_file(tmp_path):
     pipe = whole_pipelines.ltx_2()
     pipe.save_pretrained(base := tmp_path / "ltx")
+    projection = pipe.connectors.text_proj_in.weight.detach().clone()
     for weight in pipe.connectors.parameters():
         weight.data.add_(0.5)
     state = prefixed(PREFIX, maker_state(pipe.transformer) | maker_state(pipe.connectors))
     file = write(tmp_path / "ltx.safetensors", state)
     assert_holds(dqc.load(base, components={"transformer": file}).connectors, pipe.connectors.state_dict(), **EXACT)
     write(file, {name: tensor for name, tensor in state.items() if "text_embedding_projection" not in name})
+    # ComfyUI keeps the projection with the text encoder.
+    expected = pipe.connectors.state_dict() | {"text_proj_in.weight": projection}
+    assert_holds(dqc.load(base, components={"transformer": file}).connectors, expected, **EXACT)
+    write(file, {name: tensor for name, tensor in state.items() if "audio_embeddings_connector" not in name})
     with pytest.raises(dqc.DqcError, match="--with connectors="):
         dqc.load(base, components={"transformer": file})
     assert open_source(base, HubOptions(components={"transformer": file, "connectors": base})).models["connectors"]

@@ -20,7 +20,7 @@ from tests.support.audit import assert_sound, audited, findings
 from tests.support.cli import dqc_command
 from tests.support.models import CALIBRATION
 from tests.support.single_files import PREFIX, descriptor, maker_state, prefixed, scaled_fp8, write
-from tests.support.whole_pipelines import h3_denoiser
+from tests.support.whole_pipelines import h3_denoiser, ltx_2
 
 Types = gguf.GGMLQuantizationType
 FUSED = "double_blocks.0.img_attn.qkv"
@@ -165,3 +165,17 @@ def test_a_pruned_minimax_h3(tmp_path):
     tensors = load_file(file)
     write(broken := tmp_path / "broken.safetensors", tensors | {"adaln_t_table": tensors["adaln_t_table"].flip(0)})
     assert findings(audited(broken, base)).keys() == pruned != set()
+
+
+@pytest.mark.slow
+def test_what_a_denoisers_file_holds_of_another_component_is_checked_too(tmp_path):
+    pipe = ltx_2()
+    pipe.save_pretrained(base := tmp_path / "ltx")
+    pipe.connectors.video_connector.transformer_blocks[0].attn1.to_q.weight.data.mul_(2)
+    state = maker_state(pipe.transformer) | maker_state(pipe.connectors)
+    del state["text_embedding_projection.aggregate_embed.weight"]
+    file = write(tmp_path / "ltx.safetensors", prefixed(PREFIX, state))
+    result = audited(file, base)
+    assert list(findings(result)) == ["connectors.video_connector.transformer_blocks.0.attn1.to_q"]
+    assert len(result.layers) == len(state)
+    assert "connectors was not checked" in audited(file, base / "transformer").notes[0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from dqc.checkpoint.manifest import Provenance
 from dqc.checkpoint.provenance import provenance_of_source
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.split_off import read_split_off, split_off_of
 from dqc.checkpoint.stored_model import StoredModel, is_quantized_by_dqc
 from dqc.errors import DqcError
 from dqc.io import progress
@@ -42,6 +43,8 @@ class _Part:
     recipe: dict[str, Any] | None
     # Those that it records.
     loras: list[dict[str, Any]]
+    # What the file lacks, and was taken from the base.
+    lent: Collection[str] = ()
 
 
 @torch.no_grad()
@@ -51,6 +54,8 @@ def audit(file: str, base_model: str, options: HubOptions, lora: Loras | None = 
     parts = [part for part in _parts(file, base, options) if part.stored.files != base.models[part.component].files]
     if not parts:
         raise DqcError(f"{file} and {base_model} are the same files. Name the original with --against.")
+    split_off, notes = _split_off(parts, base)
+    parts += split_off
     for part in parts:
         if base.models[part.component].quantization:
             raise DqcError(f"{base.models[part.component].origin} is quantized too. Name the original with --against.")
@@ -60,9 +65,9 @@ def audit(file: str, base_model: str, options: HubOptions, lora: Loras | None = 
     for part in parts:
         original = base.models[part.component]
         stream = Stream.match(skeleton(original, original.dtype), original, changes.get(part.component))
-        pairs.append([_as_calibrated(pair, part) for pair in pairs_of(part.stored, stream)])
+        own = (pair for pair in pairs_of(part.stored, stream) if pair.name not in part.lent)
+        pairs.append([_as_calibrated(pair, part) for pair in own])
     layers: list[LayerAudit] = []
-    notes: list[str] = []
     with progress.task("Comparing", sum(pair.base.rows * pair.base.columns for of in pairs for pair in of)) as advance:
         for part, its_pairs in zip(parts, pairs, strict=True):
             absent = [record for record in part.loras if record.get("sha256") not in map(_checksum_of, given)]
@@ -94,6 +99,22 @@ def _parts(given: str, base: Source, options: HubOptions) -> Iterator[_Part]:
                         "original with --against."
                     )
                 yield _part(name, file, name, provenance)
+
+
+def _split_off(parts: list[_Part], base: Source) -> tuple[list[_Part], list[str]]:
+    """What a denoiser's file holds of other components, and a note for each that the base lacks."""
+    found, notes = [], []
+    for part in parts:
+        for name, tensors in split_off_of(part.stored).items():
+            if name not in base.models:
+                notes.append(f"What it holds of the {name} was not checked. For that, name the whole base pipeline.")
+            elif not any(other.component == name for other in parts):
+                stored = read_split_off(part.stored, name, tensors, base.downloaded([name]).models[name])
+                lent = [
+                    key.removesuffix(".weight") for key, held in stored.tensors.items() if held.path != stored.origin
+                ]
+                found.append(replace(part, component=name, stored=stored, lent=lent))
+    return found, notes
 
 
 def _open(path: str, base: Source, options: HubOptions) -> Source:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,9 +16,11 @@ from dqc.checkpoint.file_parts import is_single_file
 from dqc.checkpoint.location import HubOptions
 from dqc.checkpoint.single_file import open_source
 from dqc.checkpoint.source import Source
+from dqc.checkpoint.split_off import read_split_off, split_off_of
 from dqc.errors import DqcError
 from dqc.generation.prompts import Prompts
 from dqc.io.words import Offload
+from dqc.models.components import ALONE
 from dqc.models.pipeline_info import workflow_of
 from dqc.planning.recipe import METHOD_NAMES, RECIPE_SUFFIXES, Recipe, RecipeLike
 from dqc.tools.ranks import Ranks
@@ -29,7 +32,6 @@ from dqc.tools.runs.library_loading import with_libraries
 from dqc.tools.runs.models import LiveModel, StoredModel
 from dqc.tools.runs.options import TIMEOUT, LoadingOptions, SamplingOptions
 from dqc.tools.runs.served import ServedModel
-from dqc.tools.runs.split_off import split_off_of
 
 REFERENCE = "reference"
 # Recipes, checkpoints, live pipelines and servers' addresses. A dict names them.
@@ -115,13 +117,26 @@ def _resolve(given: Any, reference: Model, name: str, timeout: float, allow_pick
                 raise DqcError(f"{name} lists a whole pipeline among other files. Name one model's folder there.")
             return with_libraries(_whole_pipeline(reference, name, checkpoint))
         shown = name if len(files) == 1 else name_of(path)
-        held = {place_of(classes, shown, checkpoint, component): checkpoint} | split_off_of(checkpoint, reference)
+        held = {place_of(classes, shown, checkpoint, component): checkpoint} | _split_off(checkpoint, reference)
         for place, source in held.items():
             if place in filled:
                 raise DqcError(f"{name} has two files for the {place}. Keep one.")
             filled.add(place)
             candidate = candidate.with_component(name, place, source)
     return with_libraries(candidate)
+
+
+def _split_off(checkpoint: Source, reference: Model) -> dict[str, Source]:
+    """What else a denoiser's file holds is scored with it."""
+    denoiser, found = checkpoint.models[ALONE], {}
+    for name, part in split_off_of(denoiser).items():
+        if name not in reference.describe().classes:
+            raise DqcError(
+                f"{denoiser.origin.name} also holds a {name}, and the reference has none. Compare it with its original."
+            )
+        stored = read_split_off(denoiser, name, part, reference.component(name))
+        found[name] = replace(checkpoint, models={ALONE: stored})
+    return found
 
 
 def _open_checkpoint(path: str, reference: Model, allow_pickle: bool) -> Source:

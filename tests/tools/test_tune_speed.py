@@ -13,7 +13,7 @@ from dqc.generation.generator import Generator
 from dqc.speedups import SPEEDUPS, states_of
 from dqc.tools.demo import TOY_ARGUMENTS, TOY_FLUX, TOY_PROMPTS
 from dqc.tools.metrics.scoring import Scorer
-from dqc.tools.tune import sensitivity, speed_options
+from dqc.tools.tune import retiming, sensitivity, speed_options
 from dqc.tools.tune.schedule_trials import ScheduleTrials
 from tests.support import pipelines
 from tests.support.cli import dqc_command
@@ -88,8 +88,23 @@ def test_it_keeps_only_the_step_cache_where_quantizing_is_slower_and_resumes(mod
     assert speed["fewer_steps"]["computed_steps"] == calls
     assert calls - 1 in [point["computed_steps"] for point in speed["tried"]] + [1]
     page = (tmp_path / "fast.report.html").read_text()
+    assert f"at PSNR {found['confirmed']['psnr']['mean']:.1f}" in page
     assert ("Quality against speed" in page, page.count('alt="difference"'), str(model) in page) == (True, 2, False)
     assert dqc.Tuning.load(tmp_path / "fast.report.json").recipe == recipe
+
+
+@pytest.mark.slow
+def test_a_machine_that_speeds_up_meanwhile_does_not_flatter_short_samples(model, device, monkeypatch):
+    timed = Generator.generate
+
+    def ever_faster(*arguments, **keys):
+        result = timed(*arguments, **keys)
+        return replace(result, seconds=result.seconds / 100 * max(2 - len(device["steps"]) / 20, 1))
+
+    monkeypatch.setattr(Generator, "generate", ever_faster)
+    monkeypatch.setattr(retiming, "ROUNDS", 5)
+    speed = dqc.tune(model, "none", goal="speed", attention="none", step_cache=0.5, min_psnr=10, **SAMPLING).speed
+    assert speed.speedup == pytest.approx(8.5 / 4.5)
 
 
 @pytest.mark.slow

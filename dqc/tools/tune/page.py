@@ -8,6 +8,7 @@ from typing import Any
 from dqc.generation.sampling import Sample
 from dqc.io.sizes import format_bytes
 from dqc.speedups import SPEEDUPS
+from dqc.tools.metrics.base import Metric
 from dqc.tools.report import wording
 from dqc.tools.report.exhibits import Card, exhibit, files_of, input_files
 from dqc.tools.report.page import CLIP_BYTES, TEMPLATES
@@ -56,7 +57,8 @@ def verdict(tuning: Tuning) -> str:
     point, gate = tuning.confirmed, tuning.gates.text()
     met = f"Met the budget ({gate}):" if gate else "Met the budget:"
     opening = met if tuning.passed else f"Missed the budget ({'; '.join(tuning.failures)}). The closest:"
-    score = f"{wording.headline_text(point)} on {point.samples} unseen samples"
+    metric = _budgeted(tuning)
+    score = f"{metric.title} {metric.text(point.of(metric).mean)}{metric.unit} on {point.samples} unseen samples"
     if not (speed := tuning.speed):
         return f"{opening} {score}, at {format_bytes(point.weight_bytes)}, with {point.raised_layers} layers promoted."
     if not speed.stages:
@@ -157,7 +159,7 @@ def _layers_table(tuning: Tuning, count: int | None) -> Table:
 
 def _quality_against_size(tuning: Tuning) -> Plot:
     def place(point: Point) -> tuple[float, float]:
-        return point.weight_bytes / 1e6, _score(point)
+        return point.weight_bytes / 1e6, point.of(_budgeted(tuning)).mean
 
     axes = _quality_axes(tuning, "Weights (MB)", tuning.frontier)
     axes.plot(*zip(*map(place, tuning.frontier), strict=True), ".-", label="recipes that the search tried")
@@ -169,7 +171,7 @@ def _quality_against_size(tuning: Tuning) -> Plot:
 
 def _quality_against_speed(tuning: Tuning, speed: Speed) -> Plot:
     def place(point: TimedPoint) -> tuple[float, float]:
-        return speed.reference.seconds / point.seconds, _score(point)
+        return speed.reference.seconds / point.seconds, point.of(_budgeted(tuning)).mean
 
     shown = [*speed.tried, speed.result, *filter(None, [speed.fewer_steps])]
     axes = _quality_axes(tuning, "Speed (× the eager reference)", shown)
@@ -184,13 +186,18 @@ def _quality_against_speed(tuning: Tuning, speed: Speed) -> Plot:
 
 
 def _quality_axes(tuning: Tuning, x_label: str, points: Sequence[Point]) -> Any:
-    metric = tuning.confirmed.headline
+    metric = _budgeted(tuning)
     axes = new_axes(x_label, metric.title)
     if (limit := tuning.gates.limits.get(metric)) is not None:
         axes.axhline(limit, color="0.4", linestyle=":", label="budget")
-    if metric.is_distance and all(_score(point) > 0 for point in points):
+    if metric.is_distance and all(point.of(metric).mean > 0 for point in points):
         axes.set_yscale("log", nonpositive="mask")
     return axes
+
+
+def _budgeted(tuning: Tuning) -> Metric:
+    """The score that the user set a limit on."""
+    return next(iter(tuning.gates.limits), tuning.confirmed.headline)
 
 
 def _score(point: Point) -> float:

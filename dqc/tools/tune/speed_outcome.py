@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from dqc.generation.sampling import Sample
 from dqc.planning.recipe import Recipe
@@ -20,10 +20,17 @@ from dqc.tools.tune.decoders import (
     quantizes,
     without,
 )
+from dqc.tools.tune.retiming import seconds_of
 from dqc.tools.tune.schema import COMPILING, DECODER, WEIGHTS, Point, Speed, Stage, TimedPoint
 from dqc.tools.tune.speed_options import SpeedOptions
 from dqc.tools.tune.speed_search import TIMED_SAMPLES, Choice, SpeedSearch
 from dqc.tools.tune.task import MARGINS, Outcome, Task
+
+
+class _Row(NamedTuple):
+    run: ModelRun
+    name: str
+    computed_steps: int
 
 
 def tune_for_speed(task: Task, options: SpeedOptions, compile: bool, base: Recipe | None) -> Outcome:
@@ -37,23 +44,28 @@ def tune_for_speed(task: Task, options: SpeedOptions, compile: bool, base: Recip
             break
         search.failed.append(choice)
 
-    reference, calls = task.reference, choice.calls
-    exact = _timed(task, reference, samples, "reference", options.steps)
-    stages = [
-        Stage(cause=cause, **dict(_timed(task, search.run(part, compile), samples, _name(part, compile, task), steps)))
-        for cause, part, steps in _stages(recipe, decoders_of(recipe, reference), compile, options.steps, calls)
-    ]
-    fewer = _with_fewer_steps(search, calls)
-    speed = Speed(
+    speed = _speed(search, choice, samples)
+    frontier = [point for point, _ in search.scored.values()]
+    notes = [*options.notes, *search.notes, *_notes(speed, confirmed, compile, task.reference)]
+    return Outcome(recipe, run, tries, confirmed, speed.reference.point(), frontier, choice.raised, [], notes, speed)
+
+
+def _speed(search: SpeedSearch, choice: Choice, samples: Sequence[Sample]) -> Speed:
+    task, compile, recipe, calls = search.task, search.compile, choice.whole_recipe, choice.calls
+    steps = search.options.steps
+    parts = list(_stages(recipe, decoders_of(recipe, task.reference), compile, steps, calls))
+    rows = [_Row(task.reference, "reference", steps)]
+    rows += [_Row(search.run(part, compile), _name(part, compile, task), computed) for _, part, computed in parts]
+    if fewer := _with_fewer_steps(search, calls):
+        rows.append(_Row(fewer, f"{calls} steps", calls))
+    exact, *others = _timed(task, rows, samples)
+    return Speed(
         reference=exact,
-        stages=stages,
-        fewer_steps=_timed(task, fewer, samples, f"{calls} steps", calls) if fewer else None,
+        stages=[Stage(cause=cause, **dict(point)) for (cause, _, _), point in zip(parts, others, strict=False)],
+        fewer_steps=others[-1] if fewer else None,
         tried=list(_tried(search, exact.seconds)),
         slower={label: 1 / ratio for label, ratio in search.slower.items()},
     )
-    frontier = [point for point, _ in search.scored.values()]
-    notes = [*options.notes, *search.notes, *_notes(speed, confirmed, compile, reference)]
-    return Outcome(recipe, run, tries, confirmed, exact.point(), frontier, choice.raised, [], notes, speed)
 
 
 def _closest(search: SpeedSearch) -> Choice:
@@ -90,11 +102,11 @@ def _name(recipe: Recipe, compile: bool, task: Task) -> str:
     return ", ".join(filter(None, parts)) + ", compiled" * compile
 
 
-def _timed(task: Task, run: ModelRun, samples: Sequence[Sample], name: str, steps: int) -> TimedPoint:
-    point, timings = task.score(run, samples)[0], task.timings(run, samples)
-    seconds = statistics.median(facts.seconds for facts in timings)
-    offloaded = any(facts.offload != "none" for facts in timings)
-    return TimedPoint(name=name, computed_steps=steps, seconds=seconds, offloaded=offloaded, **dict(point))
+def _timed(task: Task, rows: Sequence[_Row], samples: Sequence[Sample]) -> Iterator[TimedPoint]:
+    for (run, name, steps), seconds in zip(rows, seconds_of(task, [row.run for row in rows], samples), strict=True):
+        point = task.score(run, samples)[0]
+        offloaded = any(facts.offload != "none" for facts in task.timings(run, samples))
+        yield TimedPoint(name=name, computed_steps=steps, seconds=seconds, offloaded=offloaded, **dict(point))
 
 
 def _with_fewer_steps(search: SpeedSearch, calls: int) -> ModelRun | None:

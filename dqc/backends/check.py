@@ -48,6 +48,7 @@ class Trial:
 
     @classmethod
     def of(cls, problem: Problem, rows: int | None = None) -> Trial:
+        hardware.require_dtypes_of(problem.spec, problem.device)
         rows = rows or row_counts(problem)[-1]
         generator = torch.Generator().manual_seed(0)
 

@@ -8,6 +8,7 @@ import torch
 
 from dqc.errors import DqcError, first_line
 from dqc.kernels.probation import triton_version as triton_version
+from dqc.quant_methods import QuantSpec
 
 # These cap the instructions that torch's CPU libraries use, and so change which backend is right.
 ISA_VARIABLES = ("ONEDNN_MAX_CPU_ISA", "ATEN_CPU_CAPABILITY", "MKL_ENABLE_INSTRUCTIONS")
@@ -29,6 +30,18 @@ def cpu_has_int8_dot() -> bool:
 
 def cpu_has_bf16() -> bool:
     return _cpu_has("avx512_bf16", "amx_bf16", "bf16") and not _is_onednn_capped()
+
+
+def require_dtypes_of(spec: QuantSpec, device: torch.device) -> None:
+    """Under older torches, Macs have no FP8 dtype, and so cannot even emulate such a format."""
+    if not spec.weights.holds_fp8:
+        return
+    try:
+        torch.zeros(1, device=device).to(torch.float8_e4m3fn)
+    except (TypeError, NotImplementedError) as error:
+        raise DqcError(
+            f"{spec.method} is stored in FP8, which this torch lacks on {device}. Use int8 or w4a8, or upgrade torch."
+        ) from error
 
 
 def cuda_capability(device: torch.device) -> tuple[int, int]:

@@ -137,6 +137,10 @@ class Streamer:
         return transfer.awaited(self._device) if group is wanted else None
 
 
+def is_offloaded_by_block(model: nn.Module) -> bool:
+    return any(_group_of(module) for module in model.modules())
+
+
 def _group_of(module: nn.Module) -> ModuleGroup | None:
     """diffusers has no public way to its groups."""
     hooks = getattr(getattr(module, "_diffusers_hook", None), "hooks", {})

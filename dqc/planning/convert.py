@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from dqc.backends import Problem, choose
-from dqc.backends.hardware import best_device
+from dqc.backends.hardware import best_device, require_dtypes_of
 from dqc.errors import DqcError
 from dqc.layers import MatmulLayer, QuantConv, QuantLayer, QuantLinear, replacement_for
 from dqc.layers.experts import QuantExperts, QuantSwiGLUExperts, experts_as_matrix
@@ -90,6 +90,7 @@ def require_convertible(models: Mapping[str, nn.Module], selection: Selection, p
     for component, name, spec in chosen_layers(selection):
         layer = layer_at(models[component], name)
         weight = layer.weight.detach()
+        require_dtypes_of(spec, weight.device)
         require_finite(qualified(component, _replacement(layer).weight_name(name)), weight)
         if pin and isinstance(layer, nn.Linear | GroupedLinear):
             for matmul in {spec.matmul(), spec.matmul(wide=bool(spec.wide_steps))}:

@@ -60,6 +60,11 @@ class Scheme:
         return self.decoded.element == int8.INT8.name
 
     @property
+    def holds_fp8(self) -> bool:
+        """In its codes or its scales."""
+        return torch.float8_e4m3fn in (ELEMENTS[self.decoded.element].dtype, SCALES[self.scale].dtype)
+
+    @property
     def column_unit(self) -> int:
         """The codes can be cut at multiples of this many columns."""
         return RING if self.trellis else 8 // math.gcd(8, self.bits)

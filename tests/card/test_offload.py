@@ -54,6 +54,13 @@ def test_compare_scores_the_same_and_marks_the_speeds(half, with_lpips, tmp_path
 
 
 @pytest.mark.slow
+def test_a_live_pipeline_that_is_offloaded_by_block_is_refused_for_that(card):
+    pipe = dqc.load(TOY_FLUX, device="cuda", offload="block")
+    with pytest.raises(dqc.DqcError, match="offloaded by block"):
+        dqc.compare(pipe, "int8", TOY_PROMPTS[:1], **SMALL)
+
+
+@pytest.mark.slow
 def test_a_time_that_was_taken_under_offload_is_not_reused_without_it(card, tmp_path, monkeypatch):
     monkeypatch.setenv("DQC_CACHE", str(tmp_path))
     recipe = {"method": "fp8", "include": SOME_LAYERS}

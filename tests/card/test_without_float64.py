@@ -44,6 +44,17 @@ def test_calibration_gives_the_cpus_codes(method):
     torch.testing.assert_close(on_card, calibrated("cpu"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("method", ["fp8", "nvfp4"])
+def test_a_device_with_no_fp8_dtype_is_told_which_methods_need_none(method, flux_folder):
+    with simulated_card((7, 5), memory=30 * 10**6, lacks=(torch.float8_e4m3fn,)):
+        model = nn.Sequential(nn.Linear(64, 32)).to("cuda")
+        with pytest.raises(dqc.DqcError, match="Use int8 or w4a8"):
+            dqc.quantize(model, method)
+        with pytest.raises(dqc.DqcError, match="Use int8 or w4a8"):
+            dqc.load(flux_folder, method, device="cuda")
+        dqc.quantize(model, "int8")
+
+
 def test_a_loop_of_ones_own_may_keep_its_sigmas_on_the_device():
     request = dqc.Request()
     with like_a_mac(), dqc.denoising_step(0, 2, sigmas=torch.tensor([1, 0.5, 0], device="cuda"), request=request):

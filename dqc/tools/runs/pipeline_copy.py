@@ -12,6 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dqc.errors import DqcError, first_line
+from dqc.generation.streaming import is_offloaded_by_block
 from dqc.layers import quant_layers
 from dqc.models.components import models_of
 
@@ -20,6 +21,11 @@ _CURE = "Quantize or compile a second pipeline yourself, and pass that to compar
 
 def copy_sharing_weights(pipe: Any) -> Any:
     twin, models = copy.copy(pipe), models_of(pipe)
+    if offloaded := [name for name, model in models.items() if is_offloaded_by_block(model)]:
+        raise DqcError(
+            f"The pipeline's {offloaded[0]} is offloaded by block, so it cannot be copied. Name the model's folder or "
+            'hub id instead, with offload="block".'
+        )
     # Original's id -> its copy, as `deepcopy` keeps it. One serves all, since offloading's hooks hold other models.
     copies = dict(pair for model in models.values() for pair in _shared_tensors(model))
     for name, model in models.items():

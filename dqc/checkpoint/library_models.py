@@ -95,7 +95,8 @@ class LibraryModel(StoredModel):
                 "and the library that wrote the folder, or download the folder again."
             ) from error
         # Both libraries would go on with random weights, and transformers with codes for weights.
-        unfilled = (name for name, parameter in model.named_parameters() if parameter.is_meta)
+        # Not by the parameters: quanto's still say `meta` once their codes are loaded.
+        unfilled = (name for name, value in model.state_dict().items() if getattr(value, "is_meta", False))
         if missing := sorted({*outcome["missing_keys"], *unfilled}):
             raise DqcError(f"{self.origin} lacks {some_names(missing)}. Copy or download it again.")
         if self.library and getattr(model, "hf_quantizer", None) is None:

@@ -43,6 +43,11 @@ def by_sdnq():
     return pipeline(transformer=transformer(denoiser), text_encoder_2=t5)
 
 
+def by_quanto():
+    pytest.importorskip("optimum.quanto")
+    return pipeline(transformer=transformer(diffusers.QuantoConfig(weights_dtype="int8")))
+
+
 def by_bitsandbytes(**keys):
     """With its own layers, since diffusers would ask for a GPU. In training mode, NF4 is plainly dequantized."""
     layers = pytest.importorskip("bitsandbytes").nn
@@ -66,6 +71,7 @@ def by_bitsandbytes(**keys):
 WRITERS = {
     "torchao": by_torchao,
     "sdnq": by_sdnq,
+    "quanto": by_quanto,
     "bitsandbytes nf4": lambda: by_bitsandbytes(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
     "bitsandbytes int8": lambda: by_bitsandbytes(load_in_8bit=True),
 }

@@ -79,6 +79,8 @@ def generate(
     if card:
         recipe, loading = fitted(model, source, card, device, chosen, loading)
         announce(f"Chose the recipe {json.dumps(recipe.to_dict())} and --offload {loading.offload}.")
+        if recipe.method != "none":
+            announce("Each run quantizes anew. `dqc fit` prints the commands that do it once.")
     offload, dtype = Offload.parse(loading.offload), None if loading.dtype is None else parse_dtypes(loading.dtype)
     load_plan = LoadPlan.of(source, recipe, dtype, loading.lora)
     if dtype is None:

@@ -40,9 +40,11 @@ lint: setup
 gpu-check:
 	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)
 
-# It writes docs/figures.md. Keep the machine idle meanwhile.
+# It writes docs/figures.md and the manual's pictures. Keep the machine idle meanwhile.
 figures: .venv-sglang/.installed .venv-figures/.installed
 	PYTHONPATH=$(CURDIR)/.venv-figures:$(CURDIR)/.venv-sglang $(BIN)/python -m benchmarks.figures
+	$(BIN)/python -m benchmarks.few_bits formats --plot docs/few_bits.png
+	$(BIN)/python -m benchmarks.pictures
 
 # vLLM pins torch 2.13, the release that needs dqc's Inductor patch, and diffusers 0.40, the oldest that dqc supports.
 test-vllm: .venv-vllm/.installed

@@ -9,8 +9,8 @@ from __future__ import annotations
 import copy
 import ctypes
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, NamedTuple
@@ -24,6 +24,7 @@ from torch import Tensor, nn
 import dqc
 from benchmarks.table import Table, run
 from dqc.backends import hardware
+from dqc.backends.timing import time_in_turns
 from dqc.io.keys import key_of
 from dqc.tools.memory import PeakMemory
 
@@ -34,6 +35,7 @@ TUNING_PHOTOGRAPHS = ("astronaut", "coffee")
 # The hardest come first, so that a short run flatters nothing.
 PHOTOGRAPHS = ("stereo_motorcycle", "immunohistochemistry", "rocket", "chelsea")
 CALIBRATION_SIZE = 256
+ROUNDS = 5
 CALIBRATED = Path("out/decoder")
 Decode = Callable[[Tensor], Tensor]
 
@@ -119,7 +121,6 @@ def psnr(picture: Tensor, reference: Tensor) -> float:
 
 class Decoding(NamedTuple):
     picture: Tensor
-    seconds: float
     # What it added to the process at its peak, so the weights are left out.
     peak_bytes: int
 
@@ -127,10 +128,8 @@ class Decoding(NamedTuple):
     def of(cls, decode: Decode, latents: Tensor) -> Decoding:
         ctypes.CDLL(None).malloc_trim(0)  # Or memory that was freed and kept would hide the growth.
         with PeakMemory(CPU) as peak:
-            start = time.perf_counter()
             picture = decode(latents)
-            seconds = time.perf_counter() - start
-        return cls(picture, seconds, peak.bytes - peak.start)
+        return cls(picture, peak.bytes - peak.start)
 
 
 @torch.no_grad()
@@ -139,7 +138,7 @@ def decoder(
     photographs: Annotated[int, typer.Option(min=2, max=len(PHOTOGRAPHS))] = len(PHOTOGRAPHS),
     peers: bool = True,
 ) -> Table:
-    """The contenders take turns on each photograph. The first warms them up."""
+    """Scoring the contenders warms them up. They are then timed on the last photograph."""
     contenders = Contenders(size)
     decoders = contenders.decoders(peers)
     decodings: dict[str, list[Decoding]] = {name: [] for name in decoders}
@@ -149,19 +148,20 @@ def decoder(
             decodings[name].append(decoding := Decoding.of(decode, latents))
             if not decoding.picture.isfinite().all():
                 raise dqc.DqcError(f"{name} decoded NaN or Inf, so its speed means nothing.")
-    fastest = {name: min(result.seconds for result in results) for name, results in decodings.items()}
+    times = time_in_turns({name: partial(decode, latents) for name, decode in decoders.items()}, CPU, ROUNDS)
     column, rows = f"{size} px, {torch.backends.cpu.get_cpu_capability()}", {}
     for name, results in decodings.items():
         pairs = zip(results, decodings["FP32"], strict=True)
         worst = min(psnr(result.picture, reference.picture) for result, reference in pairs)
-        figures = [f"{fastest['FP32'] / fastest[name]:.1f}×", f"{worst:.1f}".replace("inf", "∞")]
+        figures = [f"{times['FP32'].seconds / times[name].seconds:.1f}×", f"{worst:.1f}".replace("inf", "∞")]
         # OpenVINO keeps its buffers between calls, so a later call seems to need none.
         if name != "OpenVINO INT8":
             figures.append(f"{results[-1].peak_bytes / 1e6:.0f}")
         rows[name] = {column: ", ".join(figures)}
     method = (
-        f"`{MODEL}` on {photographs} photographs that nothing was tuned on. Cells hold the best speed, the worst PSNR "
-        "from FP32, and a decode's peak MB. `int8` computes in FP32; torch.compile has the fastest dtype."
+        f"`{MODEL}` on {photographs} photographs that nothing was tuned on. Cells hold the median speed of {ROUNDS} "
+        "turns, the worst PSNR from FP32, and a decode's peak MB. `int8` computes in FP32; torch.compile has the "
+        "fastest dtype."
     )
     return Table(method=method, subject="Decoder", rows=rows)
 

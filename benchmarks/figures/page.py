@@ -9,7 +9,8 @@ from itertools import groupby
 from benchmarks.table import Table
 
 INTRODUCTION = """\
-`make figures` wrote this page in one run, on {machine}. Read times to within a tenth. Higher dB is closer.
+`make figures` wrote this page in one run, on {machine}. Higher dB is closer.
+Times and peaks can move by a quarter between runs.
 
 The toy is dqc's small trained FLUX, and the UNet is `google/ddpm-cifar10-32`. Measure yours with `dqc compare`.\
 """

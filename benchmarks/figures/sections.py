@@ -1,4 +1,4 @@
-"""What is on the page. Sample counts are as small as they are so that two cores write it in a quarter of an hour."""
+"""What is on the page. Sample counts are as small as they are so that two cores write it in twenty minutes."""
 
 from __future__ import annotations
 

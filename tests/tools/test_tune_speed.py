@@ -108,6 +108,25 @@ def test_a_machine_that_speeds_up_meanwhile_does_not_flatter_short_samples(model
 
 
 @pytest.mark.slow
+def test_a_method_that_only_met_a_quicker_moment_is_dropped(model, device, monkeypatch):
+    device.update(weights=1.0)
+    timed, quantized_calls = Generator.generate, []
+
+    def lucky_at_first(self, *arguments, **keys):
+        result = timed(self, *arguments, **keys)
+        if is_quantized := any(hasattr(layer, "spec") for layer in self.pipe.unet.modules()):
+            quantized_calls.append(1)
+        is_lucky = is_quantized and len(quantized_calls) <= 3
+        return replace(result, seconds=result.seconds / (125 if is_lucky else 100))
+
+    monkeypatch.setattr(Generator, "generate", lucky_at_first)
+    monkeypatch.setattr(retiming, "ROUNDS", 1)
+    tuning = dqc.tune(model, "int8", min_psnr=10, **WEIGHTS_ALONE)
+    assert tuning.speed.slower["int8"] == pytest.approx(1)
+    assert tuning.recipe.method == "none"
+
+
+@pytest.mark.slow
 def test_it_combines_what_is_faster_on_a_live_pipeline_and_splits_the_gain(model, device):
     device.update(weights=0.5, attention=0.8)
     tuning = dqc.tune(pipe := dqc.load(model), goal="speed", min_psnr=10, compile=True, **SAMPLING)

@@ -23,6 +23,11 @@ def seconds_of(task: Task, runs: Sequence[ModelRun], samples: Sequence[Sample]) 
     seconds = [_median_seconds(task, run, samples) for run in runs]
     if seconds[0] >= SHORT_SECONDS or len(runs) == 1:
         return seconds
+    return seconds_in_turns(task, runs, samples)
+
+
+def seconds_in_turns(task: Task, runs: Sequence[ModelRun], samples: Sequence[Sample]) -> list[float]:
+    """Each is held to the first run's time in its own round."""
     rounds = [_round(task, runs, samples[number % len(samples)]) for number in range(ROUNDS)]
     reference = median(times[0] for times in rounds)
     return [reference * median(times[place] / times[0] for times in rounds) for place in range(len(runs))]

@@ -19,6 +19,7 @@ from dqc.planning.recipe import Recipe
 from dqc.tools.runs.model_run import ModelRun
 from dqc.tools.tune.convolutions import LABEL, Convolutions
 from dqc.tools.tune.decoders import Decoders, changes_something, label_of
+from dqc.tools.tune.retiming import SHORT_SECONDS, seconds_in_turns
 from dqc.tools.tune.schedule_trials import ScheduleTrials
 from dqc.tools.tune.schema import RaisedLayer
 from dqc.tools.tune.search import MOST_RECIPES, Search
@@ -27,6 +28,8 @@ from dqc.tools.tune.task import Scored, Task
 
 # Whatever adds error must cut the time to this share, so that noise in the timing does not decide.
 CLEAR_WIN = 0.95
+# A ratio of times under this is a win, however the machine's speed has drifted.
+BEYOND_DRIFT = 0.65
 TIMED_SAMPLES = 3
 # The shares of a method's error that promoting layers is made to remove.
 PROMOTIONS = (0.5, 0.85, 0.97)
@@ -75,6 +78,7 @@ class SpeedSearch:
     notes: list[str] = field(default_factory=list)
     # How many steps are computed -> a searched schedule that met the gates. None before the one search.
     _searched: dict[int, Keys] | None = None
+    _ratios: dict[tuple[Choice, Choice], float] = field(default_factory=dict)
     # The one recipe whose layers were ranked, and its versions with ever more of them promoted.
     _rankings: dict[str, list[Choice]] = field(default_factory=dict)
 
@@ -86,7 +90,7 @@ class SpeedSearch:
             cached = self._with_searched_steps(cached, margin)
         best = None
         if self.options.plain_fits and self._meets(cached, margin):
-            best = cached if cached == exact or self.seconds(cached) < CLEAR_WIN * self.seconds(exact) else exact
+            best = cached if cached == exact or self.time_ratio(cached, exact) < CLEAR_WIN else exact
         waiting, may_promote = list(self._contenders(cached)), True
         while waiting:
             contender = waiting.pop(0)
@@ -97,7 +101,7 @@ class SpeedSearch:
                 continue
             # With more steps than these, it would lose however close it came.
             found = self._fewest_steps(contender, gain * cached.calls + 1, margin)
-            if found and (best is None or self.seconds(found) < CLEAR_WIN * self.seconds(best)):
+            if found and (best is None or self.time_ratio(found, best) < CLEAR_WIN):
                 best = found
             if found != contender and may_promote and contender.recipe.method != "none":
                 waiting[:0], may_promote = self._promoted(contender, is_last_hope=best is None), False
@@ -120,6 +124,17 @@ class SpeedSearch:
             timings = self.task.timings(run, self.task.searched[:TIMED_SAMPLES])
             self.timed[choice] = min(facts.seconds for facts in timings)
         return self.timed[choice]
+
+    def time_ratio(self, choice: Choice, other: Choice) -> float:
+        """A narrow win on short samples may be the machine's drift, so the two are then timed in turns."""
+        if (choice, other) not in self._ratios:
+            ratio = self.seconds(choice) / self.seconds(other)
+            if BEYOND_DRIFT < ratio < CLEAR_WIN and self.seconds(other) < SHORT_SECONDS:
+                runs = [self.run(side.whole_recipe, self.compile) for side in (other, choice)]
+                before, after = seconds_in_turns(self.task, runs, self.task.searched)
+                ratio = after / before
+            self._ratios[choice, other] = ratio
+        return self._ratios[choice, other]
 
     def score(self, choice: Choice) -> Scored:
         """Always eager: compiling moves a picture far less than any of this, and the confirmation covers it."""
@@ -148,7 +163,7 @@ class SpeedSearch:
             return replace(best, recipe=convolutions.added_to(best.recipe, names[:count]))
 
         def is_faster(choice: Choice) -> bool:
-            if (ratio := self.seconds(choice) / self.seconds(best)) >= CLEAR_WIN:
+            if (ratio := self.time_ratio(choice, best)) >= CLEAR_WIN:
                 self.slower[LABEL] = ratio
             return ratio < CLEAR_WIN
 
@@ -180,7 +195,7 @@ class SpeedSearch:
             recipe = best.recipe.model_copy(update={"components": best.recipe.components | decoders})
             if (choice := replace(best, recipe=recipe)) == best or self._has_failed(choice):
                 continue
-            if (ratio := self.seconds(choice) / self.seconds(best)) >= CLEAR_WIN:
+            if (ratio := self.time_ratio(choice, best)) >= CLEAR_WIN:
                 self.slower[label_of(decoders)] = ratio
             elif self.task.meets(self.score(choice), margin):
                 return choice
@@ -240,7 +255,7 @@ class SpeedSearch:
         """Combinations of the weights and the speed-ups that are each faster alone, the most promising first."""
 
         def ratio(choice: Choice) -> float:
-            return self.seconds(choice) / self.seconds(plain)
+            return self.time_ratio(choice, plain)
 
         def is_faster(choice: Choice) -> bool:
             if ratio(choice) >= CLEAR_WIN:

@@ -10,7 +10,7 @@ from benchmarks.table import Table
 
 INTRODUCTION = """\
 `make figures` wrote this page in one run, on {machine}. Higher dB is closer.
-Times and peaks can move by a quarter between runs.
+Between runs, a time can move by a third, and a small peak by more.
 
 The toy is dqc's small trained FLUX, and the UNet is `google/ddpm-cifar10-32`. Measure yours with `dqc compare`.\
 """

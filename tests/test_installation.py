@@ -1,11 +1,14 @@
+import shutil
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
 import pytest
+import sentencepiece
 
 import dqc
+from dqc.tools.demo import TOY_FLUX, TOY_PROMPTS
 from tests.support.cli import python
 
 BARE_DEMO = """
@@ -44,3 +47,15 @@ def test_the_wheel_runs_the_demo_with_no_triton_vllm_or_compiler(tmp_path, promp
     assert "Install g++" in result.stdout
     assert [line for line in result.stderr.splitlines() if not line.startswith("Warning: There is no LPIPS")] == []
     assert dqc.Report.load(tmp_path / "out/demo/report").candidates[0].psnr.mean > 40
+
+
+def test_a_tokenizer_that_is_stored_as_spiece_model_alone_opens(tmp_path):
+    folder = shutil.copytree(TOY_FLUX, tmp_path / "toy", ignore=shutil.ignore_patterns("tokenizer_2"))
+    (folder / "tokenizer_2").mkdir()
+    marks = {"pad_id": 0, "eos_id": 1, "unk_id": 2, "bos_id": -1}
+    stem = folder / "tokenizer_2" / "spiece"
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(TOY_PROMPTS), model_prefix=stem, vocab_size=40, minloglevel=2, **marks
+    )
+    expected = sentencepiece.SentencePieceProcessor(model_file=f"{stem}.model").encode("a red circle")
+    assert dqc.load(folder).tokenizer_2("a red circle").input_ids == [*expected, marks["eos_id"]]

@@ -151,7 +151,7 @@ def test_qwens_timestep_flag_is_honoured(tmp_path):
 def test_with_no_config_the_usual_one_is_named(tmp_path):
     stored, _ = scaled_fp8(maker_state(FAMILIES["FLUX.1"].build()), "blocks")
     stored = renamed(stored, {"^": "diffusion_model.", r"_norm\.scale": "_norm.weight"})
-    with pytest.raises(dqc.DqcError, match=r"FLUX\.1-schnell.*--config"):
+    with pytest.raises(dqc.DqcError, match=r"--config.*FLUX\.1-schnell"):
         dqc.load(write(tmp_path / "flux.safetensors", stored), local_files_only=True, cache_dir=tmp_path)
 
 

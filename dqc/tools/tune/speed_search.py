@@ -151,6 +151,12 @@ class SpeedSearch:
         is_affordable = choice in self.scored or len(self.scored) < MOST_RECIPES
         return is_affordable and self.task.meets(self.score(choice), margin)
 
+    def _is_faster(self, choice: Choice, other: Choice, label: str) -> bool:
+        """One that is not is listed under `label`, for the report."""
+        if (ratio := self.time_ratio(choice, other)) >= CLEAR_WIN:
+            self.slower[label] = ratio
+        return ratio < CLEAR_WIN
+
     def _has_failed(self, choice: Choice) -> bool:
         return any(choice.key == failed.key and choice.calls <= failed.calls for failed in self.failed)
 
@@ -162,18 +168,13 @@ class SpeedSearch:
         def with_first(count: int) -> Choice:
             return replace(best, recipe=convolutions.added_to(best.recipe, names[:count]))
 
-        def is_faster(choice: Choice) -> bool:
-            if (ratio := self.time_ratio(choice, best)) >= CLEAR_WIN:
-                self.slower[LABEL] = ratio
-            return ratio < CLEAR_WIN
-
         def is_within_budget(choice: Choice) -> bool:
             if self._has_failed(choice):
                 return False
             scored = self.score(choice)
             return self.task.meets(scored, margin) and scored[0].weight_bytes <= (self.task.max_bytes or math.inf)
 
-        if not is_faster(whole := with_first(len(names))):
+        if not self._is_faster(whole := with_first(len(names)), best, LABEL):
             return best
         if is_within_budget(whole):
             return whole
@@ -182,7 +183,7 @@ class SpeedSearch:
         for _ in range(HALVINGS):
             if (middle := (meeting + failing) // 2) > meeting:
                 meeting, failing = (middle, failing) if is_within_budget(with_first(middle)) else (meeting, middle)
-        return with_first(meeting) if meeting and is_faster(with_first(meeting)) else best
+        return with_first(meeting) if meeting and self._is_faster(with_first(meeting), best, LABEL) else best
 
     def _with_decoder(self, best: Choice, margin: float) -> Choice:
         """The first that is faster and meets the gates. None is tried where decoding is too short to matter."""
@@ -195,9 +196,7 @@ class SpeedSearch:
             recipe = best.recipe.model_copy(update={"components": best.recipe.components | decoders})
             if (choice := replace(best, recipe=recipe)) == best or self._has_failed(choice):
                 continue
-            if (ratio := self.time_ratio(choice, best)) >= CLEAR_WIN:
-                self.slower[label_of(decoders)] = ratio
-            elif self.task.meets(self.score(choice), margin):
+            if self._is_faster(choice, best, label_of(decoders)) and self.task.meets(self.score(choice), margin):
                 return choice
         return best
 
@@ -258,9 +257,7 @@ class SpeedSearch:
             return self.time_ratio(choice, plain)
 
         def is_faster(choice: Choice) -> bool:
-            if ratio(choice) >= CLEAR_WIN:
-                self.slower[choice.recipe.label] = ratio(choice)
-            return ratio(choice) < CLEAR_WIN
+            return self._is_faster(choice, plain, choice.recipe.label)
 
         weights = [replace(plain, recipe=recipe) for recipe in self.options.weights]
         if self.options.plain_fits:
